@@ -1,0 +1,133 @@
+// Package kvfile keeps records that can be rebuilt in a bbolt file, and never
+// lets damage to that file stop the daemon or pass for data.
+//
+// Each value is stored as:
+//
+//	| xxhash of key and value: 8 bytes | value |
+package kvfile
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"runtime/debug"
+	"syscall"
+
+	"github.com/cespare/xxhash/v2"
+	bolt "go.etcd.io/bbolt"
+)
+
+var bucket = []byte("records")
+
+// A File is safe for concurrent use. The caller keeps other processes away.
+type File struct{ db *bolt.DB }
+
+// Open returns the file at path and all of its records. A damaged file is set
+// aside as path.damaged, and nothing in it is believed.
+//
+// The records are copied into a fresh file, because bbolt panics on a bad page
+// whenever it first meets it, and reading does not meet them all.
+func Open(path string, log *slog.Logger) (*File, map[string][]byte, error) {
+	records, err := readAll(path)
+	if errors.Is(err, fs.ErrPermission) {
+		return nil, nil, err
+	} else if err != nil {
+		records = nil
+		log.Warn("set a damaged index aside and began a new one; what it listed will be fetched again, and pins are kept", "file", path+".damaged", "cause", err)
+		if err := os.Rename(path, path+".damaged"); err != nil {
+			return nil, nil, err
+		}
+	}
+	f, err := create(path, records)
+	if errors.Is(err, syscall.ENOSPC) && records != nil {
+		f, err = open(path) // No room for a copy until the caller has evicted.
+	}
+	return f, records, err
+}
+
+func open(path string) (*File, error) {
+	db, err := bolt.Open(path, 0o600, nil)
+	if err != nil {
+		return nil, fmt.Errorf("open %s: %w", path, err)
+	}
+	return &File{db}, nil
+}
+
+func create(path string, records map[string][]byte) (*File, error) {
+	fresh := path + ".new"
+	if err := os.Remove(fresh); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	defer os.Remove(fresh)
+	f, err := open(fresh)
+	if err != nil {
+		return nil, err
+	}
+	if err = f.Write(records); err == nil {
+		err = os.Rename(fresh, path)
+	}
+	if err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+func readAll(path string) (records map[string][]byte, err error) {
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	// bbolt maps the file, so one that was cut short faults.
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if r := recover(); r != nil {
+			err = fmt.Errorf("%v", r)
+		}
+	}()
+	db, err := bolt.Open(path, 0o600, &bolt.Options{ReadOnly: true})
+	if err != nil {
+		return nil, err
+	}
+	defer db.Close()
+	records = map[string][]byte{}
+	return records, db.View(func(tx *bolt.Tx) error {
+		b := tx.Bucket(bucket)
+		if b == nil {
+			return errors.New("it has no records")
+		}
+		return b.ForEach(func(k, v []byte) error {
+			if _, twice := records[string(k)]; twice || len(v) < 8 || binary.LittleEndian.Uint64(v) != sum(k, v[8:]) {
+				return errors.New("a record fails its checksum")
+			}
+			records[string(k)] = bytes.Clone(v[8:])
+			return nil
+		})
+	})
+}
+
+func sum(key, value []byte) uint64 { return xxhash.Sum64(key) ^ xxhash.Sum64(value) }
+
+// Write stores the changes durably, all or none. A nil value deletes its key.
+func (f *File) Write(changes map[string][]byte) error {
+	return f.db.Update(func(tx *bolt.Tx) error {
+		b, err := tx.CreateBucketIfNotExists(bucket)
+		for k, v := range changes {
+			if err != nil {
+				break
+			}
+			if key := []byte(k); v == nil {
+				err = b.Delete(key)
+			} else {
+				err = b.Put(key, append(binary.LittleEndian.AppendUint64(make([]byte, 0, 8+len(v)), sum(key, v)), v...))
+			}
+		}
+		return err
+	})
+}
+
+// Close closes the file.
+func (f *File) Close() error { return f.db.Close() }

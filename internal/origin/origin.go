@@ -1,0 +1,94 @@
+// Package origin says what Stoke needs from a place where weights come from.
+// Its subpackages each speak to one kind of place.
+package origin
+
+import (
+	"context"
+	"errors"
+	"io"
+	"iter"
+	"time"
+)
+
+// A Source is a read-only store of versioned objects, safe for concurrent use.
+// It makes one attempt per call; retries and hedging belong to the caller.
+// Keys are slash-separated and relative to the source, whose root is "".
+// Every Source passes origintest.Run.
+type Source interface {
+	// ID names the place for good, and holds no secret. Cached bytes are filed
+	// under it, so two different places must never share one.
+	ID() string
+
+	// List yields the direct children of dir, in any order, and reads no object
+	// bytes. One name may come both as a file and as a folder, and names need not
+	// be valid in a path. A folder that does not exist gives fs.ErrNotExist, and
+	// only when the source itself said so. After an error nothing more is
+	// yielded, and the listing is incomplete.
+	List(ctx context.Context, dir string) iter.Seq2[Entry, error]
+
+	// Read streams bytes [off, off+n) of exactly obj.Version, or fails with
+	// ErrChanged. The range is not empty and lies inside the object. A body that
+	// ends early gives io.ErrUnexpectedEOF; the bytes before that are good.
+	Read(ctx context.Context, obj Object, off, n int64) (io.ReadCloser, error)
+}
+
+// An Entry is one child of a folder.
+type Entry struct {
+	Name    string `json:"n"`
+	Dir     bool   `json:"d,omitempty"`
+	Size    int64  `json:"s,omitempty"`
+	Version string `json:"v,omitempty"` // Opaque; differs whenever the bytes do.
+	ModTime int64  `json:"t,omitempty"` // Unix seconds.
+}
+
+// An Object is one version of one key.
+type Object struct {
+	Key     string
+	Version string
+	Size    int64
+}
+
+// ErrChanged means that the source no longer has the version asked for.
+var ErrChanged error = &Error{Cause: "the object changed at the source; open it again to get the new version", Final: true}
+
+// An Error is a failure that the source could explain.
+type Error struct {
+	Cause string        // What happened and what to do, on one line.
+	Final bool          // Asking again now cannot help.
+	Busy  bool          // The source asks for fewer requests,
+	After time.Duration // and perhaps for none until this has passed.
+}
+
+func (e *Error) Error() string { return e.Cause }
+
+// Permanent reports whether a retry is pointless.
+func (e *Error) Permanent() bool { return e.Final }
+
+// Throttled reports whether the source asked for a pause, and how long.
+func (e *Error) Throttled() (time.Duration, bool) { return e.After, e.Busy }
+
+// IsPermanent reports whether err says that a retry is pointless.
+func IsPermanent(err error) bool {
+	e, ok := errors.AsType[*Error](err)
+	return ok && e.Final
+}
+
+// Exactly returns a body that gives the first n bytes of r, or
+// io.ErrUnexpectedEOF if r has fewer.
+func Exactly(r io.ReadCloser, n int64) io.ReadCloser { return &exact{r, n} }
+
+type exact struct {
+	io.ReadCloser
+	left int64
+}
+
+func (e *exact) Read(p []byte) (int, error) {
+	if e.left == 0 {
+		return 0, io.EOF
+	}
+	n, err := e.ReadCloser.Read(p[:min(int64(len(p)), e.left)])
+	if e.left -= int64(n); errors.Is(err, io.EOF) && e.left > 0 {
+		err = io.ErrUnexpectedEOF
+	}
+	return n, err
+}

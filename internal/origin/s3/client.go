@@ -1,0 +1,108 @@
+package s3
+
+import (
+	"context"
+	"fmt"
+	"net/url"
+	"strings"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
+	"github.com/aws/aws-sdk-go-v2/config"
+	"github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/aws/smithy-go/logging"
+	"github.com/aws/smithy-go/middleware"
+	smithyhttp "github.com/aws/smithy-go/transport/http"
+
+	"stoke.dev/stoke/internal/origin"
+)
+
+// Options override the AWS SDK's own settings. The zero value overrides none.
+type Options struct {
+	Endpoint    string
+	Region      string
+	Anonymous   bool
+	VirtualHost bool // Address a custom endpoint as bucket.host, not host/bucket.
+}
+
+// Source serves the objects under one prefix of one bucket. It makes no request
+// outside that prefix.
+type Source struct {
+	client         *s3.Client
+	keys           *keyring // Nil when anonymous.
+	bucket, prefix string   // The prefix is empty or ends in a slash.
+	endpoint       string   // Empty for AWS.
+	region         string
+}
+
+// New returns the source for a bucket and prefix. It sends no request.
+func New(ctx context.Context, bucket, prefix string, opts Options) (*Source, error) {
+	load := func(ctx context.Context) (aws.Config, error) {
+		return config.LoadDefaultConfig(ctx,
+			config.WithRegion(opts.Region),
+			config.WithDefaultRegion("us-east-1"),
+			config.WithLogger(logging.Nop{}),
+			config.WithHTTPClient(awshttp.NewBuildableClient().WithTransportOptions(origin.TuneTransport)))
+	}
+	cfg, err := load(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("load the AWS settings: %w; check AWS_PROFILE and ~/.aws/config", err)
+	}
+	s := &Source{bucket: bucket, region: cfg.Region}
+	if prefix = strings.Trim(prefix, "/"); prefix != "" {
+		s.prefix = prefix + "/"
+	}
+	s.client = s3.NewFromConfig(cfg, func(o *s3.Options) {
+		if opts.Endpoint != "" {
+			o.BaseEndpoint = &opts.Endpoint
+		}
+		s.endpoint = strings.TrimRight(aws.ToString(o.BaseEndpoint), "/")
+		o.UsePathStyle = s.endpoint != "" && !opts.VirtualHost
+		o.Retryer = aws.NopRetryer{}
+		// Some servers send the whole object's checksum with a range.
+		o.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
+		o.DisableLogOutputChecksumValidationSkipped = true
+		o.APIOptions = append(o.APIOptions, leaveEncodingUnsigned)
+		o.Credentials = aws.AnonymousCredentials{}
+		if !opts.Anonymous {
+			s.keys = &keyring{provider: cfg.Credentials, load: load}
+			o.Credentials = s.keys
+		}
+	})
+	if u, err := url.Parse(s.endpoint); s.endpoint != "" {
+		if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" || u.User != nil {
+			return nil, fmt.Errorf("the S3 endpoint is not a plain http or https URL; write --s3-endpoint like https://s3.example.com:9000, with no user or password")
+		}
+	}
+	return s, nil
+}
+
+// ID implements origin.Source.
+func (s *Source) ID() string { return s.where(s.prefix) }
+
+func (s *Source) where(key string) string {
+	where := "s3://" + s.bucket + "/" + key
+	if s.endpoint != "" {
+		where += " at " + s.endpoint
+	}
+	return where
+}
+
+// leaveEncodingUnsigned keeps Accept-Encoding out of the signature. Proxies,
+// Google's among them, append to that header.
+func leaveEncodingUnsigned(stack *middleware.Stack) error {
+	edit := func(id string, change func(*smithyhttp.Request)) middleware.FinalizeMiddleware {
+		return middleware.FinalizeMiddlewareFunc(id, func(ctx context.Context, in middleware.FinalizeInput, next middleware.FinalizeHandler) (middleware.FinalizeOutput, middleware.Metadata, error) {
+			if r, ok := in.Request.(*smithyhttp.Request); ok {
+				change(r)
+			}
+			return next.HandleFinalize(ctx, in)
+		})
+	}
+	remove := edit("RemoveEncoding", func(r *smithyhttp.Request) { r.Header.Del("Accept-Encoding") })
+	restore := edit("RestoreEncoding", func(r *smithyhttp.Request) { r.Header.Set("Accept-Encoding", "identity") })
+	if err := stack.Finalize.Insert(remove, "Signing", middleware.Before); err != nil {
+		return err
+	}
+	return stack.Finalize.Insert(restore, "Signing", middleware.After)
+}
