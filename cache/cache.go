@@ -1,0 +1,181 @@
+// Package cache keeps object bytes on disk.
+//
+// Each object version is a Blob: one sparse file at the object's own offsets,
+// and a map of its blocks. A Writer reserves space, then fills blocks and hashes
+// them as they arrive. A Hold waits for bytes and keeps them in place. Once a
+// second the files are synced and their maps recorded in the index.
+//
+// A hole reads as zeros, and zeros are plausible weights, so no byte may be
+// read except under a filled Hold or from a sealed Blob.
+//
+// The package has no network and no policy. When space runs out it says by how
+// much, and its owner removes or trims what it can spare.
+package cache
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"stoke.dev/stoke/internal/kvfile"
+)
+
+const defaultBlockSize = 1 << 20
+
+// An ID names a blob. It is also its file's name, so no key reaches a path.
+type ID string
+
+// NewID gives the ID of one version of one object.
+func NewID(source, key, version string, size int64) ID {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q %d", source, key, version, size))
+	return ID(hex.EncodeToString(sum[:16]))
+}
+
+// Options configure a Cache.
+type Options struct {
+	// Limit gives the most disk that the folder may use, from its filesystem's size.
+	Limit func(filesystemBytes int64) int64
+	// BlockSize is the unit of hashing and of space. Zero means 1 MiB.
+	BlockSize int64
+	Log       *slog.Logger
+}
+
+// A Cache is one cache folder, safe for concurrent use.
+type Cache struct {
+	dir       string
+	limit     int64
+	blockSize int64
+	log       *slog.Logger
+	lock      *os.File
+	index     *kvfile.File
+	stop      chan struct{}
+	stopped   chan struct{}
+
+	committing sync.Mutex // Held for a whole commit, which keeps them in order.
+
+	mu        sync.Mutex // Guards the fields below, and every Blob's state.
+	blobs     map[ID]*Blob
+	dirty     map[ID]bool // Blobs, present or removed, that the index is behind on.
+	used      int64       // Disk bytes that blobs occupy or have reserved.
+	unwritten int64       // The part of used that the filesystem has not seen yet.
+	overhead  int64       // Disk bytes of everything else in the folder.
+	clock     uint32      // Ticks at each use of a block.
+}
+
+// Open takes the cache folder dir for this process, and makes it if need be.
+func Open(dir string, opts Options) (*Cache, error) {
+	lock, err := claimFolder(dir)
+	if err != nil {
+		return nil, err
+	}
+	c := &Cache{
+		dir: dir, blockSize: cmp.Or(opts.BlockSize, defaultBlockSize), log: cmp.Or(opts.Log, slog.Default()), lock: lock,
+		stop: make(chan struct{}), stopped: make(chan struct{}), blobs: map[ID]*Blob{}, dirty: map[ID]bool{},
+	}
+	total, _ := c.disk()
+	c.limit = opts.Limit(total)
+	if err := c.load(); err != nil {
+		lock.Close()
+		return nil, fmt.Errorf("open the cache folder %s: %w; check its permissions and free space, or choose another --cache-dir", dir, err)
+	}
+	c.measureOverhead()
+	go c.commitLoop()
+	return c, nil
+}
+
+// Close records all that is readable and gives the folder up.
+func (c *Cache) Close() error {
+	close(c.stop)
+	<-c.stopped
+	return errors.Join(c.Commit(), c.index.Close(), c.lock.Close())
+}
+
+func (c *Cache) path(id ID) string { return filepath.Join(c.dir, blobDir, string(id)+blobSuffix) }
+
+// Info is a blob's state at one moment. An unknown blob has the zero Info.
+type Info struct {
+	CachedBytes int64 // Of the object.
+	DiskBytes   int64 // Occupied or reserved.
+	Complete    bool  // Every block is readable.
+	Sealable    bool  // Complete, and not a window.
+	Sealed      bool
+	Open        bool
+	Repairs     int // How often a block failed its hash; copies made earlier may be bad.
+}
+
+// Info describes a blob without opening it.
+func (c *Cache) Info(id ID) Info {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	b := c.blobs[id]
+	if b == nil {
+		return Info{}
+	}
+	return Info{
+		CachedBytes: b.cachedBytes, DiskBytes: b.diskBytes, Complete: b.complete(), Sealable: b.sealable(),
+		Sealed: b.sealed, Open: b.refs > 0, Repairs: b.repairs,
+	}
+}
+
+// IDs lists every blob.
+func (c *Cache) IDs() []ID {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Keys(c.blobs))
+}
+
+// InUse reports whether the blob is open here, or open or mapped in any process.
+func (c *Cache) InUse(id ID) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	b := c.blobs[id]
+	return b != nil && b.inUse()
+}
+
+// ErrInUse is Remove's refusal.
+var ErrInUse = errors.New("the file is open or mapped")
+
+// Remove deletes a blob that is not in use. It unlinks and never truncates, so a
+// mapping that could not be seen keeps its bytes.
+func (c *Cache) Remove(id ID) error {
+	c.mu.Lock()
+	b := c.blobs[id]
+	if b == nil {
+		c.mu.Unlock()
+		return nil
+	}
+	if b.inUse() {
+		c.mu.Unlock()
+		return ErrInUse
+	}
+	// Freeing gigabytes is slow, and happens at the last close. Keep a
+	// descriptor, so that only the name goes under the lock.
+	file := b.file
+	if file == nil {
+		file, _ = os.Open(c.path(id))
+	}
+	if err := os.Remove(c.path(id)); err != nil && !errors.Is(err, os.ErrNotExist) {
+		if file != b.file {
+			file.Close()
+		}
+		c.mu.Unlock()
+		return err
+	}
+	delete(c.blobs, id)
+	c.dirty[id], b.file = true, nil
+	c.mu.Unlock()
+
+	file.Close()
+	c.mu.Lock()
+	c.used -= b.diskBytes
+	c.mu.Unlock()
+	return nil
+}

@@ -1,0 +1,85 @@
+package cache
+
+// A Hold keeps a span of a blob from being trimmed, and says when it can be read.
+type Hold struct {
+	b        *Blob
+	off, end int64
+	filled   chan struct{}
+	cuts     int // The blob's count when the hold was taken.
+}
+
+// Hold holds bytes [off, off+n), which lie inside the blob, present or not.
+func (b *Blob) Hold(off, n int64) *Hold {
+	b.c.mu.Lock()
+	defer b.c.mu.Unlock()
+	h := &Hold{b, off, off + n, make(chan struct{}), b.cuts}
+	if b.holds[h] = b.has(h); b.holds[h] {
+		close(h.filled)
+	}
+	return h
+}
+
+// Filled is closed once the bytes are in the file.
+func (h *Hold) Filled() <-chan struct{} { return h.filled }
+
+// Ready reports whether Filled is closed.
+func (h *Hold) Ready() bool {
+	select {
+	case <-h.filled:
+		return true
+	default:
+		return false
+	}
+}
+
+// Intact reports whether the file was spared from outside cuts while it was held.
+// Ask after reading and before trusting the bytes; if not, hold them again.
+func (h *Hold) Intact() bool {
+	h.b.c.mu.Lock()
+	defer h.b.c.mu.Unlock()
+	return h.b.checkSize() == nil && h.b.cuts == h.cuts
+}
+
+// Release ends the hold.
+func (h *Hold) Release() {
+	b := h.b
+	b.c.mu.Lock()
+	defer b.c.mu.Unlock()
+	b.c.clock++
+	for i, hi := h.blocks(); i < hi; i++ {
+		off, n := b.extent(i)
+		b.blocks[i].used = b.c.clock
+		b.blocks[i].drained = b.holds[h] && h.end >= off+n
+	}
+	delete(b.holds, h)
+}
+
+func (h *Hold) blocks() (lo, hi int) {
+	size := h.b.c.blockSize
+	if h.end == h.off {
+		return 0, 0
+	}
+	return int(h.off / size), int((h.end + size - 1) / size)
+}
+
+// has reports whether h's bytes are there. The start of a block that is still
+// arriving counts, so that a reader wakes when its own bytes land.
+func (b *Blob) has(h *Hold) bool {
+	for i, hi := h.blocks(); i < hi; i++ {
+		if off, n := b.extent(i); b.blocks[i].state != readable && off+b.landed[i] < min(h.end, off+n) {
+			return false
+		}
+	}
+	return true
+}
+
+// wake fills the holds that bytes landing in block i have satisfied.
+func (b *Blob) wake(i int) {
+	off, n := b.extent(i)
+	for h, filled := range b.holds {
+		if !filled && h.off < off+n && h.end > off && b.has(h) {
+			b.holds[h] = true
+			close(h.filled)
+		}
+	}
+}

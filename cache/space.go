@@ -1,0 +1,101 @@
+package cache
+
+import (
+	"fmt"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"stoke.dev/stoke/internal/units"
+)
+
+const (
+	// Overdraft is how far past its limit the cache goes when all that it holds
+	// is pinned or in use, and a reader is waiting for bytes.
+	Overdraft = 32 << 20
+
+	page     = 4096
+	headroom = 128 << 10 // For the index to grow, and for folders and extent trees.
+)
+
+// Usage is the cache's use of disk, in allocated bytes.
+type Usage struct {
+	Limit    int64 // As configured.
+	Used     int64 // By the whole folder.
+	Capacity int64 // The most that blobs can use: the limit less the index, or less if the disk is full.
+	Free     int64 // What blobs can still take. Negative when over the limit.
+	DiskFull bool  // The disk sets Capacity, not the limit.
+}
+
+// Limit is the most disk that the folder may use.
+func (c *Cache) Limit() int64 { return c.limit }
+
+// Usage reports the use of disk now.
+func (c *Cache) Usage() Usage {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	byLimit, byDisk := c.free()
+	free := min(byLimit, byDisk)
+	return Usage{Limit: c.limit, Used: c.used + c.overhead, Capacity: max(0, c.used+free), Free: free, DiskFull: byDisk < byLimit}
+}
+
+// free gives the room under the limit, and on the disk, which others also fill.
+func (c *Cache) free() (byLimit, byDisk int64) {
+	total, available := c.disk()
+	byLimit = c.limit - c.overhead - headroom - c.used
+	if total == 0 { // The filesystem does not say.
+		return byLimit, byLimit + Overdraft
+	}
+	return byLimit, available - c.unwritten - min(total/50, 256<<20)
+}
+
+func (c *Cache) disk() (total, available int64) {
+	var st unix.Statfs_t
+	if unix.Statfs(c.dir, &st) != nil {
+		return 0, 0
+	}
+	return int64(st.Blocks) * st.Bsize, int64(st.Bavail) * st.Bsize
+}
+
+// A FullError says how much must be freed before a reservation can succeed.
+type FullError struct{ Short int64 }
+
+func (e *FullError) Error() string {
+	return fmt.Sprintf("the cache is %s short, and all that it holds is pinned or in use; unpin a model, free disk space or raise --cache-size", units.Size(e.Short))
+}
+
+func (c *Cache) checkRoom(n int64, overdraw bool) error {
+	byLimit, byDisk := c.free()
+	if overdraw {
+		byLimit += Overdraft
+	}
+	if short := n - min(byLimit, byDisk); n > 0 && short > 0 {
+		return &FullError{short}
+	}
+	return nil
+}
+
+// measureOverhead counts the index, and what the cache's owner keeps beside it.
+func (c *Cache) measureOverhead() {
+	entries, _ := os.ReadDir(c.dir)
+	var n int64
+	for _, e := range entries {
+		if info, err := e.Info(); err == nil {
+			n += allocated(info)
+		}
+	}
+	c.mu.Lock()
+	c.overhead = n
+	c.mu.Unlock()
+}
+
+func allocated(info os.FileInfo) int64 { return info.Sys().(*syscall.Stat_t).Blocks * 512 }
+
+// Footprint gives the disk that a complete object of this size takes.
+func (c *Cache) Footprint(size int64) int64 {
+	if c.blockSize < page { // Only tests have blocks smaller than the filesystem's.
+		return size
+	}
+	return (size + page - 1) &^ (page - 1)
+}

@@ -1,0 +1,253 @@
+package prefetch
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"time"
+
+	"stoke.dev/stoke/cache"
+)
+
+const (
+	tickEvery = 20 * time.Millisecond
+
+	// urgentSlots are requests beyond the pace's limit, kept for readers so that
+	// they never queue behind a pull.
+	urgentSlots = 8
+
+	// failAgainFor covers the kernel's own retry of a failed read, which would
+	// otherwise make the reader wait out the patience twice.
+	failAgainFor = time.Second
+)
+
+// dispatch starts fetches while there are slots and wants. q.mu is held.
+func (q *Queue) dispatch() {
+	now := time.Now()
+	for class := range classes {
+		for q.hasSlot(class, now) && q.startOne(class, now) {
+		}
+	}
+	if !q.ticking && q.busy() && q.ctx.Err() == nil {
+		q.ticking = true
+		q.running.Go(q.tickLoop)
+	}
+}
+
+func (q *Queue) hasSlot(class Class, now time.Time) bool {
+	// A class competes only with itself and the more urgent ones for the pace's
+	// slots, so it can start at once; the less urgent then wait for it to end.
+	rivals := 0
+	for f := range q.fetches {
+		if f.class <= max(class, Ahead) {
+			rivals++
+		}
+	}
+	limit, extra := q.pace.limit, urgentSlots
+	switch {
+	case class >= Rest:
+		if !q.cap.open(now) {
+			return false
+		}
+		extra = 0
+	case class == Blocked:
+		extra += limit
+	case rivals >= limit:
+		extra = 0
+	}
+	if len(q.fetches) >= min(limit+extra, q.opts.MaxConnections) {
+		q.pace.saturated = true
+		return false
+	}
+	return true
+}
+
+// startOne starts the next range of a class. Readers take turns; checkpoints
+// and pulls go in the order asked, since a finished model is worth more than two halves.
+func (q *Queue) startOne(class Class, now time.Time) bool {
+	wants := q.wants[class]
+	for i, w := range wants {
+		j := w.job
+		if w.next >= w.hi {
+			continue
+		}
+		lo, hi, checkable := q.nextRange(w)
+		if lo >= hi || !checkable && !j.mayTry(now) {
+			continue
+		}
+		w.next = hi
+		if class == Ahead {
+			copy(wants[i:], wants[i+1:])
+			wants[len(wants)-1] = w
+		}
+		if class >= Rest && !checkable {
+			q.cap.take(int64(hi-lo) * j.blob.BlockSize())
+		}
+		q.start(&fetch{job: j, class: class, lo: lo, hi: hi, checkOnly: checkable, began: now})
+		return true
+	}
+	return false
+}
+
+// mayTry holds a failing file to one request at a time, after its back-off.
+func (j *Job) mayTry(now time.Time) bool {
+	return j.gate.open(now) && !now.Before(j.notBefore) && (j.failures < 2 || j.inFlight == 0)
+}
+
+// nextRange gives the first run of w's blocks that nobody has or is bringing.
+func (q *Queue) nextRange(w *Want) (lo, hi int, checkable bool) {
+	j := w.job
+	for w.next = max(w.next, w.lo); w.next < w.hi; w.next++ {
+		if w.next, _, _ = j.blob.Gap(w.next, w.hi, 0); w.next == w.hi || !j.claimed[w.next] {
+			break
+		}
+	}
+	if w.next >= w.hi {
+		return 0, 0, false
+	}
+	// Ranges end on multiples of their size, so that wants which start anywhere
+	// leave few scraps between them.
+	size, end := q.rangeBlocks(w), w.hi
+	if j.eager > 0 {
+		end = int((j.blob.Size() + j.blob.BlockSize() - 1) / j.blob.BlockSize())
+	}
+	lo, hi, checkable = j.blob.Gap(w.next, end, size-w.next%size)
+	for i := lo; i < hi; i++ {
+		if j.claimed[i] {
+			return lo, i, checkable
+		}
+	}
+	return lo, hi, checkable
+}
+
+// rangeBlocks sizes a request. A large one pays for its first byte; small ones
+// side by side arrive sooner, which matters at the start of a read and at the
+// very end of the work.
+func (q *Queue) rangeBlocks(w *Want) int {
+	most := q.opts.RangeBlocks
+	if w.job.eager == 0 {
+		if w.class == Blocked || w.hi-w.start < most {
+			return 1
+		}
+		return most
+	}
+	left := 0
+	for class := Rest; class < classes; class++ {
+		for _, other := range q.wants[class] {
+			left += max(0, other.hi-other.next)
+		}
+	}
+	for most > 2 && left < most*q.pace.limit/2 {
+		most /= 2
+	}
+	return most
+}
+
+// finish accounts for a fetch that has ended. q.mu is held.
+func (q *Queue) finish(f *fetch, err error) {
+	j, now := f.job, time.Now()
+	delete(q.fetches, f)
+	j.inFlight--
+	if !f.checkOnly {
+		j.gate.inFlight--
+	}
+	for i := f.lo; i < f.hi; i++ {
+		delete(j.claimed, i)
+	}
+	q.end(nil, func(w *Want) bool { return w.job == j && w.satisfied() })
+	overlaps := func(w *Want) bool { return w.job == j && w.lo < f.hi && f.lo < w.hi }
+	for _, wants := range q.wants {
+		for _, w := range wants {
+			if overlaps(w) {
+				w.next = min(w.next, max(w.lo, f.lo))
+			}
+		}
+	}
+
+	var permanent interface{ Permanent() bool }
+	var throttle interface{ Throttled() (time.Duration, bool) }
+	switch _, full := errors.AsType[*cache.FullError](err); {
+	case f.checkOnly || errors.Is(err, errAborted):
+	case err == nil:
+		j.backoff, j.lastErr = backoff{}, nil
+		j.gate.succeeded()
+		q.pace.finished(f.bytes, now.Sub(f.began))
+	case errors.As(err, &permanent) && permanent.Permanent():
+		q.end(err, func(w *Want) bool { return w.job == j && (w.class != Blocked || overlaps(w)) })
+	case full && f.class != Blocked:
+		q.end(err, func(w *Want) bool { return w.job == j && w.class == f.class })
+	default:
+		q.stats.Retries++
+		if j.lastErr == nil {
+			j.failingSince = f.began
+		}
+		j.lastErr = err
+		j.fail(f.began, now, 0)
+		if errors.As(err, &throttle) {
+			if after, ok := throttle.Throttled(); ok {
+				j.gate.throttled(f.began, now, after)
+			}
+		}
+	}
+}
+
+func (q *Queue) busy() bool {
+	for _, wants := range q.wants {
+		if len(wants) > 0 {
+			return true
+		}
+	}
+	return len(q.fetches) > 0
+}
+
+// tickLoop does all that depends on time, and runs only while there is work.
+func (q *Queue) tickLoop() {
+	tick := time.NewTicker(tickEvery)
+	defer tick.Stop()
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.pace.restart(time.Now(), q.stats.Bytes)
+	for q.busy() {
+		q.mu.Unlock()
+		<-tick.C
+		q.mu.Lock()
+		now := time.Now()
+		q.pace.adapt(now, q.stats.Bytes)
+		for f := range q.fetches {
+			q.watch(f, now)
+		}
+		q.expire(now)
+		q.dispatch()
+	}
+	q.ticking = false
+}
+
+// expire fails the wants of files that have made no progress for too long. Only
+// a reader's clock runs while nothing has failed: a pull may simply be queued.
+func (q *Queue) expire(now time.Time) {
+	// Blocks also come and go behind the queue's back, when they are checked.
+	q.end(nil, (*Want).satisfied)
+	var late []*Want
+	for _, wants := range q.wants {
+		for _, w := range wants {
+			j := w.job
+			if j.inFlight == 0 && w.class != Ahead {
+				w.next = w.lo
+			}
+			waited := min(now.Sub(w.since), now.Sub(j.progress))
+			if waited > q.opts.Patience && (w.class == Blocked || j.lastErr != nil && now.Sub(j.failingSince) > q.opts.Patience) {
+				late = append(late, w)
+			}
+		}
+	}
+	for _, w := range late {
+		if j := w.job; !w.ended {
+			j.gaveUp = now
+			q.end(q.timeout(j), func(other *Want) bool { return other.job == j })
+		}
+	}
+}
+
+func (q *Queue) timeout(j *Job) error {
+	return fmt.Errorf("no bytes for %v: %w", q.opts.Patience, cmp.Or(j.lastErr, errStalled))
+}

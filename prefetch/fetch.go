@@ -1,0 +1,197 @@
+package prefetch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+	"time"
+
+	"stoke.dev/stoke/cache"
+)
+
+// bufferSize is all the memory that a request needs: bodies stream into the
+// file. It is small enough to stay in the CPU's cache between the read, the
+// hash and the write.
+const bufferSize = 256 << 10
+
+var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
+
+var (
+	errAborted = errors.New("the fetch was cancelled")
+	errStalled = errors.New("the origin does not answer; check the network and the server")
+)
+
+// A fetch brings one run of blocks, in as many attempts as make progress.
+type fetch struct {
+	job       *Job
+	class     Class
+	lo, hi    int
+	checkOnly bool // The blocks are on disk, and only need their hashes checked.
+	began     time.Time
+	ctx       context.Context
+	cancel    context.CancelCauseFunc
+
+	// Guarded by q.mu.
+	off, end int64 // What is left.
+	bytes    int64
+	current  *attempt
+	watchdog
+}
+
+// An attempt is one request.
+type attempt struct {
+	off    int64
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	body   io.ReadCloser
+}
+
+func (a *attempt) close() {
+	if a.body != nil {
+		a.body.Close()
+	}
+	a.cancel(errAborted)
+}
+
+// start claims f's blocks and runs it. q.mu is held.
+func (q *Queue) start(f *fetch) {
+	j := f.job
+	for i := f.lo; i < f.hi; i++ {
+		j.claimed[i] = true
+	}
+	f.ctx, f.cancel = context.WithCancelCause(q.ctx)
+	q.fetches[f] = true
+	j.inFlight++
+	if !f.checkOnly {
+		j.gate.inFlight++
+	}
+	q.running.Go(func() {
+		err := f.run()
+		f.cancel(errAborted)
+		q.mu.Lock()
+		q.finish(f, err)
+		q.dispatch()
+		var idle func()
+		if j.inFlight == 0 {
+			idle, j.idle = j.idle, nil
+		}
+		q.mu.Unlock()
+		if idle != nil {
+			idle()
+		}
+	})
+}
+
+func (f *fetch) run() error {
+	j := f.job
+	if f.checkOnly {
+		for i := f.lo; i < f.hi; i++ {
+			j.blob.Check(i)
+		}
+		return nil
+	}
+	w, err := j.src.Fill(f.lo, f.hi, f.class)
+	if err != nil {
+		return err
+	}
+	defer w.Close()
+	first, _ := w.Remaining()
+	if j.src.Fetched != nil {
+		defer func() { j.src.Fetched(Transfer{f.class, first, f.bytes, f.began, time.Now()}) }()
+	}
+	for {
+		off, n := w.Remaining()
+		a := f.nextAttempt(off, n)
+		retry, err := f.stream(a, w)
+		if err != nil && a.ctx.Err() != nil {
+			err = context.Cause(a.ctx)
+		}
+		a.close()
+		// A body that broke resumes where it stopped. One that gave nothing goes
+		// back to the queue, which backs off.
+		now, _ := w.Remaining()
+		if err == nil || !retry || f.ctx.Err() != nil || now == off && !errors.Is(err, errOvertaken) {
+			f.retire()
+			return err
+		}
+	}
+}
+
+// nextAttempt gives the hedge that overtook the last attempt, or a new request.
+func (f *fetch) nextAttempt(off, n int64) *attempt {
+	q := f.job.q
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	f.off, f.end = off, off+n
+	f.current, f.winner = f.winner, nil
+	if f.current == nil {
+		f.current = f.newAttempt()
+	}
+	f.watchFrom(time.Now())
+	return f.current
+}
+
+// newAttempt is called with q.mu held.
+func (f *fetch) newAttempt() *attempt {
+	a := &attempt{off: f.off}
+	a.ctx, a.cancel = context.WithCancelCause(f.ctx)
+	f.job.q.stats.Requests++
+	return a
+}
+
+// open sends a's request.
+func (f *fetch) open(a *attempt, end int64) error {
+	began := time.Now()
+	body, err := f.job.src.Read(a.ctx, a.off, end-a.off)
+	if err != nil {
+		return err
+	}
+	a.body = body
+	q := f.job.q
+	q.mu.Lock()
+	q.pace.answered(time.Since(began))
+	q.mu.Unlock()
+	return nil
+}
+
+// stream copies a's body into w. retry is false for a fault of the cache's.
+func (f *fetch) stream(a *attempt, w *cache.Writer) (retry bool, err error) {
+	off, n := w.Remaining()
+	if a.body == nil {
+		if err := f.open(a, off+n); err != nil {
+			return true, err
+		}
+	}
+	if _, err := io.CopyN(io.Discard, a.body, off-a.off); err != nil { // A hedge may start behind.
+		return true, err
+	}
+	buf := buffers.Get().(*[bufferSize]byte)
+	defer buffers.Put(buf)
+	for ; n > 0; off, n = w.Remaining() {
+		got, readErr := io.ReadFull(a.body, buf[:min(n, bufferSize-off%bufferSize)])
+		f.arrived(int64(got))
+		_, err := w.Write(buf[:got])
+		f.written()
+		if err != nil {
+			return false, err
+		}
+		if readErr != nil {
+			return true, fmt.Errorf("the body broke off: %w", readErr)
+		}
+	}
+	return false, nil
+}
+
+func (f *fetch) arrived(n int64) {
+	q := f.job.q
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	f.writing = true
+	if n > 0 {
+		f.off, f.bytes, q.stats.Bytes = f.off+n, f.bytes+n, q.stats.Bytes+n
+		f.job.progress = time.Now()
+		f.moved = f.job.progress
+	}
+}

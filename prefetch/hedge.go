@@ -1,0 +1,112 @@
+package prefetch
+
+import (
+	"errors"
+	"time"
+)
+
+// Hedges may ask again for one part in hedgeShare of the bytes fetched, and for
+// hedgeStart full ranges before that. Most of what they ask for is never sent
+// twice, since the loser is cancelled before its body starts.
+const (
+	hedgeShare = 16
+	hedgeStart = 2
+)
+
+var errOvertaken = errors.New("a second request answered first")
+
+// A watchdog is what the queue knows of a fetch's recent speed.
+type watchdog struct {
+	since   time.Time // When the current look began,
+	from    int64     // and the offset then.
+	moved   time.Time // When the last bytes came.
+	writing bool      // Time spent on the disk is not the origin's fault.
+	hedge   *attempt  // A second request that has not answered yet.
+	winner  *attempt  // One that has, and is about to take over.
+}
+
+func (f *fetch) watchFrom(now time.Time) { f.since, f.from, f.moved = now, f.off, now }
+
+// written ends a write. A slow one moves the watchdog's clock on.
+func (f *fetch) written() {
+	q := f.job.q
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	f.writing = false
+	f.since = f.since.Add(time.Since(f.moved))
+}
+
+// crawling reports whether f has had less than an eighth of its share of the
+// total speed since the look began.
+func (q *Queue) crawling(f *fetch, now time.Time) bool {
+	share := q.pace.speed / float64(max(len(q.fetches), q.pace.limit))
+	return float64(f.off-f.from) <= share/8*now.Sub(f.since).Seconds()
+}
+
+// watch hedges a slow fetch, and ends a silent one. q.mu is held.
+func (q *Queue) watch(f *fetch, now time.Time) {
+	if f.current == nil || f.writing || f.winner != nil {
+		return
+	}
+	if now.Sub(f.moved) > q.opts.Patience/2 {
+		f.current.cancel(errStalled)
+		return
+	}
+	if now.Sub(f.since) < q.pace.hedgeAfter() {
+		return
+	}
+	if !q.crawling(f, now) {
+		f.since, f.from = now, f.off
+		f.dropHedge()
+		return
+	}
+	budget := q.stats.Bytes/hedgeShare + hedgeStart*int64(q.opts.RangeBlocks)*f.job.blob.BlockSize()
+	if f.hedge == nil && f.off < f.end && q.hedged+f.end-f.off <= budget && f.job.lastErr == nil && f.job.gate.open(now) {
+		q.hedged += f.end - f.off
+		q.stats.Hedges++
+		f.hedge = f.newAttempt()
+		f.since, f.from = now, f.off
+		hedge, end := f.hedge, f.end
+		q.running.Go(func() { f.race(hedge, end) })
+	}
+}
+
+// race sends a hedge. If the first request is still crawling when it answers,
+// it takes over. Only one of them ever writes.
+func (f *fetch) race(hedge *attempt, end int64) {
+	err := f.open(hedge, end)
+	q := f.job.q
+	q.mu.Lock()
+	won := err == nil && f.hedge == hedge && f.current != nil && q.crawling(f, time.Now())
+	if f.hedge == hedge {
+		f.hedge, f.since = nil, time.Now()
+	}
+	if won {
+		f.winner = hedge
+		f.current.cancel(errOvertaken)
+	}
+	q.mu.Unlock()
+	if !won {
+		hedge.close()
+	}
+}
+
+func (f *fetch) dropHedge() {
+	if f.hedge != nil {
+		f.hedge.cancel(errAborted)
+		f.hedge = nil
+	}
+}
+
+// retire ends the watch of a fetch that will make no more attempts.
+func (f *fetch) retire() {
+	q := f.job.q
+	q.mu.Lock()
+	winner := f.winner
+	f.current, f.winner = nil, nil
+	f.dropHedge()
+	q.mu.Unlock()
+	if winner != nil {
+		winner.close()
+	}
+}
