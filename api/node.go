@@ -1,0 +1,133 @@
+// Package api holds the JSON types of Stoke's HTTP interfaces. docs/openapi.yaml
+// describes the routes. Fields are only ever added.
+package api
+
+import "time"
+
+// A Tier says where a model's bytes are on a node.
+type Tier string
+
+// The tiers, best first.
+const (
+	TierGPU     Tier = "gpu"
+	TierMemory  Tier = "memory"
+	TierDisk    Tier = "disk"
+	TierPartial Tier = "partial"
+	TierNone    Tier = "none"
+)
+
+// A Model is the state of a model's selected checkpoint on one node.
+type Model struct {
+	Model       string    `json:"model"`
+	Revision    string    `json:"revision"`
+	Tier        Tier      `json:"tier"`
+	TotalBytes  int64     `json:"total_bytes"`
+	CachedBytes int64     `json:"cached_bytes"`
+	Pinned      bool      `json:"pinned"`
+	Checkpoint  string    `json:"checkpoint,omitempty"` // Absent for the whole folder.
+	OpenFiles   int       `json:"open_files,omitempty"`
+	Fetching    bool      `json:"fetching,omitempty"`
+	Outdated    bool      `json:"outdated,omitempty"`
+	LastUsed    time.Time `json:"last_used,omitzero"`
+}
+
+// Models answers GET /v1/models.
+type Models struct {
+	Models []Model `json:"models"`
+}
+
+// A ModelRequest is the body of a pull, pin, unpin, evict or verify.
+type ModelRequest struct {
+	Model string `json:"model"`
+	All   bool   `json:"all,omitempty"` // Pull and pin: the whole folder.
+	Pin   bool   `json:"pin,omitempty"` // Pull: pin it too.
+	To    Tier   `json:"to,omitempty"`  // Pull: the tier to reach. Default disk.
+}
+
+// A PullEvent is one line of the answer to POST /v1/pull. The last has Done or Error.
+type PullEvent struct {
+	Model
+	Done  bool   `json:"done,omitempty"`
+	Error string `json:"error,omitempty"`
+}
+
+// Evicted answers POST /v1/evict.
+type Evicted struct {
+	Model
+	FreedBytes int64 `json:"freed_bytes"`
+}
+
+// Verified answers POST /v1/verify.
+type Verified struct {
+	Sound  bool      `json:"sound"` // Nothing was damaged, or all of it is repaired.
+	Models []Verdict `json:"models"`
+}
+
+// A Verdict is what verifying one revision found.
+type Verdict struct {
+	Model        string `json:"model"`
+	Revision     string `json:"revision"`
+	CheckedBytes int64  `json:"checked_bytes"`
+	DamagedBytes int64  `json:"damaged_bytes"`
+	Error        string `json:"error,omitempty"` // Why the damage is not repaired.
+}
+
+// Status answers GET /v1/status.
+type Status struct {
+	Node      string       `json:"node"`
+	Version   string       `json:"version"`
+	PID       int          `json:"pid"`
+	Started   time.Time    `json:"started"`
+	Sources   []Source     `json:"sources"`
+	Mount     MountStatus  `json:"mount"`
+	Cache     CacheStatus  `json:"cache"`
+	Origin    OriginStatus `json:"origin"`
+	Transfers []Model      `json:"transfers"` // The models being fetched.
+}
+
+// A Source is where the models under one folder come from.
+type Source struct {
+	Name string `json:"name"` // Empty for the mount's root.
+	URL  string `json:"url"`
+}
+
+// The ways in which a mount serves complete files.
+const (
+	ModePassthrough = "passthrough" // The kernel reads the cache file itself.
+	ModeFUSE        = "fuse"        // Through the daemon, and then from the page cache.
+)
+
+// MountStatus describes the mount.
+type MountStatus struct {
+	Path   string `json:"path"`
+	Mode   string `json:"mode"`
+	Reason string `json:"reason,omitempty"` // Why the mode is not passthrough.
+}
+
+// CacheStatus gives the cache's totals.
+type CacheStatus struct {
+	Dir        string `json:"dir"`
+	LimitBytes int64  `json:"limit_bytes"`
+	UsedBytes  int64  `json:"used_bytes"`
+	Models     int    `json:"models"`
+	Pinned     int    `json:"pinned"`
+}
+
+// OriginStatus counts ranged reads since the daemon started.
+type OriginStatus struct {
+	Requests       int64   `json:"requests"`
+	Bytes          int64   `json:"bytes"`
+	Retries        int64   `json:"retries"`
+	Hedges         int64   `json:"hedges"`
+	InFlight       int     `json:"in_flight"`
+	Connections    int     `json:"connections"`      // How many the wire is thought to need.
+	BytesPerSecond float64 `json:"bytes_per_second"` // When last busy.
+}
+
+// An Error is the body of every answer that is not a success.
+type Error struct {
+	Message string `json:"error"` // What happened, and what to do.
+	Status  int    `json:"-"`     // The HTTP status.
+}
+
+func (e *Error) Error() string { return e.Message }

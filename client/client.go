@@ -1,0 +1,66 @@
+// Package client talks to a Stoke daemon. A refusal comes back as an *api.Error.
+package client
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+
+	"stoke.dev/stoke/api"
+)
+
+// A conn makes JSON calls to one server.
+type conn struct {
+	http        *http.Client
+	base        string
+	unreachable func(error) error // Adds the likely fix.
+}
+
+// send posts in, or gets if it is nil, and returns the body of a success.
+func (c *conn) send(ctx context.Context, route string, in any) (io.ReadCloser, error) {
+	method, body := http.MethodGet, []byte(nil)
+	if in != nil {
+		var err error
+		if body, err = json.Marshal(in); err != nil {
+			return nil, err
+		}
+		method = http.MethodPost
+	}
+	req, err := http.NewRequestWithContext(ctx, method, c.base+route, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	req.Header.Set("Content-Type", "application/json")
+	resp, err := c.http.Do(req)
+	if sent, ok := errors.AsType[*url.Error](err); ok && ctx.Err() == nil {
+		return nil, c.unreachable(sent.Err)
+	} else if err != nil {
+		return nil, err
+	}
+	if resp.StatusCode/100 == 2 {
+		return resp.Body, nil
+	}
+	defer resp.Body.Close()
+	refusal := &api.Error{Status: resp.StatusCode}
+	if json.NewDecoder(io.LimitReader(resp.Body, 1<<20)).Decode(refusal) != nil || refusal.Message == "" {
+		refusal.Message = fmt.Sprintf("the server answered %s; check that it is Stoke", resp.Status)
+	}
+	return nil, refusal
+}
+
+func call[T any](ctx context.Context, c *conn, route string, in any) (out T, err error) {
+	body, err := c.send(ctx, route, in)
+	if err != nil {
+		return out, err
+	}
+	defer body.Close()
+	if err := json.NewDecoder(body).Decode(&out); err != nil {
+		return out, fmt.Errorf("read the answer to %s: %w", route, err)
+	}
+	return out, nil
+}

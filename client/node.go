@@ -1,0 +1,91 @@
+package client
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/http"
+	"net/url"
+
+	"stoke.dev/stoke/api"
+)
+
+// A Node is the control API of one daemon. It is safe for concurrent use.
+type Node struct{ conn }
+
+// NewNode returns the client of the daemon at a Unix socket. It does not connect yet.
+func NewNode(socket string) *Node {
+	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", socket)
+	}
+	return &Node{conn{
+		http: &http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}},
+		base: "http://stoke",
+		unreachable: func(err error) error {
+			if errors.Is(err, fs.ErrPermission) {
+				return fmt.Errorf("this user may not use the daemon's socket %s; run as the daemon's user", socket)
+			}
+			return fmt.Errorf("no daemon answers at %s (%w); start `stoke serve`, or pass its --socket", socket, err)
+		},
+	}}
+}
+
+// Status gives the node's totals and transfers.
+func (n *Node) Status(ctx context.Context) (api.Status, error) {
+	return call[api.Status](ctx, &n.conn, "/v1/status", nil)
+}
+
+// Models lists what is cached or pinned. With a name it gives that model, cached
+// or not, and the cached ones under it.
+func (n *Node) Models(ctx context.Context, name string) ([]api.Model, error) {
+	list, err := call[api.Models](ctx, &n.conn, "/v1/models?model="+url.QueryEscape(name), nil)
+	return list.Models, err
+}
+
+// Pull returns once the model is there. progress, which may be nil, is called as
+// it arrives. Ending ctx ends the pull, and keeps what has been fetched.
+func (n *Node) Pull(ctx context.Context, req api.ModelRequest, progress func(api.Model)) (api.Model, error) {
+	body, err := n.send(ctx, "/v1/pull", req)
+	if err != nil {
+		return api.Model{}, err
+	}
+	defer body.Close()
+	for events := json.NewDecoder(body); ; {
+		var event api.PullEvent
+		if err := events.Decode(&event); err != nil {
+			return api.Model{}, fmt.Errorf("the pull broke off (%w); run it again to resume", err)
+		}
+		if progress != nil {
+			progress(event.Model)
+		}
+		if event.Error != "" {
+			return event.Model, &api.Error{Message: event.Error, Status: http.StatusBadGateway}
+		} else if event.Done {
+			return event.Model, nil
+		}
+	}
+}
+
+// Pin protects a model from eviction, without fetching it.
+func (n *Node) Pin(ctx context.Context, req api.ModelRequest) (api.Model, error) {
+	return call[api.Model](ctx, &n.conn, "/v1/pin", req)
+}
+
+// Unpin releases a model's pins.
+func (n *Node) Unpin(ctx context.Context, name string) (api.Model, error) {
+	return call[api.Model](ctx, &n.conn, "/v1/unpin", api.ModelRequest{Model: name})
+}
+
+// Evict removes a model from the cache.
+func (n *Node) Evict(ctx context.Context, name string) (api.Evicted, error) {
+	return call[api.Evicted](ctx, &n.conn, "/v1/evict", api.ModelRequest{Model: name})
+}
+
+// Verify hashes a model's cached bytes again, or every model's if name is empty,
+// and repairs what differs.
+func (n *Node) Verify(ctx context.Context, name string) (api.Verified, error) {
+	return call[api.Verified](ctx, &n.conn, "/v1/verify", api.ModelRequest{Model: name})
+}

@@ -1,0 +1,54 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/units"
+)
+
+func lsCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "ls [MODEL]",
+		Short: "List what is cached, per model",
+		Long:  "List the models that are cached or pinned. With MODEL, show that one even if it is not\ncached, or the cached ones under that folder.",
+		Args:  takes("[MODEL]"),
+	}
+	r := newRemote(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		models, err := r.node().Models(cmd.Context(), optional(args))
+		if err != nil {
+			return err
+		}
+		return r.print(api.Models{Models: models}, func(w io.Writer) {
+			if len(models) == 0 {
+				fmt.Fprintln(w, "Nothing is cached. Read a model through the mount, or run `stoke pull MODEL`.")
+				return
+			}
+			fmt.Fprintln(w, "MODEL\tREVISION\tTIER\tCACHED\tSIZE\tCHECKPOINT\tSTATE")
+			for _, m := range models {
+				fmt.Fprintf(w, "%s\t%s\t%s\t%d%%\t%s\t%s\t%s\n", plain(m.Model), shortRevision(m.Revision), m.Tier,
+					percent(m.CachedBytes, m.TotalBytes), units.Size(m.TotalBytes), plain(cmp.Or(m.Checkpoint, "all files")), stateOf(m))
+			}
+		})
+	}
+	return cmd
+}
+
+func stateOf(m api.Model) string {
+	var words []string
+	for _, s := range []struct {
+		is   bool
+		word string
+	}{{m.Pinned, "pinned"}, {m.OpenFiles > 0, "open"}, {m.Fetching, "fetching"}, {m.Outdated, "outdated"}} {
+		if s.is {
+			words = append(words, s.word)
+		}
+	}
+	return cmp.Or(strings.Join(words, ", "), "-")
+}

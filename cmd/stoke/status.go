@@ -1,0 +1,48 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"path"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/units"
+)
+
+func statusCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "status", Short: "Show the node's totals and transfers", Args: takes()}
+	r := newRemote(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		s, err := r.node().Status(cmd.Context())
+		if err != nil {
+			return err
+		}
+		return r.print(s, func(w io.Writer) { printStatus(w, s) })
+	}
+	return cmd
+}
+
+func printStatus(w io.Writer, s api.Status) {
+	fmt.Fprintf(w, "Node\t%s, stoke %s, up %v\n", s.Node, s.Version, time.Since(s.Started).Round(time.Second))
+	for _, source := range s.Sources {
+		fmt.Fprintf(w, "Source\t%s at %s\n", source.URL, path.Join(s.Mount.Path, source.Name))
+	}
+	if s.Mount.Reason == "" {
+		fmt.Fprintf(w, "Mode\t%s\n", s.Mount.Mode)
+	} else {
+		fmt.Fprintf(w, "Mode\t%s (no passthrough: %s)\n", s.Mount.Mode, s.Mount.Reason)
+	}
+	fmt.Fprintf(w, "Cache\t%s of %s in %s; %s, %d pinned\n",
+		units.Size(s.Cache.UsedBytes), units.Size(s.Cache.LimitBytes), s.Cache.Dir, count(s.Cache.Models, "model"), s.Cache.Pinned)
+	fmt.Fprintf(w, "Fetched\t%s in %s; %d retried, %d hedged\n",
+		units.Size(s.Origin.Bytes), count(int(s.Origin.Requests), "request"), s.Origin.Retries, s.Origin.Hedges)
+	if s.Origin.InFlight > 0 {
+		fmt.Fprintf(w, "Now\t%s over %s\n", units.Speed(s.Origin.BytesPerSecond), count(s.Origin.InFlight, "connection"))
+	}
+	for _, m := range s.Transfers {
+		fmt.Fprintf(w, "Fetching\t%s, %d%% of %s\n", plain(m.Model), percent(m.CachedBytes, m.TotalBytes), units.Size(m.TotalBytes))
+	}
+}

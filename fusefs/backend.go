@@ -1,0 +1,64 @@
+// Package fusefs shows a Backend as a read-only FUSE mount. It only translates:
+// it knows nothing of sources, models or eviction.
+//
+// A complete file is opened with kernel passthrough, and the daemon leaves its
+// data path. Any other file is read through the kernel's page cache, and each
+// miss is answered by splicing from the cache file once the bytes are there.
+//
+// The kernel refuses to mix the two on one inode, so a node has one mode and one
+// version for life. A file's name is checked at each lookup, and leads to a new
+// node once the file has completed or changed. Open files keep the old one.
+package fusefs
+
+import (
+	"context"
+	"errors"
+	"os"
+	"time"
+)
+
+// ErrStale is Open's answer when the path no longer names that version. The
+// kernel then looks the path up again.
+var ErrStale = errors.New("the file has changed since it was looked up")
+
+// A Backend supplies names and bytes. Its paths are clean and relative, and "" at
+// the top. Every call is safe to repeat, and must end by itself in bounded time,
+// since not every waiting reader can be killed.
+type Backend interface {
+	// Lookup gives fs.ErrNotExist only when that is certain.
+	Lookup(ctx context.Context, path string) (Attr, error)
+	// List needs to fill in only Name and Dir.
+	List(ctx context.Context, dir string) ([]Attr, error)
+	Open(ctx context.Context, path, version string) (File, error)
+	// Space gives the totals that df shows.
+	Space() (total, free int64)
+}
+
+// An Attr describes a folder, or one version of a file.
+type Attr struct {
+	Name    string
+	Dir     bool
+	Size    int64
+	ModTime time.Time
+	Version string
+	Whole   bool // Seal is expected to succeed.
+	Repairs int  // When it changes, the kernel's copy of the bytes is not used again.
+}
+
+// A File is one open of one version.
+type File interface {
+	// Local holds the bytes at their own offsets, and holes where they are missing.
+	Local() *os.File
+	// Seal reports whether all of Local is there, and will stay so for ever.
+	Seal() bool
+	// Await returns once bytes [off, off+n) can be read from Local.
+	Await(ctx context.Context, off, n int64) (Hold, error)
+	Close()
+}
+
+// A Hold keeps awaited bytes in place until it is released.
+type Hold interface {
+	// Intact says, after the bytes were read, whether they can be trusted.
+	Intact() bool
+	Release()
+}

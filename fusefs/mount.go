@@ -1,0 +1,205 @@
+package fusefs
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// maxRead is the largest READ. One of 1 MiB would not fit a pipe of the default
+	// maximum size along with its header, and could not be spliced.
+	maxRead = 512 << 10
+
+	// readAhead is the kernel's window. A page fault reads this much around it, so
+	// a larger one makes the read of a header look like the read of a tensor.
+	readAhead = 2 << 20
+
+	// maxBackground bounds the READs under way, each of which holds a buffer.
+	maxBackground = 128
+)
+
+// Options configure a Mount.
+type Options struct {
+	// Sample is a file on the same filesystem as the Backend's local files, for a
+	// trial of passthrough. Empty switches passthrough off.
+	Sample string
+	// FolderTTL is how long the kernel may remember a folder's name.
+	FolderTTL time.Duration
+	Log       *slog.Logger
+}
+
+// A Mount is a mounted Backend.
+type Mount struct {
+	dir     string
+	backend Backend
+	opts    Options
+	log     *slog.Logger
+	server  *fuse.Server
+	began   time.Time
+	ctx     context.Context
+	cancel  context.CancelFunc
+	done    chan struct{}
+
+	features Features
+	fallback atomic.Pointer[string] // Why there is no passthrough, or nil.
+
+	mu      sync.Mutex // Guards the fields below, and every node.
+	nodes   map[uint64]*node
+	byKey   map[nodeKey]*node
+	handles map[uint64]*handle
+	lastID  uint64
+	logged  map[string]time.Time // When each path's last EIO was.
+}
+
+// New mounts backend on dir, which is made if it is missing.
+func New(dir string, backend Backend, opts Options) (*Mount, error) {
+	dir, err := Prepare(dir)
+	if err != nil {
+		return nil, err
+	}
+	root := &node{id: fuse.FUSE_ROOT_ID, nodeKey: nodeKey{dir: true}, lookups: 1}
+	m := &Mount{
+		dir: dir, backend: backend, opts: opts, log: cmp.Or(opts.Log, slog.Default()), began: time.Now(), done: make(chan struct{}),
+		nodes: map[uint64]*node{root.id: root}, byKey: map[nodeKey]*node{root.nodeKey: root},
+		handles: map[uint64]*handle{}, lastID: root.id, logged: map[string]time.Time{},
+	}
+	m.ctx, m.cancel = context.WithCancel(context.Background())
+	m.fallback.Store(new("the mount is starting"))
+	if err := m.mount(); err != nil {
+		return nil, fmt.Errorf("mount %s: %w", dir, explainMount(err))
+	}
+	go func() {
+		defer close(m.done)
+		m.server.Serve()
+	}()
+	if err := m.server.WaitMount(); err != nil {
+		return nil, errors.Join(fmt.Errorf("mount %s: %w", dir, err), m.Unmount())
+	}
+	m.features.ReadAhead = m.raiseReadAhead()
+	m.fallback.Store(m.tryPassthrough())
+	return m, nil
+}
+
+func (m *Mount) mount() (err error) {
+	options := &fuse.MountOptions{
+		FsName: "stoke", Name: "stoke", Options: []string{"ro", "default_permissions"},
+		AllowOther:  os.Geteuid() == 0 || othersAllowed(),
+		DirectMount: true, DirectMountFlags: unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV,
+		MaxWrite: maxRead, MaxBackground: maxBackground, CongestionThreshold: maxBackground,
+		ExplicitDataCacheControl: true, DisableReadDirPlus: true, MaxStackDepth: stackDepth(m.opts.Sample),
+		Logger: slog.NewLogLogger(m.log.Handler(), slog.LevelDebug),
+		PanicHandler: func(cause any) fuse.Status {
+			m.log.Error("answered EIO after a panic; please report it", "cause", cause)
+			return fuse.EIO
+		},
+	}
+	if m.features.Shared = options.AllowOther; !m.features.Shared {
+		m.log.Info("only this user can read the mount; to share it, add user_allow_other to /etc/fuse.conf")
+	}
+	m.server, err = fuse.NewServer(&kernel{fuse.NewDefaultRawFileSystem(), m}, m.dir, options)
+	return err
+}
+
+// stackDepth is 2 only if the cache is itself on a stacked filesystem, as a
+// container's root is. At 2 the mount cannot be a layer of an overlay.
+func stackDepth(sample string) int {
+	var st unix.Statfs_t
+	if unix.Statfs(sample, &st) == nil {
+		switch st.Type {
+		case unix.OVERLAYFS_SUPER_MAGIC, unix.ECRYPTFS_SUPER_MAGIC, unix.FUSE_SUPER_MAGIC:
+			return 2
+		}
+	}
+	return 1
+}
+
+// raiseReadAhead goes through sysfs, since INIT can only lower the window.
+func (m *Mount) raiseReadAhead() bool {
+	var st unix.Stat_t
+	err := unix.Stat(m.dir, &st)
+	if err == nil {
+		bdi := fmt.Sprintf("%d:%d", unix.Major(st.Dev), unix.Minor(st.Dev))
+		err = os.WriteFile(filepath.Join("/sys/class/bdi", bdi, "read_ahead_kb"), fmt.Append(nil, readAhead>>10), 0)
+	}
+	if err != nil {
+		m.log.Info("the kernel's read-ahead stays at 128 KiB, which slows first reads; raising it takes root and a writable /sys")
+	}
+	return err == nil
+}
+
+// tryPassthrough registers a real file: INIT can agree to passthrough that the
+// daemon then lacks the privilege to use. It returns why that failed, or nil.
+func (m *Mount) tryPassthrough() *string {
+	if m.opts.Sample == "" {
+		return new("it is switched off")
+	}
+	if m.server.KernelSettings().Flags64()&fuse.CAP_PASSTHROUGH == 0 {
+		return new("the kernel lacks it; it needs Linux 6.9 or later with CONFIG_FUSE_PASSTHROUGH")
+	}
+	f, err := os.Open(m.opts.Sample)
+	if err != nil {
+		return new(err.Error())
+	}
+	defer f.Close()
+	id, errno := m.server.RegisterBackingFd(&fuse.BackingMap{Fd: int32(f.Fd())})
+	if errno != 0 {
+		return new(explainBacking(errno))
+	}
+	m.server.UnregisterBackingFd(id)
+	return nil
+}
+
+func explainBacking(errno unix.Errno) string {
+	switch errno {
+	case unix.EPERM:
+		return "it needs CAP_SYS_ADMIN on the host; run as root, or in a privileged container"
+	case unix.ELOOP:
+		return "the cache is under too many stacked filesystems; put --cache-dir on a disk"
+	}
+	return fmt.Sprintf("the kernel refused a cache file (%v); put --cache-dir on ext4 or XFS", errno)
+}
+
+// Dir is the mount point, absolute and without links.
+func (m *Mount) Dir() string { return m.dir }
+
+// Features are what the kernel and the process's privileges allow a mount.
+type Features struct {
+	NoPassthrough string // Why complete files are read through the daemon, or empty.
+	ReadAhead     bool   // The kernel's window was raised.
+	Shared        bool   // Other users can read it.
+}
+
+// Features reports what the mount has now.
+func (m *Mount) Features() Features {
+	features := m.features
+	if why := m.fallback.Load(); why != nil {
+		features.NoPassthrough = *why
+	}
+	return features
+}
+
+// Done is closed when the mount has ended, as when someone unmounts it.
+func (m *Mount) Done() <-chan struct{} { return m.done }
+
+// Unmount removes the mount even while it is in use. Files opened by passthrough
+// stay readable; other reads fail from then on.
+func (m *Mount) Unmount() error {
+	defer m.cancel()
+	select {
+	case <-m.done:
+		return nil
+	default:
+		return detach(m.dir)
+	}
+}

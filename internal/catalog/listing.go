@@ -1,0 +1,71 @@
+package catalog
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"stoke.dev/stoke/internal/origin"
+)
+
+// A Listing is a folder's children, sorted by name. It never changes, and an
+// unchanged folder keeps the same one.
+type Listing struct {
+	Entries []origin.Entry `json:"entries"`
+}
+
+// oddities are the objects that a listing cannot show.
+type oddities struct{ invalid, hidden []string }
+
+// newListing sorts entries and makes each name a valid, single child. Where a
+// file and a folder share one, the folder wins, since it may hold many files.
+func newListing(entries []origin.Entry) (*Listing, oddities) {
+	slices.SortStableFunc(entries, func(a, b origin.Entry) int {
+		if order := cmp.Compare(a.Name, b.Name); order != 0 || a.Dir == b.Dir {
+			return order
+		} else if a.Dir {
+			return -1
+		}
+		return 1
+	})
+	var odd oddities
+	kept := entries[:0]
+	for _, e := range entries {
+		switch n := len(kept); {
+		case !validName(e.Name):
+			odd.invalid = append(odd.invalid, e.Name)
+		case n == 0 || kept[n-1].Name != e.Name:
+			kept = append(kept, e)
+		case kept[n-1].Dir && !e.Dir:
+			odd.hidden = append(odd.hidden, e.Name)
+		}
+	}
+	return &Listing{slices.Clip(kept)}, odd
+}
+
+func validName(name string) bool {
+	return name != "" && name != "." && name != ".." && len(name) <= 255 && !strings.ContainsAny(name, "/\x00") && utf8.ValidString(name)
+}
+
+// Find looks a child up.
+func (l *Listing) Find(name string) (origin.Entry, bool) {
+	i, ok := slices.BinarySearchFunc(l.Entries, name, func(e origin.Entry, name string) int { return cmp.Compare(e.Name, name) })
+	if !ok {
+		return origin.Entry{}, false
+	}
+	return l.Entries[i], true
+}
+
+func (l *Listing) hasFile(name string) bool {
+	e, ok := l.Find(name)
+	return ok && !e.Dir
+}
+
+// weight is the listing's memory, in entries.
+func (l *Listing) weight() int {
+	if l == nil {
+		return 0
+	}
+	return 4 + len(l.Entries)
+}

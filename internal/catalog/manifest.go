@@ -1,0 +1,157 @@
+package catalog
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/origin"
+)
+
+// maxModelFolders bounds the walk of one model, which a loop of links would not end.
+const maxModelFolders = 10_000
+
+// A Manifest is one revision of one model. It never changes.
+type Manifest struct {
+	Name     string       `json:"name"`
+	Revision string       `json:"revision"`
+	Source   string       `json:"source"` // Its ID.
+	Dir      string       `json:"dir"`    // What the files' paths are relative to: Name, or its folder if it is one file.
+	Files    []model.File `json:"files"`
+	Folders  []string     `json:"folders"` // Those that were listed to make it.
+
+	listings []*Listing // Of Folders.
+}
+
+// Model gives the model that p belongs to, and p relative to its Dir.
+func (c *Catalog) Model(ctx context.Context, p string) (*Manifest, string, error) {
+	src, key := c.Locate(p)
+	if src == nil || key == "" {
+		return nil, "", notFound(p)
+	}
+	base := strings.TrimSuffix(p, key) // The root's name and a slash, or nothing.
+	c.mu.Lock()
+	for d := model.Parent(key); d != ""; d = model.Parent(d) {
+		c.refresh(base + d) // All at once, not a round trip each.
+	}
+	c.mu.Unlock()
+	e, err := c.Lookup(ctx, p)
+	if err != nil {
+		return nil, "", err
+	}
+	dir := key
+	if !e.Dir {
+		dir = model.Parent(key)
+	}
+	if dir == "" {
+		files := []model.File{fileOf("", e)}
+		top := model.Parent(p)
+		return &Manifest{Name: p, Revision: model.Revision(files), Source: src.ID(), Dir: top, Files: files, Folders: []string{top}}, key, nil
+	}
+
+	root := base + model.Root(dir, func(d, name string) bool {
+		l, listErr := c.listing(ctx, base+d, freshness(d == dir))
+		err = cmp.Or(err, listErr)
+		return listErr == nil && l.hasFile(name)
+	})
+	if err != nil {
+		return nil, "", err
+	}
+	m, err := c.manifest(ctx, src, root)
+	return m, strings.TrimPrefix(strings.TrimPrefix(p, root), "/"), err
+}
+
+func fileOf(dir string, e origin.Entry) model.File {
+	return model.File{Path: path.Join(dir, e.Name), Size: e.Size, Version: e.Version, ModTime: e.ModTime}
+}
+
+func (c *Catalog) manifest(ctx context.Context, src origin.Source, root string) (*Manifest, error) {
+	folders, listings, err := c.walk(ctx, root)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	m := c.folder(root).manifest
+	c.mu.Unlock()
+	if m != nil && slices.Equal(m.listings, listings) {
+		return m, nil
+	}
+	m = &Manifest{Name: root, Source: src.ID(), Dir: root, Folders: folders, listings: listings}
+	for i, l := range listings {
+		for _, e := range l.Entries {
+			if !e.Dir {
+				m.Files = append(m.Files, fileOf(strings.TrimPrefix(folders[i][len(root):], "/"), e))
+			}
+		}
+	}
+	slices.SortFunc(m.Files, func(a, b model.File) int { return cmp.Compare(a.Path, b.Path) })
+	m.Revision = model.Revision(m.Files)
+	c.mu.Lock()
+	c.folder(root).manifest = m
+	c.mu.Unlock()
+	return m, nil
+}
+
+// walk lists the folders whose files belong to the model at root, level by level.
+func (c *Catalog) walk(ctx context.Context, root string) (folders []string, listings []*Listing, err error) {
+	top, err := c.listing(ctx, root, fresh)
+	if err != nil {
+		return nil, nil, err
+	}
+	folders, listings = []string{root}, []*Listing{top}
+	pipeline := top.hasFile(model.PipelineMarker)
+	for done := 0; done < len(folders) && (pipeline || top.hasFile(model.ConfigMarker)); {
+		var level []string
+		for ; done < len(folders); done++ {
+			for _, e := range listings[done].Entries {
+				if e.Dir {
+					level = append(level, folders[done]+"/"+e.Name)
+				}
+			}
+		}
+		if len(folders)+len(level) > maxModelFolders {
+			return nil, nil, fmt.Errorf("the model %s has over %d folders; move its %s next to its weights", root, maxModelFolders, model.ConfigMarker)
+		}
+		found := make([]*Listing, len(level))
+		var group errgroup.Group
+		group.SetLimit(32)
+		for i, dir := range level {
+			group.Go(func() (err error) {
+				if found[i], err = c.listing(ctx, dir, fresh); errors.Is(err, fs.ErrNotExist) {
+					return nil
+				}
+				return err
+			})
+		}
+		if err := group.Wait(); err != nil {
+			return nil, nil, err
+		}
+		for i, l := range found {
+			if l != nil && (pipeline || !l.hasFile(model.ConfigMarker) && !l.hasFile(model.PipelineMarker)) {
+				folders, listings = append(folders, level[i]), append(listings, l)
+			}
+		}
+	}
+	return folders, listings, nil
+}
+
+// Hold keeps m's listings as they are until then, TTL or not, so that a load
+// under way sees one revision. Changed and Expire end it.
+func (c *Catalog) Hold(m *Manifest, until time.Time) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for i, l := range m.listings {
+		if f := c.folders[m.Folders[i]]; f != nil && f.listing == l && !f.listed.Before(f.expired) {
+			f.held = until
+		}
+	}
+}

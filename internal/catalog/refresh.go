@@ -1,0 +1,261 @@
+package catalog
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"math/rand/v2"
+	"path"
+	"slices"
+	"sync"
+	"time"
+
+	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/origin"
+)
+
+const (
+	attempts      = 3
+	checkPatience = 15 * time.Second
+	staleWait     = 2 * time.Second // How long a refresh is waited for when there is an old listing.
+	coolDown      = time.Second     // After a failure, so that lookups cannot become a storm.
+
+	maxFolderEntries = 1_000_000
+	maxEntries       = 300_000 // Beyond this, listings that no cached model needs are forgotten.
+)
+
+// A folder is what is known of one path as a folder.
+type folder struct {
+	listing  *Listing
+	err      error     // Why the last refresh gave no listing.
+	listed   time.Time // When the listing was asked for.
+	due      time.Time // No refresh is needed before this,
+	held     time.Time // nor before this, since a load is under way.
+	expired  time.Time // A refresh begun before this does not count.
+	used     time.Time
+	flight   *flight
+	manifest *Manifest
+}
+
+// A flight is one refresh, shared by all who need it.
+type flight struct {
+	began    time.Time
+	stumbled chan struct{} // Closed at the first failure, or at the end.
+	done     chan struct{}
+}
+
+func (f *folder) expire() { f.due, f.held, f.expired = time.Time{}, time.Time{}, time.Now() }
+
+func (c *Catalog) folder(dir string) *folder {
+	if c.folders[dir] == nil {
+		c.folders[dir] = &folder{}
+	}
+	return c.folders[dir]
+}
+
+// refresh starts to list dir if that is due, and does not wait. c.mu is held.
+func (c *Catalog) refresh(dir string) *folder {
+	f, now := c.folder(dir), time.Now()
+	f.used = now
+	if f.flight == nil && !now.Before(f.due) && !now.Before(f.held) && c.ctx.Err() == nil {
+		fl := &flight{began: now, stumbled: make(chan struct{}), done: make(chan struct{})}
+		f.flight = fl
+		c.running.Go(func() { c.fly(dir, f, fl) })
+	}
+	return f
+}
+
+type freshness bool
+
+const (
+	fresh  freshness = true  // Within the TTL, if the source answers.
+	anyAge freshness = false // Refreshed in the background.
+)
+
+func (c *Catalog) listing(ctx context.Context, dir string, want freshness) (*Listing, error) {
+	if c.top != nil && dir == "" {
+		return c.top, nil
+	}
+	src, _ := c.Locate(dir)
+	if src == nil {
+		return nil, notFound(dir)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	f := c.refresh(dir)
+	for range 2 { // A refresh that began before the folder expired proves nothing.
+		fl := f.flight
+		if fl == nil || f.listing != nil && (want == anyAge || c.hung[src] || time.Now().Before(f.held)) {
+			break
+		}
+		ended, late := fl.done, (<-chan time.Time)(nil)
+		if f.listing != nil {
+			ended, late = fl.stumbled, time.After(time.Until(fl.began.Add(staleWait)))
+		}
+		c.mu.Unlock()
+		hung := false
+		select {
+		case <-ended:
+		case <-late:
+			hung = true
+		case <-ctx.Done():
+		}
+		c.mu.Lock()
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
+		if hung && f.flight == fl {
+			c.hung[src] = true
+		}
+		if !fl.began.Before(f.expired) {
+			break
+		}
+		f = c.refresh(dir)
+	}
+	if f.listing != nil {
+		return f.listing, nil
+	}
+	if f.err == nil {
+		return nil, context.Canceled // The catalog is closed.
+	}
+	return nil, f.err
+}
+
+// fly lists dir and records the outcome.
+func (c *Catalog) fly(dir string, f *folder, fl *flight) {
+	src, key := c.Locate(dir)
+	stumble := sync.OnceFunc(func() { close(fl.stumbled) })
+	var entries []origin.Entry
+	err := c.retry(c.ctx, c.opts.Patience, stumble, func(ctx context.Context, alive func()) error {
+		entries = entries[:0]
+		for e, err := range src.List(ctx, key) {
+			if err != nil {
+				return err
+			}
+			if entries = append(entries, e); len(entries) > maxFolderEntries {
+				return &origin.Error{Final: true, Cause: fmt.Sprintf("%q has over %d entries; move the models to a folder of their own", dir, maxFolderEntries)}
+			}
+			alive()
+		}
+		return nil
+	})
+	gone := errors.Is(err, fs.ErrNotExist)
+	if gone && key == "" {
+		gone, err = false, nil // A source's root is there even when it is empty.
+	}
+	l, odd := newListing(entries)
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	defer close(fl.done)
+	defer stumble()
+	f.flight = nil
+	if err == nil || gone || time.Since(fl.began) < staleWait {
+		delete(c.hung, src)
+	}
+	switch {
+	case gone:
+		c.forget(dir)
+		f.listing, f.err = nil, notFound(dir)
+	case err != nil:
+		if f.err == nil && f.listing != nil && c.ctx.Err() == nil {
+			c.opts.Log.Warn("cannot refresh a listing; the last one stands, and cached files are served", "folder", "/"+dir, "cause", err)
+		}
+		f.err, f.due = err, time.Now().Add(coolDown)
+	default:
+		if f.err, f.listed = nil, fl.began; !fl.began.Before(f.expired) {
+			f.due = fl.began.Add(c.opts.TTL)
+		}
+		if f.listing == nil || !slices.Equal(f.listing.Entries, l.Entries) {
+			c.report(dir, odd)
+			c.entries += l.weight() - f.listing.weight()
+			f.listing = l
+			c.saved.Set(savedKey(src, key), l)
+			c.shrink()
+		}
+	}
+}
+
+func (c *Catalog) report(dir string, odd oddities) {
+	const most = 10
+	for _, name := range odd.hidden[:min(most, len(odd.hidden))] {
+		c.opts.Log.Warn("an object is hidden by a folder of the same name; rename one of them", "object", path.Join(dir, name))
+	}
+	if n := len(odd.invalid); n > 0 {
+		c.opts.Log.Warn("skipped keys that are not valid paths; rename them to see them", "folder", "/"+dir, "count", n, "names", fmt.Sprintf("%.80q", odd.invalid[:min(most, n)]))
+	}
+}
+
+// retry makes a few attempts, and more while the source only asks for a pause.
+// An attempt ends if it goes too long without calling alive.
+func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func(), attempt func(ctx context.Context, alive func()) error) error {
+	began, silence := time.Now(), patience/attempts
+	for n := 1; ; n++ {
+		ctx, cancel := context.WithCancelCause(ctx)
+		timer := time.AfterFunc(silence, func() {
+			cancel(fmt.Errorf("no answer for %v; check the endpoint and the network", silence))
+		})
+		err := attempt(ctx, func() { timer.Reset(silence) })
+		timer.Stop()
+		cancel(nil)
+		if err == nil || errors.Is(err, fs.ErrNotExist) || origin.IsPermanent(err) {
+			return err
+		}
+		failed()
+		pause := min(25*time.Millisecond<<min(n, 10), 2*time.Second)
+		pause -= rand.N(pause / 2)
+		if e, ok := errors.AsType[*origin.Error](err); ok && e.Busy {
+			pause = max(pause, e.After)
+		} else if n >= attempts {
+			return err
+		}
+		if time.Since(began)+pause > patience {
+			return err
+		}
+		select {
+		case <-time.After(pause):
+		case <-c.ctx.Done():
+			return err
+		}
+	}
+}
+
+func (c *Catalog) forget(dir string) {
+	if f := c.folders[dir]; f != nil && f.listing != nil {
+		src, key := c.Locate(dir)
+		c.entries -= f.listing.weight()
+		c.saved.Set(savedKey(src, key), nil)
+	}
+	delete(c.folders, dir)
+}
+
+// Protect names the models whose listings must never be forgotten, so that they
+// open while their source is down. needed must not call the catalog.
+func (c *Catalog) Protect(needed func() []*Manifest) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.needed = needed
+}
+
+// shrink forgets the listings used longest ago, to bound memory.
+func (c *Catalog) shrink() {
+	if c.entries <= maxEntries || c.needed == nil {
+		return
+	}
+	keep := map[string]bool{"": true}
+	for _, m := range c.needed() {
+		for _, dir := range m.Folders {
+			for ; !keep[dir]; dir = model.Parent(dir) {
+				keep[dir] = true
+			}
+		}
+	}
+	for _, dir := range slices.SortedFunc(maps.Keys(c.folders), func(a, b string) int { return c.folders[a].used.Compare(c.folders[b].used) }) {
+		f := c.folders[dir]
+		if c.entries > maxEntries*3/4 && !keep[dir] && f.flight == nil && time.Since(f.used) > staleWait {
+			c.forget(dir)
+		}
+	}
+}

@@ -1,0 +1,56 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"stoke.dev/stoke/cache"
+	"stoke.dev/stoke/fusefs"
+	"stoke.dev/stoke/internal/store"
+)
+
+// backend shows the store as a fusefs.Backend.
+type backend struct {
+	store *store.Store
+	cache *cache.Cache
+}
+
+func (b backend) Lookup(ctx context.Context, path string) (fusefs.Attr, error) {
+	a, err := b.store.Lookup(ctx, path)
+	attr := fusefs.Attr{Name: a.Name, Dir: a.Dir, Size: a.Size, Version: a.Version, Whole: a.Whole, Repairs: a.Repairs}
+	if a.ModTime > 0 {
+		attr.ModTime = time.Unix(a.ModTime, 0)
+	}
+	return attr, err
+}
+
+func (b backend) List(ctx context.Context, dir string) ([]fusefs.Attr, error) {
+	entries, err := b.store.List(ctx, dir)
+	list := make([]fusefs.Attr, len(entries))
+	for i, e := range entries {
+		list[i] = fusefs.Attr{Name: e.Name, Dir: e.Dir}
+	}
+	return list, err
+}
+
+func (b backend) Open(ctx context.Context, path, version string) (fusefs.File, error) {
+	f, err := b.store.Open(ctx, path, version)
+	if errors.Is(err, store.ErrStale) {
+		return nil, fusefs.ErrStale
+	} else if err != nil {
+		return nil, err
+	}
+	return openFile{f}, nil
+}
+
+func (b backend) Space() (total, free int64) {
+	usage := b.cache.Usage()
+	return usage.Limit, max(0, usage.Free)
+}
+
+type openFile struct{ *store.File }
+
+func (f openFile) Await(ctx context.Context, off, n int64) (fusefs.Hold, error) {
+	return f.File.Await(ctx, off, n)
+}

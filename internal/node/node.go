@@ -1,0 +1,194 @@
+// Package node constructs, starts and stops a daemon. It has no handler and no policy.
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/cache"
+	"stoke.dev/stoke/fusefs"
+	"stoke.dev/stoke/internal/catalog"
+	"stoke.dev/stoke/internal/nodeapi"
+	"stoke.dev/stoke/internal/origin/s3"
+	"stoke.dev/stoke/internal/store"
+	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/prefetch"
+)
+
+// Config is a daemon's settings. docs/configuration.md explains each.
+type Config struct {
+	Name, Version  string
+	Sources        []Source
+	S3             s3.Options
+	Mount          string
+	CacheDir       string
+	CacheSize      units.Share
+	Socket         string
+	MetadataTTL    time.Duration
+	ReadTimeout    time.Duration
+	Prefetch       bool
+	Passthrough    bool
+	MaxConnections int
+	MaxBandwidth   int64
+	Log            *slog.Logger
+}
+
+// A daemon is the parts of a running node.
+type daemon struct {
+	Config
+	started time.Time
+	cache   *cache.Cache
+	queue   *prefetch.Queue
+	store   *store.Store
+	mount   *fusefs.Mount
+	stops   []func() error // In the order started.
+}
+
+// Run serves until ctx ends or the mount is removed, then saves its state.
+func Run(ctx context.Context, cfg Config) (err error) {
+	d := &daemon{Config: cfg, started: time.Now()}
+	defer func() {
+		for _, stop := range slices.Backward(d.stops) {
+			err = errors.Join(err, stop())
+		}
+	}()
+	if err := d.start(ctx); err != nil {
+		if ctx.Err() != nil {
+			return nil // Told to stop while starting.
+		}
+		return err
+	}
+	mount := d.status().Mount
+	if mount.Reason != "" {
+		d.Log.Info("no kernel passthrough, so reads that miss the page cache go through the daemon", "cause", mount.Reason)
+	}
+	d.Log.Info("serving", "mount", mount.Path, "mode", mount.Mode, "cache", d.CacheDir, "limit", units.Size(d.cache.Limit()), "socket", d.Socket)
+	select {
+	case <-ctx.Done():
+	case <-d.mount.Done():
+		d.Log.Info("the mount was removed; stopping")
+	}
+	return nil
+}
+
+func (d *daemon) onStop(stop func() error) { d.stops = append(d.stops, stop) }
+
+// start makes the checks that cost nothing before those that need the network.
+func (d *daemon) start(ctx context.Context) error {
+	given, err := filepath.Abs(d.Mount)
+	if err != nil {
+		return err
+	}
+	if d.CacheDir, err = filepath.Abs(d.CacheDir); err != nil {
+		return err
+	}
+	if err := d.checkApart(given); err != nil {
+		return err
+	}
+	if d.cache, err = cache.Open(d.CacheDir, cache.Options{Limit: d.CacheSize.Of, Log: d.Log}); err != nil {
+		return err
+	}
+	d.onStop(d.cache.Close)
+	if _, err := fusefs.Prepare(d.Mount); err != nil {
+		return err
+	}
+	if err := claimSocket(d.Socket); err != nil {
+		return err
+	}
+	if err := d.startStore(ctx); err != nil {
+		return err
+	}
+	if err := d.startMount(); err != nil {
+		return err
+	}
+	// The socket comes last: whoever can connect can also read.
+	listener, err := listenSocket(d.Socket)
+	if err != nil {
+		return err
+	}
+	routes := &nodeapi.Server{Store: d.store, Status: d.status, Mounts: []string{given, d.mount.Dir()}}
+	server := &http.Server{Handler: routes.Control(), ReadHeaderTimeout: 10 * time.Second}
+	go func() { _ = server.Serve(listener) }() // It ends with Close.
+	d.onStop(server.Close)
+	return nil
+}
+
+// checkApart refuses folders that would have the daemon wait on its own mount.
+func (d *daemon) checkApart(mount string) error {
+	inside := func(p, dir string) bool { return strings.HasPrefix(p+"/", dir+"/") }
+	if inside(d.CacheDir, mount) {
+		return fmt.Errorf("the cache folder %s is inside the mount %s; choose a --cache-dir outside it", d.CacheDir, mount)
+	}
+	for _, s := range d.Sources {
+		if s.scheme == "file" && (inside(s.path, mount) || inside(mount, s.path)) {
+			return fmt.Errorf("the mount %s and the source %s are inside one another; choose a --mount outside the source", mount, s.path)
+		}
+	}
+	return nil
+}
+
+func (d *daemon) startStore(ctx context.Context) error {
+	roots, err := openSources(ctx, d.Config)
+	if err != nil {
+		return err
+	}
+	names, err := catalog.Open(catalog.Options{
+		Roots: roots, TTL: d.MetadataTTL, Patience: d.ReadTimeout, File: filepath.Join(d.CacheDir, "catalog.db"), Log: d.Log,
+	})
+	if err != nil {
+		return err
+	}
+	d.onStop(names.Close)
+	if err := names.Check(ctx); err != nil {
+		return err
+	}
+	d.queue = prefetch.New(prefetch.Options{MaxConnections: d.MaxConnections, MaxBandwidth: d.MaxBandwidth, Patience: d.ReadTimeout})
+	d.onStop(func() error { d.queue.Close(); return nil })
+	d.store, err = store.Open(store.Options{Dir: d.CacheDir, Cache: d.cache, Catalog: names, Queue: d.queue, Prefetch: d.Prefetch, Log: d.Log})
+	if err != nil {
+		return err
+	}
+	d.onStop(d.store.Close)
+	return nil
+}
+
+func (d *daemon) startMount() (err error) {
+	opts := fusefs.Options{FolderTTL: d.MetadataTTL, Log: d.Log}
+	if d.Passthrough {
+		opts.Sample = d.cache.SampleFile()
+	}
+	if d.mount, err = fusefs.New(d.Mount, backend{d.store, d.cache}, opts); err != nil {
+		return err
+	}
+	d.onStop(d.mount.Unmount)
+	return nil
+}
+
+func (d *daemon) status() api.Status {
+	usage, fetched := d.cache.Usage(), d.queue.Stats()
+	status := api.Status{
+		Node: d.Name, Version: d.Version, PID: os.Getpid(), Started: d.started,
+		Mount: api.MountStatus{Path: d.mount.Dir(), Mode: api.ModePassthrough},
+		Cache: api.CacheStatus{Dir: d.CacheDir, LimitBytes: usage.Limit, UsedBytes: usage.Used},
+		Origin: api.OriginStatus{
+			Requests: fetched.Requests, Bytes: fetched.Bytes, Retries: fetched.Retries, Hedges: fetched.Hedges,
+			InFlight: fetched.InFlight, Connections: fetched.Connections, BytesPerSecond: fetched.Speed,
+		},
+	}
+	if whyNot := d.mount.Features().NoPassthrough; whyNot != "" {
+		status.Mount.Mode, status.Mount.Reason = api.ModeFUSE, whyNot
+	}
+	for _, s := range d.Sources {
+		status.Sources = append(status.Sources, api.Source{Name: s.Name, URL: s.URL})
+	}
+	return status
+}

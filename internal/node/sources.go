@@ -1,0 +1,95 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"stoke.dev/stoke/internal/catalog"
+	"stoke.dev/stoke/internal/origin/file"
+	"stoke.dev/stoke/internal/origin/s3"
+)
+
+// A Source is one --source.
+type Source struct {
+	Name, URL          string
+	scheme, host, path string
+}
+
+var (
+	sourcePattern = regexp.MustCompile(`^(?:([^=:]*)=)?\s*((\w+)://([^/]*)(.*))$`)
+	bucketName    = regexp.MustCompile(`^[\w.-]+$`)
+)
+
+// ParseSource reads [NAME=]URL.
+func ParseSource(text string) (Source, error) {
+	m := sourcePattern.FindStringSubmatch(strings.TrimSpace(text))
+	if m == nil {
+		return Source{}, fmt.Errorf("%q is not a source; write s3://bucket/prefix or file:///folder, with NAME= before it if there are several", text)
+	}
+	s := Source{Name: strings.TrimSpace(m[1]), URL: m[2], scheme: strings.ToLower(m[3]), host: m[4], path: m[5]}
+	switch {
+	case strings.Contains(s.host, "@"): // Not quoted, since it holds a secret.
+		return s, errors.New("a source's URL may not hold credentials; give them as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+	case s.Name == "." || s.Name == ".." || strings.Contains(s.Name, "/") || len(s.Name) > 255:
+		return s, fmt.Errorf("%q cannot name a source; it must be the name of one folder", s.Name)
+	case s.scheme == "s3" && !bucketName.MatchString(s.host):
+		return s, fmt.Errorf("%q names no bucket; write s3://bucket/prefix, and give a server with --s3-endpoint", s.URL)
+	case s.scheme == "file" && (s.host != "" && s.host != "localhost" || s.path == ""):
+		return s, fmt.Errorf("%q is not an absolute path; write file:///folder, with three slashes", s.URL)
+	case s.scheme == "file":
+		// People paste both plain paths and escaped URLs.
+		if decoded, err := url.PathUnescape(s.path); err == nil && !exists(s.path) {
+			s.path = decoded
+		}
+		s.path = filepath.Clean(s.path)
+	case s.scheme != "s3":
+		return s, fmt.Errorf("%s:// is not a kind of source; use s3://bucket/prefix (with --s3-endpoint for a server of your own) or file:///folder", s.scheme)
+	}
+	return s, nil
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+// CheckSources says whether the sources can share one mount.
+func CheckSources(sources []Source) error {
+	if len(sources) == 0 {
+		return errors.New("no source is given; pass --source s3://bucket/prefix, or try `stoke demo`")
+	}
+	seen := map[string]bool{}
+	for _, s := range sources {
+		if s.Name == "" && len(sources) > 1 {
+			return fmt.Errorf("with several sources each needs a folder's name; write --source NAME=%s", s.URL)
+		}
+		if seen[s.Name] {
+			return fmt.Errorf("two sources are named %q; rename one", s.Name)
+		}
+		seen[s.Name] = true
+	}
+	return nil
+}
+
+func openSources(ctx context.Context, cfg Config) ([]catalog.Root, error) {
+	roots := make([]catalog.Root, len(cfg.Sources))
+	for i, s := range cfg.Sources {
+		roots[i].Name = s.Name
+		if s.scheme == "file" {
+			roots[i].Source = file.New(s.path, cfg.Log)
+			continue
+		}
+		source, err := s3.New(ctx, s.host, s.path, cfg.S3)
+		if err != nil {
+			return nil, err
+		}
+		roots[i].Source = source
+	}
+	return roots, nil
+}

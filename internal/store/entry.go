@@ -1,0 +1,252 @@
+package store
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"stoke.dev/stoke/cache"
+	"stoke.dev/stoke/internal/catalog"
+	"stoke.dev/stoke/internal/model"
+)
+
+// loadGap is how long a loader may go without progress before its load counts as
+// over, and the model may switch to a new revision.
+const loadGap = 3 * time.Second
+
+// A choice picks one of a model's checkpoints. The zero choice is the default one.
+type choice struct {
+	File string `json:"file,omitempty"` // One of the checkpoint's files.
+	All  bool   `json:"all,omitempty"`  // The whole folder.
+}
+
+// A history is the part of an entry that changes and is saved.
+type history struct {
+	Choice   choice      `json:"choice"`
+	Facts    model.Facts `json:"facts"` // Replaced, never changed in place.
+	Starts   int         `json:"starts"`
+	LastUsed time.Time   `json:"last_used"`
+	Outdated bool        `json:"outdated,omitempty"`
+	Windowed bool        `json:"windowed,omitempty"` // It did not fit when last loaded.
+}
+
+// An entry is one revision of one model that has been used on this node.
+type entry struct {
+	*catalog.Manifest
+	history
+	ids        map[string]cache.ID // By path. Never changes.
+	layout     *model.Layout       // Of Files and Facts, or nil.
+	selections map[choice][]model.File
+
+	// These last while the entry is busy.
+	opens    int
+	loads    map[*load]bool
+	promised map[cache.ID]int64 // Files that have been given room, and their sizes.
+	planned  map[string]bool    // Paths whose checkpoint has been dealt with.
+
+	// These last for one load.
+	loadEnds time.Time
+	opened   map[string]bool
+	index    string // A shard index that was opened, and no shard yet.
+}
+
+func entryKey(m *catalog.Manifest) string { return m.Name + "@" + m.Revision }
+
+func (s *Store) newEntry(m *catalog.Manifest) *entry {
+	e := &entry{
+		Manifest: m, ids: make(map[string]cache.ID, len(m.Files)), selections: map[choice][]model.File{},
+		loads: map[*load]bool{}, promised: map[cache.ID]int64{}, planned: map[string]bool{}, opened: map[string]bool{},
+	}
+	for _, f := range m.Files {
+		_, key := s.catalog.Locate(e.pathOf(f))
+		e.ids[f.Path] = cache.NewID(m.Source, key, f.Version, f.Size)
+	}
+	return e
+}
+
+func (e *entry) pathOf(f model.File) string { return path.Join(e.Dir, f.Path) }
+
+func (e *entry) busy() bool { return e.opens > 0 || len(e.loads) > 0 }
+
+// settle lets go of what an idle entry was promised.
+func (e *entry) settle() {
+	if !e.busy() {
+		clear(e.promised)
+		clear(e.planned)
+	}
+}
+
+func (e *entry) arranged() *model.Layout {
+	if e.layout == nil {
+		layout := model.Arrange(e.Files, e.Facts)
+		e.layout = &layout
+	}
+	return e.layout
+}
+
+// learn changes a copy of the facts, since the old ones may be being saved.
+func (e *entry) learn(change func(model.Facts)) {
+	facts := model.Facts{Indexes: map[string][]string{}, Unsplit: map[string]bool{}}
+	maps.Copy(facts.Indexes, e.Facts.Indexes)
+	maps.Copy(facts.Unsplit, e.Facts.Unsplit)
+	change(facts)
+	e.Facts, e.layout = facts, nil
+	clear(e.selections)
+}
+
+// checkpoint gives what c picks. The zero Checkpoint is the whole folder.
+func (e *entry) checkpoint(c choice) (model.Checkpoint, error) {
+	if c.All {
+		return model.Checkpoint{}, nil
+	}
+	if checkpoint, ok := e.arranged().Containing(c.File); ok {
+		return checkpoint, nil
+	}
+	return e.arranged().Default()
+}
+
+// selection gives the files that c picks; if that is ambiguous, all of them.
+func (e *entry) selection(c choice) []model.File {
+	if e.selections[c] == nil {
+		checkpoint, _ := e.checkpoint(c)
+		e.selections[c] = e.arranged().Files(checkpoint)
+	}
+	return e.selections[c]
+}
+
+// entryFor gives the entry of a manifest fresh from the catalog, and makes it the
+// current one. s.mu is held.
+func (s *Store) entryFor(m *catalog.Manifest) *entry {
+	e, old := s.entries[entryKey(m)], s.current[m.Name]
+	if e == nil {
+		e = s.newEntry(m)
+		if e.LastUsed = time.Now(); old != nil {
+			e.Choice, e.Starts = old.Choice, old.Starts
+		}
+		s.entries[entryKey(m)] = e
+		s.saved.Set(manifestKey+entryKey(m), m)
+	}
+	if e != old {
+		if s.current[m.Name], e.Outdated = e, false; old != nil {
+			old.Outdated = true
+			s.save(old)
+		}
+		s.save(e)
+	}
+	return e
+}
+
+// adopt undoes the forgetting of an entry that its user had already got hold of.
+func (s *Store) adopt(e *entry) *entry {
+	if known := s.entries[entryKey(e.Manifest)]; known != nil {
+		return known
+	}
+	s.entries[entryKey(e.Manifest)] = e
+	if s.current[e.Name] == nil && !e.Outdated {
+		s.current[e.Name] = e
+	} else {
+		e.Outdated = true
+	}
+	s.saved.Set(manifestKey+entryKey(e.Manifest), e.Manifest)
+	s.save(e)
+	return e
+}
+
+// Each entry is two records, since its history changes far more often.
+const (
+	manifestKey = "manifest "
+	historyKey  = "history "
+)
+
+func (s *Store) save(e *entry) { s.saved.Set(historyKey+entryKey(e.Manifest), e.history) }
+
+func (s *Store) forget(e *entry) {
+	key := entryKey(e.Manifest)
+	if delete(s.entries, key); s.current[e.Name] == e {
+		delete(s.current, e.Name)
+	}
+	s.saved.Set(manifestKey+key, nil)
+	s.saved.Set(historyKey+key, nil)
+}
+
+// loadEntries passes over the models of sources that are no longer configured.
+// Their bytes stay until the space is needed, and count again if they return.
+func (s *Store) loadEntries(records map[string][]byte) {
+	for key, record := range records {
+		m := &catalog.Manifest{}
+		if !strings.HasPrefix(key, manifestKey) || json.Unmarshal(record, m) != nil {
+			continue
+		}
+		if src, _ := s.catalog.Locate(m.Name); src == nil || src.ID() != m.Source {
+			continue
+		}
+		e := s.newEntry(m)
+		_ = json.Unmarshal(records[historyKey+entryKey(m)], &e.history) // Without one it is merely cold.
+		s.entries[entryKey(m)] = e
+		if other := s.current[m.Name]; !e.Outdated && (other == nil || other.LastUsed.Before(e.LastUsed)) {
+			s.current[m.Name] = e
+		}
+	}
+	for _, e := range s.entries {
+		e.Outdated = s.current[e.Name] != e
+	}
+}
+
+func (s *Store) manifests() []*catalog.Manifest {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var list []*catalog.Manifest
+	for _, e := range s.current {
+		list = append(list, e.Manifest)
+	}
+	return list
+}
+
+// resolve gives the entry that p belongs to, and p relative to its folder. A path
+// that names a revision gives that one or fs.ErrNotExist. live is the catalog's
+// manifest, or nil for such a path.
+func (s *Store) resolve(ctx context.Context, p string) (e *entry, rel string, live *catalog.Manifest, err error) {
+	if e, rel := s.resolveRevision(ctx, p); e != nil {
+		return e, rel, nil, nil
+	}
+	m, rel, err := s.catalog.Model(ctx, p)
+	if err != nil {
+		return nil, "", nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.entryFor(m), rel, m, nil
+}
+
+// resolveRevision gives nil unless p is in a MODEL@REVISION that is known here,
+// or current at the source.
+func (s *Store) resolveRevision(ctx context.Context, p string) (e *entry, rel string) {
+	parts := strings.Split(p, "/")
+	at := slices.IndexFunc(parts, func(part string) bool { _, revision := model.CutRevision(part); return revision != "" })
+	if at < 0 {
+		return nil, ""
+	}
+	key := path.Join(parts[:at+1]...)
+	s.mu.Lock()
+	e = s.entries[key]
+	s.mu.Unlock()
+	if e == nil {
+		name, _ := model.CutRevision(key)
+		m, _, err := s.catalog.Model(ctx, name)
+		if err != nil || entryKey(m) != key {
+			return nil, ""
+		}
+		s.mu.Lock()
+		e = s.entryFor(m)
+		s.mu.Unlock()
+	}
+	rel = path.Join(parts[at+1:]...)
+	if e.Dir != e.Name { // The model is one file.
+		rel = path.Join(e.Files[0].Path, rel)
+	}
+	return e, rel
+}

@@ -1,0 +1,164 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"stoke.dev/stoke/cache"
+	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/origin"
+	"stoke.dev/stoke/prefetch"
+)
+
+// An object is one version of one file while anyone reads or fetches it. All of
+// them share its blob and its job, which is how each byte is fetched once.
+type object struct {
+	id   cache.ID
+	path string
+	file model.File
+	blob *cache.Blob
+	job  *prefetch.Job
+
+	refs    int
+	readers int      // The refs that are Files.
+	reading *reading // From the first read until the last File closes.
+}
+
+// acquire opens f for one user, who must call release. s.mu is held.
+func (s *Store) acquire(e *entry, f model.File) (*object, error) {
+	id := e.ids[f.Path]
+	// Each user opens the blob, which makes the cache look the file over.
+	blob, err := s.cache.Blob(id, f.Size)
+	if err != nil {
+		return nil, err
+	}
+	o := s.objects[id]
+	if o != nil {
+		blob.Close()
+	} else {
+		o = &object{id: id, path: e.pathOf(f), file: f, blob: blob}
+		src, key := s.catalog.Locate(o.path)
+		o.job = s.queue.NewJob(blob, prefetch.Source{
+			Origin: src.ID(),
+			Read: func(ctx context.Context, off, n int64) (io.ReadCloser, error) {
+				return src.Read(ctx, origin.Object{Key: key, Version: f.Version, Size: f.Size}, off, n)
+			},
+			Fill: func(lo, hi int, class prefetch.Class) (*cache.Writer, error) { return s.fill(o, lo, hi, class) },
+		})
+		s.objects[id] = o
+	}
+	o.blob.SetWindow(e.Windowed)
+	o.refs++
+	return o, nil
+}
+
+// release ends one use. The object stays until its fetches have ended, so that
+// they are not lost, and a new reader joins them.
+func (s *Store) release(o *object) {
+	s.mu.Lock()
+	o.refs--
+	last := o.refs == 0
+	s.mu.Unlock()
+	if !last {
+		return
+	}
+	o.job.WhenIdle(func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if o.refs == 0 && s.objects[o.id] == o && o.job.Idle() {
+			delete(s.objects, o.id)
+			o.blob.Close()
+		}
+	})
+}
+
+// await returns once bytes [off, off+n) are in the file, and they stay so until
+// the hold is released. Cancelling ctx ends this wait only: the fetch belongs to
+// the queue, since other readers may want the same blocks. asked is called once
+// the reader's own bytes have been asked for, to add what comes after them.
+func (s *Store) await(ctx context.Context, o *object, off, n int64, asked func(blocked bool)) (*cache.Hold, error) {
+	hold := o.blob.Hold(off, n) // First, so that a window cannot drop a block as it lands.
+	if hold.Ready() {
+		asked(false)
+		return hold, nil
+	}
+	for first := true; ; first = false {
+		want := o.job.Want(off, n, prefetch.Blocked)
+		if first {
+			asked(true)
+		}
+		var err error
+		select {
+		case <-hold.Filled():
+		case <-want.Done():
+			err = want.Err()
+		case <-ctx.Done():
+			err = context.Cause(ctx)
+		}
+		want.Drop()
+		if hold.Ready() {
+			return hold, nil
+		}
+		if err != nil {
+			hold.Release()
+			return nil, s.failed(o, err)
+		}
+		// Blocks landed and were withdrawn again as damaged.
+	}
+}
+
+// failed names the file in err. If the version has gone, the very next open must
+// see the new one.
+func (s *Store) failed(o *object, err error) error {
+	if errors.Is(err, origin.ErrChanged) {
+		s.catalog.Changed(o.path, o.file.Version)
+	}
+	return fmt.Errorf("read %s: %w", o.path, err)
+}
+
+// A scanner reads an object from its start for the store's own parsers, and
+// keeps a little ahead of them.
+type scanner struct {
+	s   *Store
+	ctx context.Context
+	o   *object
+	off int64
+
+	ahead    *prefetch.Want
+	aheadEnd int64
+	err      error // Of the fetch or the disk, as opposed to the parser's.
+}
+
+const scanAhead = 4 << 20
+
+func (r *scanner) Read(p []byte) (int, error) {
+	n := min(int64(len(p)), r.o.file.Size-r.off)
+	if n == 0 {
+		return 0, io.EOF
+	}
+	hold, err := r.s.await(r.ctx, r.o, r.off, n, func(bool) {
+		if r.off+scanAhead/2 > r.aheadEnd {
+			r.close()
+			r.ahead, r.aheadEnd = r.o.job.Want(r.off, scanAhead, prefetch.Ahead), r.off+scanAhead
+		}
+	})
+	if err == nil {
+		defer hold.Release()
+		if _, err = r.o.blob.File().ReadAt(p[:n], r.off); !hold.Intact() {
+			return 0, nil // The next call fetches them again.
+		}
+	}
+	if r.err = err; err != nil {
+		return 0, err
+	}
+	r.off += n
+	return int(n), nil
+}
+
+func (r *scanner) close() {
+	if r.ahead != nil {
+		r.ahead.Drop()
+	}
+}

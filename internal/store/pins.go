@@ -1,0 +1,182 @@
+package store
+
+// Pins are the user's data, so they have a file of their own, pins.json, which
+// no rebuild of an index touches:
+//
+//	{"pins": [{"model": "llama/3.1-8b"}, {"model": "qwen/gguf", "file": "q4.gguf"}]}
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+)
+
+// A pin protects one checkpoint from eviction.
+type pin struct {
+	Model    string `json:"model"`
+	Revision string `json:"revision,omitempty"` // Empty follows the current one.
+	choice
+}
+
+type pinsFile struct {
+	Pins []pin `json:"pins"`
+}
+
+func (p pin) path() string {
+	if p.Revision == "" {
+		return p.Model
+	}
+	return p.Model + "@" + p.Revision
+}
+
+// pinnedEntry gives what p protects now, or nil. s.mu is held.
+func (s *Store) pinnedEntry(p pin) *entry {
+	if p.Revision == "" {
+		return s.current[p.Model]
+	}
+	return s.entries[p.path()]
+}
+
+func (s *Store) pinsOf(e *entry) []pin {
+	return slices.DeleteFunc(slices.Clone(s.pins), func(p pin) bool { return s.pinnedEntry(p) != e })
+}
+
+func (s *Store) loadPins() error {
+	text, err := os.ReadFile(s.pinsFile)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	var file pinsFile
+	if err == nil {
+		err = json.Unmarshal(text, &file)
+	}
+	if err != nil {
+		return fmt.Errorf("read the pins in %s: %w; repair the file, or delete it to drop all pins", s.pinsFile, err)
+	}
+	s.pins = file.Pins
+	return nil
+}
+
+// findPinned lists pinned models whose record was lost, before any eviction
+// could take their files for strays.
+func (s *Store) findPinned() {
+	ctx, cancel := context.WithTimeout(s.ctx, 5*time.Second)
+	defer cancel()
+	for _, p := range s.pins {
+		if s.pinnedEntry(p) == nil {
+			if _, _, _, err := s.resolve(ctx, p.path()); err != nil {
+				s.log.Warn("cannot find a pinned model; its pin is kept", "model", p.path(), "cause", err)
+			}
+		}
+	}
+}
+
+// setPins replaces the pins, on disk first. s.room is held.
+func (s *Store) setPins(pins []pin) error {
+	text, err := json.MarshalIndent(pinsFile{append([]pin{}, pins...)}, "", "  ")
+	if err == nil {
+		err = replaceFile(s.pinsFile, append(text, '\n'))
+	}
+	if err != nil {
+		return fmt.Errorf("save the pins: %w; check the disk under --cache-dir", err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.pins = pins
+	return nil
+}
+
+// replaceFile leaves either the old content or the new, whenever power fails.
+func replaceFile(path string, content []byte) error {
+	f, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	defer os.Remove(f.Name())
+	_, err = f.Write(content)
+	if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
+		return err
+	}
+	if err := os.Rename(f.Name(), path); err != nil {
+		return err
+	}
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return dir.Sync()
+}
+
+// Pin protects the named checkpoint, or with all its whole folder, from eviction.
+// It fetches no weights, and refuses a pin that the cache could not honour.
+func (s *Store) Pin(ctx context.Context, name string, all bool) (Model, error) {
+	t, err := s.target(ctx, name, all)
+	if err != nil {
+		return Model{}, err
+	}
+	if err := s.pin(t); err != nil {
+		return Model{}, err
+	}
+	return s.describe(t.e, t.choice), nil
+}
+
+func (s *Store) pin(t target) error {
+	s.room.Lock()
+	defer s.room.Unlock()
+	if err := s.fits(t.e, t.files); err != nil {
+		return err
+	}
+	p := pin{Model: t.e.Name, choice: t.choice}
+	if t.exact {
+		p.Revision = t.e.Revision
+	}
+	s.mu.Lock()
+	e := s.adopt(t.e)
+	e.Choice = t.choice
+	s.save(e)
+	pins := slices.Clone(s.pins)
+	s.mu.Unlock()
+	if !slices.Contains(pins, p) {
+		pins = append(pins, p)
+	}
+	if err := s.setPins(pins); err != nil {
+		return err
+	}
+	return errors.Join(s.catalog.Flush(), s.saved.Flush())
+}
+
+// Unpin releases a model's pins, or only that of the checkpoint or revision
+// named. It needs no source, and is no error where there is no pin.
+func (s *Store) Unpin(ctx context.Context, name string) (Model, error) {
+	e, rel, exact, findErr := s.known(ctx, name)
+	s.room.Lock()
+	defer s.room.Unlock()
+	s.mu.Lock()
+	pins := slices.DeleteFunc(slices.Clone(s.pins), func(p pin) bool {
+		if e == nil {
+			return p.Model == name || p.path() == name
+		}
+		checkpoint, _ := e.checkpoint(p.choice)
+		return p.Model == e.Name && (!exact || p.Revision == e.Revision) && (rel == "" || p.All || checkpoint.Has(rel) || len(checkpoint.Weights) == 0)
+	})
+	changed := len(pins) < len(s.pins)
+	s.mu.Unlock()
+	if changed {
+		if err := s.setPins(pins); err != nil {
+			return Model{}, err
+		}
+	} else if findErr != nil {
+		return Model{}, findErr
+	}
+	if e == nil {
+		return Model{Name: name}, nil
+	}
+	return s.describeSelected(e), nil
+}

@@ -1,0 +1,251 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"path"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/origin"
+	"stoke.dev/stoke/internal/weights"
+	"stoke.dev/stoke/prefetch"
+)
+
+const (
+	filesAtOnce = 64          // Bounds a load's descriptors.
+	replanAfter = time.Second // After a failed load, so that reads cannot start a storm of them.
+)
+
+// A load is background work for an entry, which keeps it from eviction.
+type load struct {
+	cancel context.CancelCauseFunc
+	class  prefetch.Class
+	files  []model.File // Nil until it has been given room.
+}
+
+// begin registers a load. s.mu is held, and the caller must call the result.
+func (s *Store) begin(ctx context.Context, e *entry, class prefetch.Class) (context.Context, *load, func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(s.ctx, func() { cancel(prefetch.ErrClosed) })
+	l := &load{cancel: cancel, class: class}
+	e.loads[l] = true
+	return ctx, l, func() {
+		stop()
+		cancel(nil)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(e.loads, l)
+		e.settle()
+	}
+}
+
+// evidence is why a file is thought to be loading.
+type evidence struct {
+	whole      bool   // Its checkpoint is, not just the file.
+	index      string // Only if it is a shard of this index.
+	selectOnly bool   // Take note of the checkpoint, and fetch nothing.
+}
+
+// plan starts the rest of what f belongs to, once while e is busy. s.mu is held.
+func (s *Store) plan(e *entry, f model.File, why evidence) {
+	if e.planned[f.Path] || s.ctx.Err() != nil {
+		return
+	}
+	if why.selectOnly {
+		s.choose(e, f.Path)
+		return
+	}
+	e.planned[f.Path] = true
+	ctx, l, end := s.begin(s.ctx, e, prefetch.Rest)
+	s.background(func() {
+		defer end()
+		files := s.restOf(ctx, e, f, why)
+		if files == nil || !s.admit(e, l, files) || !s.prefetch {
+			return
+		}
+		if why.whole && e.Dir != e.Name {
+			s.planSiblings(ctx, e.Name)
+		}
+		if err := s.fetch(ctx, e, files, prefetch.Rest); err != nil && ctx.Err() == nil {
+			s.log.Warn("prefetch stopped; reads still fetch what they need", "model", e.Name, "cause", err)
+			if !origin.IsPermanent(err) {
+				time.AfterFunc(replanAfter, func() {
+					s.mu.Lock()
+					defer s.mu.Unlock()
+					clear(e.planned)
+				})
+			}
+		}
+	})
+}
+
+// choose makes the checkpoint that has the file the selected one.
+func (s *Store) choose(e *entry, file string) {
+	if now, _ := e.checkpoint(e.Choice); !now.Has(file) && !model.IsCompanion(file) {
+		if _, ok := e.arranged().Containing(file); ok {
+			e.Choice = choice{File: file}
+			s.save(e)
+		}
+	}
+}
+
+// restOf gives the files to fetch with f, itself first, or nil for none.
+func (s *Store) restOf(ctx context.Context, e *entry, f model.File, why evidence) []model.File {
+	if !why.whole || !model.IsWeights(f) {
+		return []model.File{f}
+	}
+	// Read only indexes that are f's by name, or that the loader has read: the
+	// other formats' are not ours to fetch.
+	s.readIndexes(ctx, e, func(index model.File) bool {
+		return model.SameSet(index.Path, f.Path) || index.Path == why.index || s.cache.Info(e.ids[index.Path]).CachedBytes > 0
+	})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	checkpoint, ok := e.arranged().Containing(f.Path)
+	if !ok || why.index != "" && !checkpoint.Has(why.index) {
+		delete(e.planned, f.Path)
+		return nil
+	}
+	s.choose(e, f.Path)
+	files := []model.File{f}
+	for _, other := range e.selection(choice{File: f.Path}) {
+		if other != f && !e.planned[other.Path] {
+			files = append(files, other)
+		}
+		e.planned[other.Path] = true
+	}
+	return files
+}
+
+// planSiblings serves a source whose root is itself a checkpoint's folder. Each
+// file there is a model of its own, yet its shards load together.
+func (s *Store) planSiblings(ctx context.Context, p string) {
+	dir := model.Parent(p)
+	l, err := s.catalog.List(ctx, dir)
+	if err != nil {
+		return
+	}
+	for _, other := range l.Entries {
+		name := path.Join(dir, other.Name)
+		if other.Dir || name == p || !model.IsWeights(model.File{Path: name, Size: other.Size}) || !model.SameSet(name, p) {
+			continue
+		}
+		if e, _, _, err := s.resolve(ctx, name); err == nil {
+			s.mu.Lock()
+			s.plan(s.adopt(e), e.Files[0], evidence{})
+			s.mu.Unlock()
+		}
+	}
+}
+
+// readIndexes learns from the shard indexes that match. A bad one leaves the
+// names to say what belongs together.
+func (s *Store) readIndexes(ctx context.Context, e *entry, match func(model.File) bool) {
+	for _, f := range e.Files {
+		if !model.IsIndex(f.Path) || !match(f) {
+			continue
+		}
+		s.mu.Lock()
+		_, known := e.Facts.Indexes[f.Path]
+		var o *object
+		if !known {
+			o, _ = s.acquire(e, f) // The fetch that follows reports a failure.
+		}
+		s.mu.Unlock()
+		if o == nil {
+			continue
+		}
+		var names []string
+		fetchErr, err := s.scan(ctx, o, func(in *scanner) (err error) {
+			names, err = weights.ParseIndex(in)
+			return err
+		})
+		s.release(o)
+		if fetchErr != nil {
+			continue
+		}
+		if err != nil {
+			s.log.Warn("a shard index is bad; shards are grouped by their names", "file", o.path, "cause", err)
+		}
+		s.mu.Lock()
+		e.learn(func(facts model.Facts) { facts.Indexes[f.Path] = names })
+		s.save(e)
+		s.mu.Unlock()
+	}
+}
+
+// admit gives files room, or else has the model read through a sliding window.
+func (s *Store) admit(e *entry, l *load, files []model.File) bool {
+	err := s.promise(e, l, files)
+	if err == nil {
+		return true
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !e.Windowed {
+		s.log.Warn("reading through a sliding window, so the next start will be cold too", "cause", err)
+	}
+	s.setWindowed(e, true)
+	return false
+}
+
+func (s *Store) setWindowed(e *entry, on bool) {
+	if e.Windowed == on {
+		return
+	}
+	e.Windowed = on
+	s.save(e)
+	for _, id := range e.ids {
+		if o := s.objects[id]; o != nil {
+			o.blob.SetWindow(on)
+		}
+	}
+}
+
+// fetch brings files whole, in order. One that the source refuses for good does
+// not stop the others.
+func (s *Store) fetch(ctx context.Context, e *entry, files []model.File, class prefetch.Class) error {
+	group, ctx := errgroup.WithContext(ctx)
+	slots := make(chan struct{}, filesAtOnce)
+	refused := make([]error, len(files))
+	for i, f := range files {
+		if slots <- struct{}{}; ctx.Err() != nil {
+			break
+		}
+		s.mu.Lock()
+		o, err := s.acquire(e, f)
+		s.mu.Unlock()
+		if err != nil {
+			group.Go(func() error { <-slots; return err })
+			continue
+		}
+		want := o.job.Want(0, f.Size, class) // Here, since the queue goes in the order asked.
+		group.Go(func() error {
+			defer func() { s.release(o); <-slots }()
+			err := s.wait(ctx, o, want)
+			if origin.IsPermanent(err) {
+				refused[i], err = err, nil
+			}
+			return err
+		})
+	}
+	stopped := context.Cause(ctx)
+	return cmp.Or(group.Wait(), stopped, cmp.Or(refused...))
+}
+
+// wait waits for a want of o's, and drops it if ctx ends first.
+func (s *Store) wait(ctx context.Context, o *object, want *prefetch.Want) error {
+	defer want.Drop()
+	select {
+	case <-want.Done():
+		if err := want.Err(); err != nil {
+			return s.failed(o, err)
+		}
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}

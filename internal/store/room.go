@@ -1,0 +1,309 @@
+package store
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"stoke.dev/stoke/cache"
+	"stoke.dev/stoke/internal/evict"
+	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/prefetch"
+)
+
+const (
+	tidyEvery = 2 * time.Second
+	maxWindow = 1 << 30
+)
+
+// windowBytes is how much the models that do not fit may take from those that do.
+func (s *Store) windowBytes() int64 { return min(s.cache.Limit()/4, maxWindow) }
+
+// windowReaders counts the files that share the window. s.mu is held.
+func (s *Store) windowReaders() int {
+	n := 0
+	for _, o := range s.objects {
+		if o.reading != nil && o.reading.furthest > o.reading.dataStart+headerSlack {
+			n++
+		}
+	}
+	return max(n, 1)
+}
+
+// kept gives the files that are pinned or have been promised room, with the disk
+// that each takes when whole. s.mu is held.
+func (s *Store) kept() map[cache.ID]int64 {
+	kept := map[cache.ID]int64{}
+	for _, e := range s.entries {
+		maps.Copy(kept, e.promised)
+	}
+	for _, p := range s.pins {
+		if e := s.pinnedEntry(p); e != nil {
+			maps.Copy(kept, s.footprints(e, e.selection(p.choice)))
+		}
+	}
+	return kept
+}
+
+func (s *Store) footprints(e *entry, files []model.File) map[cache.ID]int64 {
+	sizes := make(map[cache.ID]int64, len(files))
+	for _, f := range files {
+		sizes[e.ids[f.Path]] = s.cache.Footprint(f.Size)
+	}
+	return sizes
+}
+
+// A survey sorts the blobs that are not kept by what may be done to them.
+type survey struct {
+	kept    map[cache.ID]int64
+	idle    []evict.Candidate
+	blobsOf map[string][]cache.ID // Of each idle candidate.
+	active  []cache.ID            // Of models in use. They go only piece by piece, and last.
+	window  []cache.ID            // Those of active that are read through the window.
+}
+
+// strays names the blobs that no known model has.
+const strays = ""
+
+func (s *Store) survey() *survey {
+	v := &survey{blobsOf: map[string][]cache.ID{}}
+	unowned := map[cache.ID]bool{}
+	for _, id := range s.cache.IDs() {
+		unowned[id] = true
+	}
+	type snapshot struct {
+		evict.Candidate
+		ids            []cache.ID
+		busy, windowed bool
+	}
+	var models []*snapshot
+	s.mu.Lock()
+	v.kept = s.kept()
+	for key, e := range s.entries {
+		m := &snapshot{
+			Candidate: evict.Candidate{Name: key, Starts: e.Starts, LastUsed: e.LastUsed, Outdated: e.Outdated, Loading: time.Now().Before(e.loadEnds)},
+			busy:      e.busy(), windowed: e.Windowed,
+		}
+		for _, id := range e.ids {
+			if unowned[id] {
+				m.ids = append(m.ids, id)
+			}
+		}
+		models = append(models, m)
+	}
+	s.mu.Unlock()
+
+	// Revisions share unchanged files. Such a file goes with the one that stays longest.
+	for _, m := range models {
+		m.busy = m.busy || slices.ContainsFunc(m.ids, s.cache.InUse)
+	}
+	slices.SortFunc(models, func(a, b *snapshot) int {
+		if a.busy != b.busy {
+			return before(a.busy)
+		} else if a.Outdated != b.Outdated {
+			return before(b.Outdated)
+		}
+		return b.LastUsed.Compare(a.LastUsed)
+	})
+	for _, m := range append(models, &snapshot{Candidate: evict.Candidate{Name: strays, Outdated: true}, ids: slices.Collect(maps.Keys(unowned))}) {
+		for _, id := range m.ids {
+			_, kept := v.kept[id]
+			switch mine := unowned[id]; {
+			case !mine || kept:
+			case !m.busy:
+				v.blobsOf[m.Name] = append(v.blobsOf[m.Name], id)
+				m.Bytes += s.cache.Info(id).DiskBytes
+			case m.windowed:
+				v.window = append(v.window, id)
+				fallthrough
+			default:
+				v.active = append(v.active, id)
+			}
+			delete(unowned, id)
+		}
+		if m.Bytes > 0 {
+			v.idle = append(v.idle, m.Candidate)
+		}
+	}
+	return v
+}
+
+func before(first bool) int {
+	if first {
+		return -1
+	}
+	return 1
+}
+
+// fits refuses files unless they can be whole beside all that is pinned, promised
+// or mapped. It evicts nothing, so a refusal costs nobody their cache. s.room is held.
+func (s *Store) fits(e *entry, files []model.File) error {
+	wanted := s.footprints(e, files)
+	s.mu.Lock()
+	all := s.kept()
+	s.mu.Unlock()
+	maps.Copy(all, wanted)
+	var missing, newlyMissing int64
+	for id, size := range all {
+		short := size - s.cache.Info(id).DiskBytes
+		if missing += short; wanted[id] > 0 {
+			newlyMissing += short
+		}
+	}
+	usage := s.cache.Usage()
+	if missing <= usage.Free {
+		return nil
+	}
+
+	var need, taken int64
+	for id, size := range all {
+		if _, mine := wanted[id]; mine {
+			need += size
+		} else {
+			taken += size
+		}
+	}
+	for _, id := range s.survey().active {
+		if info := s.cache.Info(id); info.Sealed && wanted[id] == 0 {
+			taken += info.DiskBytes
+		}
+	}
+	if need <= usage.Capacity-taken || newlyMissing == 0 && !s.isWindowed(e) {
+		return nil
+	}
+	text := fmt.Sprintf("%s needs %s, and the cache has room for %s: its limit is %s", e.Name, units.Size(need), units.Size(max(0, usage.Capacity-taken)), units.Size(usage.Limit))
+	if taken > 0 {
+		text += fmt.Sprintf(", of which %s is pinned or in use; unpin a model or", units.Size(taken))
+	} else {
+		text += ";"
+	}
+	if usage.DiskFull {
+		return &Refusal{NoSpace, text + " free some of its disk, which has less room than that"}
+	}
+	return &Refusal{NoSpace, text + " raise --cache-size"}
+}
+
+func (s *Store) isWindowed(e *entry) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return e.Windowed
+}
+
+// promise keeps room for files while e is busy. The space itself is freed as
+// their bytes arrive.
+func (s *Store) promise(e *entry, l *load, files []model.File) error {
+	s.room.Lock()
+	defer s.room.Unlock()
+	if err := s.fits(e, files); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	maps.Copy(e.promised, s.footprints(e, files))
+	// Room for a tokenizer says nothing of whether the weights have any.
+	if l.files = files; slices.ContainsFunc(files, func(f model.File) bool { return model.IsWeights(f) || f.Size > headerSlack }) {
+		s.setWindowed(e, false)
+	}
+	return nil
+}
+
+// fill reserves blocks for a fetch, and makes room for them if need be.
+func (s *Store) fill(o *object, lo, hi int, class prefetch.Class) (*cache.Writer, error) {
+	w, err := o.blob.Fill(lo, hi, false)
+	if err == nil {
+		return w, nil
+	}
+	s.room.Lock()
+	defer s.room.Unlock()
+	for freed := true; ; {
+		w, err = o.blob.Fill(lo, hi, !freed && class == prefetch.Blocked)
+		full, isFull := errors.AsType[*cache.FullError](err)
+		if !isFull || !freed {
+			return w, err
+		}
+		freed = s.makeRoom(full.Short, o.id, class != prefetch.Ahead)
+	}
+}
+
+// makeRoom tries to free need bytes for a blob, by the least harmful means, and
+// reports whether it freed any. Only if urgent does it take read-ahead that has
+// not been read yet. s.room is held.
+func (s *Store) makeRoom(need int64, blob cache.ID, urgent bool) bool {
+	v := s.survey()
+	batch := max(need, s.windowBytes()/4) // A survey for each range would cost more than the fetch.
+
+	// A model that cannot fit is a scan. Past its window it pushes out only itself.
+	if slices.Contains(v.window, blob) {
+		var taken int64
+		for _, id := range v.window {
+			taken += s.cache.Info(id).DiskBytes
+		}
+		if taken >= s.windowBytes() && s.cache.Trim(v.window, batch, false) > 0 {
+			return true
+		}
+	}
+	victims, _ := evict.Victims(v.idle, need, time.Now())
+	var freed int64
+	for _, victim := range victims {
+		n := s.remove(v.blobsOf[victim.Name], victim.Bytes)
+		if freed += n; n > 0 && victim.Name != strays {
+			s.log.Info("evicted a model to make room", "model", victim.Name, "freed", units.Size(n))
+		}
+	}
+	return freed > 0 ||
+		s.cache.Trim(v.window, batch, false) > 0 ||
+		s.remove(v.active, need) > 0 ||
+		s.cache.Trim(v.active, batch, false) > 0 ||
+		urgent && s.cache.Trim(v.active, need, true) > 0
+}
+
+// remove deletes blobs that are not in use until it has freed enough.
+func (s *Store) remove(ids []cache.ID, enough int64) (freed int64) {
+	for _, id := range ids {
+		size := s.cache.Info(id).DiskBytes
+		if freed >= enough && size > 0 {
+			continue
+		}
+		if err := s.cache.Remove(id); err == nil {
+			freed += size
+		} else if !errors.Is(err, cache.ErrInUse) {
+			s.log.Error("cannot delete a cache file; check the disk under --cache-dir", "cause", err)
+		}
+	}
+	return freed
+}
+
+// tidy brings the cache back within its limit, which may have been lowered, or
+// within a disk that others have filled. It forgets models that hold nothing.
+func (s *Store) tidy() {
+	s.room.Lock()
+	defer s.room.Unlock()
+	for free := s.cache.Usage().Free; free < 0 && s.makeRoom(-free, "", false); {
+		free = s.cache.Usage().Free
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, e := range s.entries {
+		if !e.busy() && time.Since(e.LastUsed) > time.Minute && len(s.pinsOf(e)) == 0 && !s.holdsBytes(e) {
+			s.forget(e)
+			for _, id := range e.ids {
+				if s.cache.Info(id).DiskBytes == 0 {
+					_ = s.cache.Remove(id) // If it is open, it goes later as a stray.
+				}
+			}
+		}
+	}
+}
+
+// holdsBytes reports whether e has anything cached that its successor lacks.
+func (s *Store) holdsBytes(e *entry) bool {
+	for path, id := range e.ids {
+		if now := s.current[e.Name]; (now == nil || now == e || now.ids[path] != id) && s.cache.Info(id).DiskBytes > 0 {
+			return true
+		}
+	}
+	return false
+}

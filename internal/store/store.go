@@ -1,0 +1,133 @@
+// Package store joins the catalog to the cache, and is the one owner of "wait
+// for these bytes".
+//
+// Open gives a File of one object version. File.Await holds a span, has the
+// queue fetch what is missing, and returns when it has landed. On the way the
+// store learns what is being loaded and fetches ahead (plan.go), and makes room
+// by evicting idle models (room.go). Pull, Pin, Evict and Verify do the same by
+// model, for an operator.
+package store
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"stoke.dev/stoke/cache"
+	"stoke.dev/stoke/internal/catalog"
+	"stoke.dev/stoke/internal/kvfile"
+	"stoke.dev/stoke/prefetch"
+)
+
+// Options configure a Store. It does not close what it is given.
+type Options struct {
+	Dir      string // The cache folder, where models and pins are recorded too.
+	Cache    *cache.Cache
+	Catalog  *catalog.Catalog
+	Queue    *prefetch.Queue
+	Prefetch bool // Fetch the rest of a checkpoint once it is being loaded.
+	Log      *slog.Logger
+}
+
+// A Store is safe for concurrent use. Its paths are the catalog's.
+type Store struct {
+	cache    *cache.Cache
+	catalog  *catalog.Catalog
+	queue    *prefetch.Queue
+	prefetch bool
+	log      *slog.Logger
+	saved    *kvfile.Lazy
+	pinsFile string
+	parsing  chan struct{} // Bounds the headers being parsed, and so their memory.
+	ctx      context.Context
+	cancel   context.CancelFunc
+	running  sync.WaitGroup
+
+	// room is held to evict and to promise space, and before mu.
+	room sync.Mutex
+
+	// mu guards the fields below and every entry and object. The catalog is never
+	// called with it held.
+	mu      sync.Mutex
+	entries map[string]*entry // By name@revision.
+	current map[string]*entry // By name: the revision last seen at the source.
+	objects map[cache.ID]*object
+	pins    []pin
+}
+
+// Open loads the record of models and pins, and brings the cache within its limit.
+func Open(opts Options) (*Store, error) {
+	s := &Store{
+		cache: opts.Cache, catalog: opts.Catalog, queue: opts.Queue, prefetch: opts.Prefetch, log: opts.Log,
+		pinsFile: filepath.Join(opts.Dir, "pins.json"), parsing: make(chan struct{}, 2),
+		entries: map[string]*entry{}, current: map[string]*entry{}, objects: map[cache.ID]*object{},
+	}
+	if err := s.loadPins(); err != nil {
+		return nil, err
+	}
+	var records map[string][]byte
+	var err error
+	if s.saved, records, err = kvfile.OpenLazy(filepath.Join(opts.Dir, "models.db"), s.log); err != nil {
+		return nil, err
+	}
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.loadEntries(records)
+	s.catalog.Protect(s.manifests)
+	s.findPinned()
+	s.tidy()
+	s.background(func() {
+		for tick := time.Tick(tidyEvery); ; s.tidy() {
+			select {
+			case <-tick:
+			case <-s.ctx.Done():
+				return
+			}
+		}
+	})
+	return s, nil
+}
+
+// Close stops all background work and saves the record.
+func (s *Store) Close() error {
+	s.mu.Lock()
+	s.cancel()
+	s.mu.Unlock()
+	s.running.Wait()
+	return s.saved.Close()
+}
+
+// background runs f unless the store is closing, and reports whether it does.
+// s.mu is held, or the store is not shared yet.
+func (s *Store) background(f func()) bool {
+	if s.ctx.Err() == nil {
+		s.running.Go(f)
+	}
+	return s.ctx.Err() == nil
+}
+
+// flush makes all that has been fetched survive a crash.
+func (s *Store) flush() error {
+	return errors.Join(s.cache.Commit(), s.catalog.Flush(), s.saved.Flush())
+}
+
+// A Kind says how a request was at fault.
+type Kind int
+
+// The kinds.
+const (
+	NotFound Kind = iota + 1
+	Invalid
+	Conflict
+	NoSpace
+)
+
+// A Refusal is an error that the one who asked can put right.
+type Refusal struct {
+	Kind Kind
+	Text string
+}
+
+func (r *Refusal) Error() string { return r.Text }
