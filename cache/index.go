@@ -57,6 +57,7 @@ func (c *Cache) decode(id ID, record []byte) *Blob {
 	for i := range b.blocks {
 		if b.blocks[i].sum = word(4 + i); b.blocks[i].sum != 0 {
 			b.set(i, unchecked)
+			b.blocks[i].drained = true
 		}
 	}
 	return b

@@ -39,7 +39,8 @@ type entry struct {
 	*catalog.Manifest
 	history
 	ids        map[string]cache.ID // By path. Never changes.
-	layout     *model.Layout       // Of Files and Facts, or nil.
+	made       time.Time
+	layout     *model.Layout // Of Files and Facts, or nil.
 	selections map[choice][]model.File
 
 	// These last while the entry is busy.
@@ -58,7 +59,7 @@ func entryKey(m *catalog.Manifest) string { return m.Name + "@" + m.Revision }
 
 func (s *Store) newEntry(m *catalog.Manifest) *entry {
 	e := &entry{
-		Manifest: m, ids: make(map[string]cache.ID, len(m.Files)), selections: map[choice][]model.File{},
+		Manifest: m, made: time.Now(), ids: make(map[string]cache.ID, len(m.Files)), selections: map[choice][]model.File{},
 		loads: map[*load]bool{}, promised: map[cache.ID]int64{}, planned: map[string]bool{}, opened: map[string]bool{},
 	}
 	for _, f := range m.Files {
@@ -124,7 +125,7 @@ func (s *Store) entryFor(m *catalog.Manifest) *entry {
 	e, old := s.entries[entryKey(m)], s.current[m.Name]
 	if e == nil {
 		e = s.newEntry(m)
-		if e.LastUsed = time.Now(); old != nil {
+		if old != nil {
 			e.Choice, e.Starts = old.Choice, old.Starts
 		}
 		s.entries[entryKey(m)] = e

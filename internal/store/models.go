@@ -120,7 +120,7 @@ func (s *Store) recorded(name string) (e *entry, rel string, exact, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for root := name; root != ""; root = model.Parent(root) {
-		if e = cmp.Or(s.entries[root], s.current[root]); e != nil {
+		if e = cmp.Or(s.entries[root], s.current[root]); e != nil && len(e.Files) > 0 {
 			rel = strings.TrimPrefix(name[len(root):], "/")
 			if _, isFile := model.Find(e.Files, rel); rel == "" || isFile {
 				return e, rel, root != e.Name, true

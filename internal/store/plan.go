@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"path"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -182,6 +183,9 @@ func (s *Store) admit(e *entry, l *load, files []model.File) bool {
 	err := s.promise(e, l, files)
 	if err == nil {
 		return true
+	}
+	if !slices.ContainsFunc(files, func(f model.File) bool { return !s.cache.Info(e.ids[f.Path]).Sealable }) {
+		return false // It is all here, and needs no more room.
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

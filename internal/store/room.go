@@ -146,12 +146,9 @@ func (s *Store) fits(e *entry, files []model.File) error {
 	all := s.kept()
 	s.mu.Unlock()
 	maps.Copy(all, wanted)
-	var missing, newlyMissing int64
+	var missing int64
 	for id, size := range all {
-		short := size - s.cache.Info(id).DiskBytes
-		if missing += short; wanted[id] > 0 {
-			newlyMissing += short
-		}
+		missing += size - s.cache.Info(id).DiskBytes
 	}
 	usage := s.cache.Usage()
 	if missing <= usage.Free {
@@ -171,7 +168,7 @@ func (s *Store) fits(e *entry, files []model.File) error {
 			taken += info.DiskBytes
 		}
 	}
-	if need <= usage.Capacity-taken || newlyMissing == 0 && !s.isWindowed(e) {
+	if need <= usage.Capacity-taken {
 		return nil
 	}
 	text := fmt.Sprintf("%s needs %s, and the cache has room for %s: its limit is %s", e.Name, units.Size(need), units.Size(max(0, usage.Capacity-taken)), units.Size(usage.Limit))
@@ -184,12 +181,6 @@ func (s *Store) fits(e *entry, files []model.File) error {
 		return &Refusal{NoSpace, text + " free some of its disk, which has less room than that"}
 	}
 	return &Refusal{NoSpace, text + " raise --cache-size"}
-}
-
-func (s *Store) isWindowed(e *entry) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return e.Windowed
 }
 
 // promise keeps room for files while e is busy. The space itself is freed as
@@ -241,7 +232,8 @@ func (s *Store) makeRoom(need int64, blob cache.ID, urgent bool) bool {
 		for _, id := range v.window {
 			taken += s.cache.Info(id).DiskBytes
 		}
-		if taken >= s.windowBytes() && s.cache.Trim(v.window, batch, false) > 0 {
+		if taken >= s.windowBytes() && s.cache.Trim(v.window, batch, false) > 0 ||
+			taken >= 2*s.windowBytes() && s.cache.Trim(v.window, batch, true) > 0 { // Read-ahead that nobody came for.
 			return true
 		}
 	}
@@ -287,7 +279,7 @@ func (s *Store) tidy() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, e := range s.entries {
-		if !e.busy() && time.Since(e.LastUsed) > time.Minute && len(s.pinsOf(e)) == 0 && !s.holdsBytes(e) {
+		if !e.busy() && time.Since(e.made) > time.Minute && len(s.pinsOf(e)) == 0 && !s.holdsBytes(e) {
 			s.forget(e)
 			for _, id := range e.ids {
 				if s.cache.Info(id).DiskBytes == 0 {

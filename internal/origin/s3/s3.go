@@ -37,6 +37,11 @@ func (s *Source) List(ctx context.Context, dir string) iter.Seq2[origin.Entry, e
 				yield(origin.Entry{}, s.explain(ctx, err, listAction, prefix))
 				return
 			}
+			if page.Name == nil && page.IsTruncated == nil && page.KeyCount == nil && page.Contents == nil && page.CommonPrefixes == nil {
+				// The SDK reads any web page as an empty listing.
+				yield(origin.Entry{}, &origin.Error{Cause: s.where(prefix) + ": the answer is not S3's; check that --s3-endpoint names the S3 API"})
+				return
+			}
 			exists = exists || len(page.Contents)+len(page.CommonPrefixes) > 0
 			for _, e := range entries(page, prefix) {
 				if !yield(e, nil) {

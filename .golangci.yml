@@ -1,0 +1,79 @@
+version: "2"
+run:
+  build-tags: [real]
+linters:
+  enable: [depguard, errorlint, misspell, revive, unconvert, unparam]
+  exclusions:
+    presets: [std-error-handling]
+  settings:
+    errcheck:
+      exclude-functions: [(io.Closer).Close]
+    # Imports run one way. Each package may use only the project's packages listed for it.
+    depguard:
+      rules:
+        api:
+          list-mode: lax
+          files: ["${config-path}/api/**", "!$test"]
+          deny: &project [{pkg: stoke.dev/stoke, desc: see the table in docs/architecture.md}]
+        client:
+          list-mode: lax
+          files: ["${config-path}/client/**", "!$test"]
+          allow: [stoke.dev/stoke/api]
+          deny: *project
+        weights:
+          list-mode: lax
+          files: ["${config-path}/internal/weights/**", "!$test"]
+          deny: *project
+        model:
+          list-mode: lax
+          files: ["${config-path}/internal/model/**", "!$test"]
+          allow: [stoke.dev/stoke/internal/weights]
+          deny: *project
+        evict:
+          list-mode: lax
+          files: ["${config-path}/internal/evict/**", "!$test"]
+          deny: *project
+        origin:
+          list-mode: lax
+          files: ["${config-path}/internal/origin/**", "!$test"]
+          allow: [stoke.dev/stoke/internal/origin]
+          deny: *project
+        cache:
+          list-mode: lax
+          files: ["${config-path}/cache/**", "!$test"]
+          allow: [stoke.dev/stoke/internal/kvfile, stoke.dev/stoke/internal/units]
+          deny: *project
+        catalog:
+          list-mode: lax
+          files: ["${config-path}/internal/catalog/**", "!$test"]
+          allow: [stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/kvfile]
+          deny: *project
+        prefetch:
+          list-mode: lax
+          files: ["${config-path}/prefetch/**", "!$test"]
+          allow: [stoke.dev/stoke/cache]
+          deny: *project
+        store:
+          list-mode: lax
+          files: ["${config-path}/internal/store/**", "!$test"]
+          allow: [stoke.dev/stoke/cache, stoke.dev/stoke/prefetch, stoke.dev/stoke/internal/catalog, stoke.dev/stoke/internal/evict, stoke.dev/stoke/internal/kvfile, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/units, stoke.dev/stoke/internal/weights]
+          deny: *project
+        fusefs:
+          list-mode: lax
+          files: ["${config-path}/fusefs/**", "!$test"]
+          deny: *project
+        nodeapi:
+          list-mode: lax
+          files: ["${config-path}/internal/nodeapi/**", "!$test"]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/store, stoke.dev/stoke/internal/httpjson]
+          deny: *project
+        bench:
+          list-mode: lax
+          files: ["${config-path}/bench/**", "!$test"]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/client, stoke.dev/stoke/bench, stoke.dev/stoke/internal/child, stoke.dev/stoke/internal/config, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/s3stub, stoke.dev/stoke/internal/synth, stoke.dev/stoke/internal/units, stoke.dev/stoke/internal/weights]
+          deny: *project
+formatters:
+  enable: [gofmt]
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

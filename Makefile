@@ -1,0 +1,30 @@
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
+
+# $(call with,GROUPS) puts those tools on PATH for one command, installing them first.
+with = tools=$$(scripts/tools $(1)) && PATH="$$tools:$$PATH"
+
+.PHONY: build demo test test-real lint bench clean
+
+build: ## Build bin/stoke
+	go build -ldflags "-X main.release=$(VERSION)" -o bin/stoke ./cmd/stoke
+
+demo: build ## A cold and a warm start from an embedded S3 store
+	bin/stoke demo
+
+test: ## Unit and mount tests, under the race detector
+	go test -race -timeout 15m -parallel 4 ./...
+
+test-real: ## The same product against real servers and loaders
+	$(call with,s3 loaders) go test -count 1 -timeout 15m -tags real -run Real ./e2e
+
+lint: ## Formatters, linters and type checkers
+	test -z "$$(gofmt -l . | tee /dev/stderr)"
+	go vet -tags real ./...
+	$(call with,lint) golangci-lint run
+	$(call with,lint) sh -c 'ruff check . && ruff format --check .'
+
+bench: build ## Stoke beside its peers; see docs/performance.md
+	$(call with,s3) bin/stoke bench compare --html bin/bench.html
+
+clean:
+	rm -rf bin

@@ -1,0 +1,115 @@
+// Package e2e tests the stoke binary from outside, through a real mount.
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"testing"
+	"time"
+)
+
+var (
+	stoke     string // The binary under test.
+	raceBuild bool   // It has the race detector, and its memory.
+	mountErr  error  // Why this machine cannot mount.
+)
+
+func TestMain(m *testing.M) {
+	if os.Getenv(readerEnv) != "" {
+		runReader()
+		return
+	}
+	os.Exit(testMain(m))
+}
+
+func testMain(m *testing.M) int {
+	dir, err := os.MkdirTemp("", "stoke-bin-")
+	if err != nil {
+		panic(err)
+	}
+	defer os.RemoveAll(dir)
+	if err := os.Chmod(dir, 0o755); err != nil {
+		panic(err)
+	}
+	stoke = filepath.Join(dir, "stoke")
+	args := []string{"build", "-o", stoke}
+	info, _ := debug.ReadBuildInfo()
+	if raceBuild = slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}); raceBuild {
+		args = append(args, "-race")
+	}
+	if out, err := exec.Command("go", append(args, "../cmd/stoke")...).CombinedOutput(); err != nil {
+		fmt.Printf("build stoke: %v\n%s", err, out)
+		return 1
+	}
+	os.Setenv("GORACE", "atexit_sleep_ms=0")
+	if out, err := exec.Command(stoke, "doctor", "--cache-dir", dir).CombinedOutput(); err != nil {
+		mountErr = fmt.Errorf("this machine cannot mount:\n%s", out)
+	}
+	return m.Run()
+}
+
+// lacks skips a test that cannot run here. In CI it fails it.
+func lacks(t *testing.T, format string, args ...any) {
+	t.Helper()
+	if os.Getenv("CI") != "" {
+		t.Fatalf(format, args...)
+	}
+	t.Skipf(format, args...)
+}
+
+func needRoot(t *testing.T) {
+	t.Helper()
+	if os.Geteuid() != 0 {
+		lacks(t, "this test needs root")
+	}
+}
+
+func needProgram(t *testing.T, name, from string) string {
+	t.Helper()
+	path, err := exec.LookPath(name)
+	if err != nil {
+		lacks(t, "this test needs %s, from %s", name, from)
+	}
+	return path
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// eventually waits for a condition. The limit is generous: it ends a hang, and
+// measures nothing.
+func eventually(t *testing.T, what string, ok func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(60 * time.Second); !ok(); time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting until %s", what)
+		}
+	}
+}
+
+// scratch is t.TempDir with a path short enough for a socket, and open to other users.
+func scratch(t *testing.T) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "stoke-")
+	check(t, err)
+	check(t, os.Chmod(dir, 0o755))
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	return dir
+}
+
+func shell(t *testing.T, script string, args ...string) string {
+	t.Helper()
+	out, err := exec.CommandContext(t.Context(), "sh", append([]string{"-ec", script, "sh"}, args...)...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", script, err, out)
+	}
+	return string(out)
+}
