@@ -1,0 +1,57 @@
+package file
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"stoke.dev/stoke/internal/origin"
+	"stoke.dev/stoke/internal/origin/origintest"
+)
+
+func put(t *testing.T, path string, data []byte) {
+	t.Helper()
+	time.Sleep(15 * time.Millisecond) // Older kernels stamp files by the tick.
+	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, data, 0o600), os.Chtimes(path, time.Unix(1, 0), time.Unix(1, 0))); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestConformance(t *testing.T) {
+	dir := t.TempDir()
+	origintest.Run(t, origintest.Subject{
+		Source: New(dir, slog.Default()),
+		Put:    func(key string, data []byte) { put(t, filepath.Join(dir, key), data) },
+		Delete: func(key string) { os.Remove(filepath.Join(dir, key)) },
+	})
+}
+
+func TestAnOverwriteInPlaceEndsTheBody(t *testing.T) {
+	dir := t.TempDir()
+	put(t, dir+"/w", []byte("aaaa"))
+	source := New(dir, slog.Default())
+	for e := range source.List(t.Context(), "") {
+		body, err := source.Read(t.Context(), origin.Object{Key: "w", Version: e.Version, Size: 4}, 0, 4)
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer body.Close()
+		put(t, dir+"/w", []byte("bbbb"))
+		if got, err := io.ReadAll(body); len(got) > 0 || !errors.Is(err, origin.ErrChanged) {
+			t.Errorf("got %q, %v", got, err)
+		}
+	}
+}
+
+func TestAMissingShareIsNotADeletion(t *testing.T) {
+	for _, err := range New(t.TempDir()+"/unmounted", slog.Default()).List(t.Context(), "m") {
+		if err == nil || errors.Is(err, fs.ErrNotExist) {
+			t.Errorf("got %v", err)
+		}
+	}
+}
