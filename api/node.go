@@ -131,3 +131,38 @@ type Error struct {
 }
 
 func (e *Error) Error() string { return e.Message }
+
+// Files answers GET /v1/files: what a pull of the model would bring.
+type Files struct {
+	Model
+	Dir   string `json:"dir"`   // Under the mount. The paths are relative to it.
+	Files []File `json:"files"` // Weights first, in load order.
+}
+
+// The roles of a checkpoint's files.
+const (
+	RoleWeights = "weights"
+	RoleIndex   = "index"
+	RoleOther   = "other"
+)
+
+// A File is one file of a checkpoint.
+type File struct {
+	Path  string `json:"path"`
+	Bytes int64  `json:"bytes"`
+	Role  string `json:"role"`
+}
+
+// Fetches answers GET /v1/fetches with the latest ranges asked of the sources.
+type Fetches struct {
+	Fetches []Fetch `json:"fetches"`
+}
+
+// A Fetch is one range of one file.
+type Fetch struct {
+	Path   string    `json:"path"` // Under the mount.
+	Offset int64     `json:"offset"`
+	Bytes  int64     `json:"bytes"`
+	Start  time.Time `json:"start"`
+	End    time.Time `json:"end"`
+}

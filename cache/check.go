@@ -5,7 +5,6 @@ import (
 	"sync"
 
 	"github.com/cespare/xxhash/v2"
-	"golang.org/x/sys/unix"
 )
 
 var checkBuffers = sync.Pool{New: func() any { return new([256 << 10]byte) }}
@@ -42,14 +41,4 @@ func (b *Blob) Check(i int) (damaged bool) {
 		b.wake(i)
 	}
 	return false
-}
-
-// DropPages asks the kernel to forget its clean copy of the file, so that the
-// next read comes from the disk. Pages that are mapped stay.
-func (b *Blob) DropPages() error {
-	f := b.File()
-	if err := unix.Fdatasync(int(f.Fd())); err != nil {
-		return err
-	}
-	return unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED)
 }

@@ -89,3 +89,19 @@ func (n *Node) Evict(ctx context.Context, name string) (api.Evicted, error) {
 func (n *Node) Verify(ctx context.Context, name string) (api.Verified, error) {
 	return call[api.Verified](ctx, &n.conn, "/v1/verify", api.ModelRequest{Model: name})
 }
+
+// Files lists the files of a model's checkpoint.
+func (n *Node) Files(ctx context.Context, name string) (api.Files, error) {
+	return call[api.Files](ctx, &n.conn, "/v1/files?model="+url.QueryEscape(name), nil)
+}
+
+// Fetches gives the latest ranges that the daemon asked of its sources.
+func (n *Node) Fetches(ctx context.Context) ([]api.Fetch, error) {
+	list, err := call[api.Fetches](ctx, &n.conn, "/v1/fetches", nil)
+	return list.Fetches, err
+}
+
+// DropPages removes a model's cache files from the page cache. They stay on disk.
+func (n *Node) DropPages(ctx context.Context, name string) (api.Model, error) {
+	return call[api.Model](ctx, &n.conn, "/v1/drop-pages", api.ModelRequest{Model: name})
+}

@@ -33,7 +33,7 @@ func TestAFileCompletesWhileItIsMapped(t *testing.T) {
 		origin.Put("m/w.safetensors", file)
 		n := serve(t, origin, flags...)
 		first := mapFile(t, n.path("m/w.safetensors"))
-		first.mustTouch(file, 0, 4096)
+		first.mustTouch(file, MiB, 4096)
 		n.run("pull", "m")
 		n.mustRead("m/w.safetensors", file)
 		mapFile(t, n.path("m/w.safetensors")).mustTouch(file, 0, file.Size)

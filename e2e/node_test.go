@@ -219,7 +219,7 @@ func compareFile(path string, want synth.Content) error {
 		return err
 	}
 	if got, err := f.ReadAt(make([]byte, 1), want.Size); got != 0 || !errors.Is(err, io.EOF) {
-		return fmt.Errorf("%w: %d past the end, %v", errWrongBytes, got, err)
+		return errors.Join(fmt.Errorf("%w: %d past the end", errWrongBytes, got), err)
 	}
 	return nil
 }

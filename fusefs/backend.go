@@ -51,6 +51,8 @@ type File interface {
 	Local() *os.File
 	// Seal reports whether all of Local is there, and will stay so for ever.
 	Seal() bool
+	// Warm says that the sealed file may soon be read through the page cache.
+	Warm()
 	// Await returns once bytes [off, off+n) can be read from Local.
 	Await(ctx context.Context, off, n int64) (Hold, error)
 	Close()

@@ -31,6 +31,8 @@ func (k *kernel) Open(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	}
 	if err != nil {
 		file.Close()
+	} else if n.whole && in.Flags&syscall.O_DIRECT == 0 {
+		file.Warm()
 	}
 	return k.errno("open", n.path, err)
 }
@@ -64,7 +66,7 @@ func (k *kernel) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 	n.opens--
 	last := n.opens == 0
 	if last && n.whole {
-		k.server.UnregisterBackingFd(n.backing)
+		_ = k.server.UnregisterBackingFd(n.backing) // It fails only once the mount has gone.
 	}
 	k.mu.Unlock()
 	h.file.Close()
@@ -101,6 +103,7 @@ func (k *kernel) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse
 	}
 	ctx := k.request(cancel, &in.InHeader)
 	defer ctx.end()
+	defer k.reading(h.node, off, n)()
 	for range 3 {
 		hold, err := h.file.Await(ctx, off, n)
 		if err != nil {
@@ -109,6 +112,9 @@ func (k *kernel) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse
 		result, err := load(h.file.Local(), off, buf[:n], hold)
 		intact := hold.Intact()
 		if err == nil && intact {
+			if int(in.Size) == os.Getpagesize() && in.Flags&syscall.O_DIRECT == 0 {
+				k.pushAhead(ctx, h, off)
+			}
 			return result, fuse.OK
 		}
 		if result.Done(); intact {

@@ -51,6 +51,7 @@ type Mount struct {
 	cancel  context.CancelFunc
 	done    chan struct{}
 
+	pushing  sync.RWMutex // Shared by the pushes under way.
 	features Features
 	fallback atomic.Pointer[string] // Why there is no passthrough, or nil.
 
@@ -156,7 +157,7 @@ func (m *Mount) tryPassthrough() *string {
 	if errno != 0 {
 		return new(explainBacking(errno))
 	}
-	m.server.UnregisterBackingFd(id)
+	_ = m.server.UnregisterBackingFd(id) // It fails only once the mount has gone.
 	return nil
 }
 
@@ -195,6 +196,7 @@ func (m *Mount) Done() <-chan struct{} { return m.done }
 // Unmount removes the mount even while it is in use. Files opened by passthrough
 // stay readable; other reads fail from then on.
 func (m *Mount) Unmount() error {
+	defer m.pushing.Lock() // For good: the process must not exit in mid-push.
 	defer m.cancel()
 	select {
 	case <-m.done:

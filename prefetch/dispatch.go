@@ -25,7 +25,8 @@ const (
 func (q *Queue) dispatch() {
 	now := time.Now()
 	for class := range classes {
-		for q.hasSlot(class, now) && q.startOne(class, now) {
+		for started := true; started; {
+			started = q.hasSlot(class, now) && q.startOne(class, now)
 		}
 	}
 	if !q.ticking && q.busy() && q.ctx.Err() == nil {

@@ -141,3 +141,8 @@ func (p *Process) signal(sig syscall.Signal) {
 		_ = syscall.Kill(-p.PID(), sig) // It may have just ended.
 	}
 }
+
+// CPU is the time that the child and those it waited for used, once it has ended.
+func (p *Process) CPU() time.Duration {
+	return p.cmd.ProcessState.UserTime() + p.cmd.ProcessState.SystemTime()
+}

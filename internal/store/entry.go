@@ -47,7 +47,8 @@ type entry struct {
 	opens    int
 	loads    map[*load]bool
 	promised map[cache.ID]int64 // Files that have been given room, and their sizes.
-	planned  map[string]bool    // Paths whose checkpoint has been dealt with.
+	warming  bool
+	planned  map[string]bool // Paths whose checkpoint has been dealt with.
 
 	// These last for one load.
 	loadEnds time.Time
@@ -71,7 +72,15 @@ func (s *Store) newEntry(m *catalog.Manifest) *entry {
 
 func (e *entry) pathOf(f model.File) string { return path.Join(e.Dir, f.Path) }
 
-func (e *entry) busy() bool { return e.opens > 0 || len(e.loads) > 0 }
+// busy reports whether anything but read-ahead from the disk is using the entry.
+func (e *entry) busy() bool {
+	for l := range e.loads {
+		if !l.warms {
+			return true
+		}
+	}
+	return e.opens > 0
+}
 
 // settle lets go of what an idle entry was promised.
 func (e *entry) settle() {

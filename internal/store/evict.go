@@ -26,10 +26,19 @@ func (s *Store) Evict(ctx context.Context, name string) (Model, int64, error) {
 	if err != nil {
 		return Model{}, 0, err
 	}
+	var freed int64
+	err = whenIdle(func() (wait bool, err error) {
+		freed, wait, err = s.tryEvict(e, rel, exact)
+		return wait, err
+	})
+	return s.describeSelected(e), freed, err
+}
+
+// whenIdle repeats try for as long as a model may only seem to be in use.
+func whenIdle(try func() (wait bool, err error)) error {
 	for deadline := time.Now().Add(closeLag); ; time.Sleep(5 * time.Millisecond) {
-		freed, wait, err := s.tryEvict(e, rel, exact)
-		if !wait || time.Now().After(deadline) {
-			return s.describeSelected(e), freed, err
+		if wait, err := try(); !wait || time.Now().After(deadline) {
+			return err
 		}
 	}
 }

@@ -191,6 +191,26 @@ func (s *Store) target(ctx context.Context, name string, all bool) (target, erro
 	return t, nil
 }
 
+// A Checkpoint is the files that a pull of some name would bring.
+type Checkpoint struct {
+	Model
+	Dir     string
+	Files   []model.File
+	Weights []model.File // Those of Files that hold tensors, in load order.
+}
+
+// Checkpoint gives the files of the named checkpoint. It may fetch a shard index.
+func (s *Store) Checkpoint(ctx context.Context, name string) (Checkpoint, error) {
+	t, err := s.target(ctx, name, false)
+	if err != nil {
+		return Checkpoint{}, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	checkpoint, _ := t.e.checkpoint(t.choice) // target has refused an ambiguous one.
+	return Checkpoint{s.describeLocked(t.e, t.choice), t.e.Dir, t.files, checkpoint.Weights}, nil
+}
+
 // A Pull is a model on its way into the cache.
 type Pull struct {
 	s    *Store
@@ -208,7 +228,7 @@ func (s *Store) Pull(ctx context.Context, name string, all, pin bool) (*Pull, er
 	}
 	s.mu.Lock()
 	t.e = s.adopt(t.e)
-	ctx, l, end := s.begin(ctx, t.e, prefetch.Mirror)
+	ctx, l, end := s.begin(ctx, t.e)
 	s.mu.Unlock()
 	if err = s.promise(t.e, l, t.files); err == nil && pin {
 		err = s.pin(t)

@@ -45,7 +45,8 @@ func (s *Store) acquire(e *entry, f model.File) (*object, error) {
 			Read: func(ctx context.Context, off, n int64) (io.ReadCloser, error) {
 				return src.Read(ctx, origin.Object{Key: key, Version: f.Version, Size: f.Size}, off, n)
 			},
-			Fill: func(lo, hi int, class prefetch.Class) (*cache.Writer, error) { return s.fill(o, lo, hi, class) },
+			Fill:    func(lo, hi int, class prefetch.Class) (*cache.Writer, error) { return s.fill(o, lo, hi, class) },
+			Fetched: func(t prefetch.Transfer) { s.fetched.add(Fetch{o.path, t}) },
 		})
 		s.objects[id] = o
 	}

@@ -23,15 +23,15 @@ const (
 // A load is background work for an entry, which keeps it from eviction.
 type load struct {
 	cancel context.CancelCauseFunc
-	class  prefetch.Class
+	warms  bool         // It reads the disk, not the source.
 	files  []model.File // Nil until it has been given room.
 }
 
 // begin registers a load. s.mu is held, and the caller must call the result.
-func (s *Store) begin(ctx context.Context, e *entry, class prefetch.Class) (context.Context, *load, func()) {
+func (s *Store) begin(ctx context.Context, e *entry) (context.Context, *load, func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	stop := context.AfterFunc(s.ctx, func() { cancel(prefetch.ErrClosed) })
-	l := &load{cancel: cancel, class: class}
+	l := &load{cancel: cancel}
 	e.loads[l] = true
 	return ctx, l, func() {
 		stop()
@@ -60,7 +60,7 @@ func (s *Store) plan(e *entry, f model.File, why evidence) {
 		return
 	}
 	e.planned[f.Path] = true
-	ctx, l, end := s.begin(s.ctx, e, prefetch.Rest)
+	ctx, l, end := s.begin(s.ctx, e)
 	s.background(func() {
 		defer end()
 		files := s.restOf(ctx, e, f, why)

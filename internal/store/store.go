@@ -41,6 +41,7 @@ type Store struct {
 	log      *slog.Logger
 	saved    *kvfile.Lazy
 	pinsFile string
+	fetched  fetchLog
 	parsing  chan struct{} // Bounds the headers being parsed, and so their memory.
 	ctx      context.Context
 	cancel   context.CancelFunc

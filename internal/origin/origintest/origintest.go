@@ -49,7 +49,8 @@ func Run(t *testing.T, s Subject) {
 	t.Run("a missing folder does not exist", func(t *testing.T) {
 		for _, dir := range []string{"nope", "m/w.bin", "od"} {
 			var last error
-			for _, last = range s.Source.List(t.Context(), dir) {
+			for _, err := range s.Source.List(t.Context(), dir) {
+				last = err
 			}
 			if !errors.Is(last, fs.ErrNotExist) {
 				t.Errorf("List(%q) ended with %v", dir, last)

@@ -1,0 +1,47 @@
+package nodeapi
+
+// These routes serve `stoke bench`.
+
+import (
+	"net/http"
+	"slices"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/model"
+)
+
+func (s *Server) files(r *http.Request) (api.Files, error) {
+	name, err := s.name(r.URL.Query().Get("model"), true)
+	if err != nil {
+		return api.Files{}, err
+	}
+	c, err := s.Store.Checkpoint(r.Context(), name)
+	out := api.Files{Model: wire(c.Model), Dir: c.Dir}
+	for _, f := range c.Files {
+		file := api.File{Path: f.Path, Bytes: f.Size, Role: api.RoleOther}
+		if slices.Contains(c.Weights, f) {
+			file.Role = api.RoleWeights
+		} else if model.IsIndex(f.Path) {
+			file.Role = api.RoleIndex
+		}
+		out.Files = append(out.Files, file)
+	}
+	return out, translate(err)
+}
+
+func (s *Server) fetches(*http.Request) (api.Fetches, error) {
+	out := api.Fetches{Fetches: []api.Fetch{}}
+	for _, f := range s.Store.Fetches() {
+		out.Fetches = append(out.Fetches, api.Fetch{Path: f.Path, Offset: f.Offset, Bytes: f.Bytes, Start: f.Start, End: f.End})
+	}
+	return out, nil
+}
+
+func (s *Server) dropPages(r *http.Request, req api.ModelRequest) (api.Model, error) {
+	name, err := s.name(req.Model, true)
+	if err != nil {
+		return api.Model{}, err
+	}
+	m, err := s.Store.DropPages(r.Context(), name)
+	return wire(m), translate(err)
+}
