@@ -30,6 +30,7 @@ type Blob struct {
 	id   ID
 	size int64
 
+	writing  sync.Mutex // The kernel lets one write at a time into a file, and has the others spin.
 	punching sync.Mutex // Held while holes are made, which keeps new Writers out of them.
 
 	// Guarded by c.mu.

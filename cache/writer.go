@@ -71,7 +71,9 @@ func (w *Writer) Write(p []byte) (written int, err error) {
 				return written, err
 			}
 		}
+		w.b.writing.Lock()
 		_, err := w.file.WriteAt(part, w.off)
+		w.b.writing.Unlock()
 		if err == nil {
 			_, _ = w.hash.Write(part) // It never fails.
 			w.off += int64(len(part))

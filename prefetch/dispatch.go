@@ -36,31 +36,22 @@ func (q *Queue) dispatch() {
 }
 
 func (q *Queue) hasSlot(class Class, now time.Time) bool {
-	// A class competes only with itself and the more urgent ones for the pace's
-	// slots, so it can start at once; the less urgent then wait for it to end.
-	rivals := 0
-	for f := range q.fetches {
-		if f.class <= max(class, Ahead) {
-			rivals++
-		}
-	}
-	limit, extra := q.pace.limit, urgentSlots
+	slots := q.pace.limit
 	switch {
-	case class >= Rest:
-		if !q.cap.open(now) {
-			return false
-		}
-		extra = 0
-	case class == Blocked:
-		extra += limit
-	case rivals >= limit:
-		extra = 0
-	}
-	if len(q.fetches) >= min(limit+extra, q.opts.MaxConnections) {
-		q.pace.saturated = true
+	case class >= Rest && !q.cap.open(now):
 		return false
+	case class == Blocked:
+		slots += urgentSlots
+	case class == Ahead: // It starts beside background work, which then waits for it to end.
+		for f := range q.fetches {
+			if f.class >= Rest && slots < q.pace.limit+urgentSlots/2 {
+				slots++
+			}
+		}
 	}
-	return true
+	full := len(q.fetches) >= min(slots, q.opts.MaxConnections)
+	q.pace.saturated = q.pace.saturated || full && len(q.wants[class]) > 0
+	return !full
 }
 
 // startOne starts the next range of a class. Readers take turns; checkpoints
@@ -172,7 +163,6 @@ func (q *Queue) finish(f *fetch, err error) {
 	case err == nil:
 		j.backoff, j.lastErr = backoff{}, nil
 		j.gate.succeeded()
-		q.pace.finished(f.bytes, now.Sub(f.began))
 	case errors.As(err, &permanent) && permanent.Permanent():
 		q.end(err, func(w *Want) bool { return w.job == j && (w.class != Blocked || overlaps(w)) })
 	case full && f.class != Blocked:

@@ -1,57 +1,68 @@
 package prefetch
 
 import (
-	"math"
+	"cmp"
 	"math/rand/v2"
 	"slices"
 	"time"
 )
 
 const (
-	minConnections   = 8
-	startConnections = 16
+	startConnections = 10
 	epoch            = 250 * time.Millisecond
+	worthwhile       = 1.2 // The gain in speed that justifies twice the requests.
+	maxRest          = 64  // Epochs between trials.
 )
 
-// A pace decides how many requests to keep in flight. The total speed over the
-// best speed of one request is how many the wire can use; it keeps twice that.
-// While the wire has room the total rises with the count, so the count doubles
-// each epoch. Once it is full, more requests only slow each other, and it stops.
+// A pace decides how many requests to keep in flight. It tries twice as many for
+// an epoch, and keeps them if the total speed rose. Once the wire is full more
+// requests only slow each other, and each waiting reader with them, so it goes
+// back, and tries ever more rarely.
 type pace struct {
 	limit, most int
 	saturated   bool    // Work had to wait for a slot in this epoch.
-	best        float64 // Bytes a second of one request, first byte included.
-	speed       float64
+	speed       float64 // Bytes a second.
 	began       time.Time
 	bytes       int64
+
+	before     int // The limit before the trial under way, or 0.
+	rest, wait int // Epochs between trials, and until the next.
 
 	waits [32]time.Duration // Recent times to first byte.
 	seen  int
 }
 
-func newPace(most int) pace { return pace{limit: min(startConnections, most), most: most} }
+func newPace(most int) pace { return pace{limit: min(startConnections, most), most: most, wait: 1} }
 
-func (p *pace) restart(now time.Time, bytes int64) { p.began, p.bytes, p.saturated = now, bytes, false }
-
-func (p *pace) finished(bytes int64, took time.Duration) {
-	p.best = max(p.best, float64(bytes)/took.Seconds())
+// restart begins a spell of work. Its first epoch is mostly waiting for first bytes.
+func (p *pace) restart(now time.Time, bytes int64) {
+	p.limit, p.before, p.wait = cmp.Or(p.before, p.limit), 0, max(p.wait, 1)
+	p.began, p.bytes, p.saturated = now, bytes, false
 }
 
 func (p *pace) adapt(now time.Time, bytes int64) {
 	took := now.Sub(p.began)
-	if took < epoch {
+	if took < max(epoch, 4*p.typicalWait()) {
 		return
 	}
-	if speed := float64(bytes-p.bytes) / took.Seconds(); p.saturated && speed > 0 && p.best > 0 {
-		p.speed = speed
-		want := int(math.Ceil(2 * speed / p.best))
-		p.limit = min(max(want, p.limit*3/4, minConnections), 2*p.limit, p.most)
-		// Forget slowly, so that a lucky request does not hold the count down for ever.
-		p.best *= 0.995
-	} else if p.speed == 0 {
-		p.speed = speed
+	speed, last, saturated := float64(bytes-p.bytes)/took.Seconds(), p.speed, p.saturated
+	p.began, p.bytes, p.saturated = now, bytes, false
+	if !saturated || speed == 0 { // It says nothing of the wire.
+		p.speed = cmp.Or(last, speed)
+		return
 	}
-	p.restart(now, bytes)
+	p.speed = speed
+	switch {
+	case p.before > 0 && speed < last*worthwhile:
+		p.rest = min(max(8, 2*p.rest), maxRest)
+		p.limit, p.before, p.wait = p.before, 0, p.rest
+	case p.before > 0 && p.limit == p.most:
+		p.before = 0
+	case p.wait > 0:
+		p.wait--
+	case p.limit < p.most:
+		p.limit, p.before = min(2*p.limit, p.most), p.limit
+	}
 }
 
 func (p *pace) answered(wait time.Duration) {
@@ -59,15 +70,20 @@ func (p *pace) answered(wait time.Duration) {
 	p.seen++
 }
 
+// typicalWait is the median of the recent times to first byte, or 0.
+func (p *pace) typicalWait() time.Duration {
+	waits := p.waits
+	recent := waits[:max(1, min(p.seen, len(waits)))]
+	slices.Sort(recent)
+	return recent[len(recent)/2]
+}
+
 // hedgeAfter is how long a request may crawl before a second one races it.
 func (p *pace) hedgeAfter() time.Duration {
 	if p.seen == 0 {
 		return 500 * time.Millisecond
 	}
-	waits := p.waits
-	recent := waits[:min(p.seen, len(waits))]
-	slices.Sort(recent)
-	return max(4*recent[len(recent)/2], 150*time.Millisecond)
+	return max(4*p.typicalWait(), 150*time.Millisecond)
 }
 
 // A backoff spaces out attempts after failures: the first retry is at once, the
