@@ -35,9 +35,8 @@ type node struct {
 	modTime time.Time
 	lookups uint64 // As the kernel counts them.
 	opens   int
-	reads   []*span  // The READs under way.
-	crawls  [8]int64 // Where the last single-page READs ended.
-	backing int32    // One registration serves all opens of a whole node.
+	crawl
+	backing int32 // One registration serves all opens of a whole node.
 }
 
 type handle struct {

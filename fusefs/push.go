@@ -5,6 +5,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"time"
 )
 
 // A mapping with MADV_RANDOM gets no read-ahead from the kernel, so each page
@@ -12,41 +13,70 @@ import (
 // reads in order. When single pages come in order, the daemon puts the following
 // ones into the page cache itself.
 
-const pushBytes = 1 << 20
+const (
+	pushBytes = 1 << 20
+	pushQuiet = 250 * time.Millisecond
+)
 
 var pushBuffers = sync.Pool{New: func() any { return new([pushBytes]byte) }}
 
+// A crawl is what a node's READs have shown.
+type crawl struct {
+	underWay []*span
+	lastBulk time.Time // When a READ of more than a page last ended.
+	ends     [8]int64  // Where the latest single pages ended.
+}
+
 type span struct{ off, end int64 }
+
+func (s span) bulk() bool { return s.end-s.off > int64(os.Getpagesize()) }
 
 // reading notes a READ until the result is called.
 func (k *kernel) reading(n *node, off, size int64) (done func()) {
 	s := &span{off, off + size}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	n.reads = append(n.reads, s)
+	n.underWay = append(n.underWay, s)
 	return func() {
 		k.mu.Lock()
 		defer k.mu.Unlock()
-		n.reads = slices.DeleteFunc(n.reads, func(other *span) bool { return other == s })
+		if n.underWay = slices.DeleteFunc(n.underWay, func(other *span) bool { return other == s }); s.bulk() {
+			n.lastBulk = time.Now()
+		}
 	}
 }
 
-// pushAhead is called before the single page at off is answered.
+// clearUpTo gives how far a push from one offset towards another may go.
 //
-// A push waits for the lock of each page, which a READ of that page holds. So it
-// is made while its reader still waits, stops short of other READs, and only goes
-// forward, which leaves no cycle to wait in.
+// A push waits, unkillably, for the lock of each page, which a READ of that page
+// holds. So it is made while its reader still waits, only goes forward, stops
+// short of other READs, and keeps away while the kernel's own read-ahead, which
+// locks pages well before their READ arrives, is at work.
+func (c *crawl) clearUpTo(from, to int64) int64 {
+	if time.Since(c.lastBulk) < pushQuiet {
+		return from
+	}
+	for _, other := range c.underWay {
+		if other.bulk() {
+			return from
+		} else if other.end > from {
+			to = min(to, other.off)
+		}
+	}
+	return to
+}
+
+// pushAhead is called before the single page at off is answered.
 func (k *kernel) pushAhead(ctx context.Context, h *handle, off int64) {
 	n, page := h.node, int64(os.Getpagesize())
 	from := off + page
-	to := min(n.size/page*page, from-from%pushBytes+pushBytes)
 	k.mu.Lock()
-	stream := slices.Index(n.crawls[:], off)
-	if stream < 0 || off == 0 {
-		copy(n.crawls[1:], n.crawls[:])
-		n.crawls[0], to = from, 0
+	to := n.clearUpTo(from, min(n.size/page*page, from-from%pushBytes+pushBytes))
+	if stream := slices.Index(n.ends[:], off); stream < 0 || off == 0 {
+		copy(n.ends[1:], n.ends[:])
+		n.ends[0], to = from, from
 	} else {
-		n.crawls[stream] = max(from, to)
+		n.ends[stream] = max(from, to)
 	}
 	k.mu.Unlock()
 	if to <= from {
@@ -63,11 +93,7 @@ func (k *kernel) pushAhead(ctx context.Context, h *handle, off int64) {
 		return
 	}
 	k.mu.Lock()
-	for _, other := range n.reads {
-		if other.end > from {
-			to = min(to, other.off)
-		}
-	}
+	to = n.clearUpTo(from, to)
 	k.mu.Unlock()
 	if to > from && k.pushing.TryRLock() {
 		defer k.pushing.RUnlock()

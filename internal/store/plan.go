@@ -226,6 +226,9 @@ func (s *Store) fetch(ctx context.Context, e *entry, files []model.File, class p
 			group.Go(func() error { <-slots; return err })
 			continue
 		}
+		if class == prefetch.Rest && weights.FormatOf(f.Path) != "" {
+			o.job.Want(0, 1, prefetch.Ahead) // Loaders read every header before any tensor.
+		}
 		want := o.job.Want(0, f.Size, class) // Here, since the queue goes in the order asked.
 		group.Go(func() error {
 			defer func() { s.release(o); <-slots }()
