@@ -9,6 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/synth"
 )
@@ -127,5 +129,21 @@ func TestFallbackWithoutPrivilege(t *testing.T) {
 	var result struct{ Mode string }
 	if err != nil || json.Unmarshal(out, &result) != nil || result.Mode != api.ModeFUSE {
 		t.Errorf("got %s, %v: %s", out, err, fmt.Sprint(cmd.Stderr))
+	}
+}
+
+func TestAWholeFileIsInThePageCacheOnce(t *testing.T) {
+	t.Parallel()
+	origin, file := newOrigin(t), weightsFile(32*MiB, 1)
+	origin.Put("m/w.safetensors", file)
+	n := serve(t, origin)
+	needPassthrough(n)
+	n.mustRead("m/w.safetensors", file)
+	n.awaitDisk("m")
+	f := n.open("m/w.safetensors")
+	check(t, compare(f, file, 0, file.Size))
+	var own unix.Cachestat_t // Of the mount's inode, not of the cache file behind it.
+	if check(t, unix.Cachestat(uint(f.Fd()), &unix.CachestatRange{}, &own, 0)); own.Cache != 0 {
+		t.Errorf("the mount has %d pages of its own", own.Cache)
 	}
 }

@@ -27,6 +27,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/credentials"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 
+	"stoke.dev/stoke/bench"
 	"stoke.dev/stoke/internal/child"
 	"stoke.dev/stoke/internal/origin/origintest"
 	s3source "stoke.dev/stoke/internal/origin/s3"
@@ -212,4 +213,18 @@ func TestRealServer(t *testing.T) {
 		t.Cleanup(front.Close)
 		newNode(t, front.URL).start().mustRead("m/w", file)
 	})
+}
+
+func TestRealPeersRunFromTheirPresets(t *testing.T) {
+	for _, name := range []string{"rclone", "s5cmd"} {
+		needProgram(t, name, fromTools)
+	}
+	needProgram(t, "s3fs", "the s3fs package")
+	var report bench.Report
+	newNode(t, "").runJSON(&report, strings.Fields("bench compare --size 32MiB --runs 1 --pattern transformers --peers rclone,s3fs,s5cmd")...)
+	for _, r := range report.Results {
+		if !r.Checked {
+			t.Errorf("got %+v", r)
+		}
+	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"github.com/hanwen/go-fuse/v2/splice"
+	"golang.org/x/sys/unix"
 )
 
 func (k *kernel) Open(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
@@ -69,14 +70,17 @@ func (k *kernel) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 		_ = k.server.UnregisterBackingFd(n.backing) // It fails only once the mount has gone.
 	}
 	k.mu.Unlock()
-	h.file.Close()
-	if last && !n.whole && k.fallback.Load() == nil {
+	defer h.file.Close()
+	// The bytes of a lazy node are in the page cache twice. Keep the copy that the
+	// next open will use.
+	if last && k.fallback.Load() != nil {
+		_ = unix.Fadvise(int(h.file.Local().Fd()), 0, 0, unix.FADV_DONTNEED) // It is only advice.
+	} else if last && !n.whole {
 		go k.retire(n) // A notification from inside a handler can deadlock.
 	}
 }
 
-// retire has the kernel drop a lazy node whose file is now whole, and with it the
-// second copy of the bytes in the page cache.
+// retire has the kernel drop a lazy node whose file is now whole, and its pages with it.
 func (k *kernel) retire(n *node) {
 	attr, err := k.backend.Lookup(k.ctx, n.path)
 	successor := k.keyOf(n.path, attr)

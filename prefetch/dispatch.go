@@ -16,6 +16,11 @@ const (
 	// they never queue behind a pull.
 	urgentSlots = 8
 
+	// maxWriters is how many of a file's fetches may be queued for the disk before
+	// new ones go to the next file. The kernel takes one write to a file at a time,
+	// so on a fast wire that is the limit, and only other files can get past it.
+	maxWriters = 3
+
 	// failAgainFor covers the kernel's own retry of a failed read, which would
 	// otherwise make the reader wait out the patience twice.
 	failAgainFor = time.Second
@@ -60,7 +65,7 @@ func (q *Queue) startOne(class Class, now time.Time) bool {
 	wants := q.wants[class]
 	for i, w := range wants {
 		j := w.job
-		if w.next >= w.hi {
+		if w.next >= w.hi || class != Blocked && j.writers >= maxWriters {
 			continue
 		}
 		lo, hi, checkable := q.nextRange(w)

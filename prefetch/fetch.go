@@ -189,6 +189,7 @@ func (f *fetch) arrived(n int64) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	f.writing = true
+	f.job.writers++
 	if n > 0 {
 		f.off, f.bytes, q.stats.Bytes = f.off+n, f.bytes+n, q.stats.Bytes+n
 		f.job.progress = time.Now()

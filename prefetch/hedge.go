@@ -33,6 +33,7 @@ func (f *fetch) written() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	f.writing = false
+	f.job.writers--
 	f.since = f.since.Add(time.Since(f.moved))
 }
 

@@ -134,6 +134,7 @@ type Job struct {
 	eager    int          // Wants for the whole blob, whose fetches need not be sparing.
 	claimed  map[int]bool // Blocks that a fetch is bringing.
 	inFlight int
+	writers  int    // The fetches that are writing, or waiting to.
 	idle     func() // Called when inFlight next reaches zero.
 	progress time.Time
 	backoff

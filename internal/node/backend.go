@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"stoke.dev/stoke/cache"
@@ -12,12 +13,16 @@ import (
 
 // backend shows the store as a fusefs.Backend.
 type backend struct {
-	store *store.Store
-	cache *cache.Cache
+	store       *store.Store
+	cache       *cache.Cache
+	passthrough *atomic.Bool
 }
 
 func (b backend) Lookup(ctx context.Context, path string) (fusefs.Attr, error) {
 	a, err := b.store.Lookup(ctx, path)
+	if err == nil && b.passthrough.Load() && b.store.Linger(ctx, path, a) {
+		a, err = b.store.Lookup(ctx, path)
+	}
 	attr := fusefs.Attr{Name: a.Name, Dir: a.Dir, Size: a.Size, Version: a.Version, Whole: a.Whole, Repairs: a.Repairs}
 	if a.ModTime > 0 {
 		attr.ModTime = time.Unix(a.ModTime, 0)

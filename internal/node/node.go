@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"stoke.dev/stoke/api"
@@ -166,9 +167,11 @@ func (d *daemon) startMount() (err error) {
 	if d.Passthrough {
 		opts.Sample = d.cache.SampleFile()
 	}
-	if d.mount, err = fusefs.New(d.Mount, backend{d.store, d.cache}, opts); err != nil {
+	files := backend{d.store, d.cache, new(atomic.Bool)}
+	if d.mount, err = fusefs.New(d.Mount, files, opts); err != nil {
 		return err
 	}
+	files.passthrough.Store(d.mount.Features().NoPassthrough == "")
 	d.onStop(d.mount.Unmount)
 	return nil
 }

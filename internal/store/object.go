@@ -15,11 +15,12 @@ import (
 // An object is one version of one file while anyone reads or fetches it. All of
 // them share its blob and its job, which is how each byte is fetched once.
 type object struct {
-	id   cache.ID
-	path string
-	file model.File
-	blob *cache.Blob
-	job  *prefetch.Job
+	id    cache.ID
+	path  string
+	file  model.File
+	blob  *cache.Blob
+	job   *prefetch.Job
+	first *entry // The revision that opened it. Others may share it.
 
 	refs    int
 	readers int      // The refs that are Files.
@@ -38,7 +39,7 @@ func (s *Store) acquire(e *entry, f model.File) (*object, error) {
 	if o != nil {
 		blob.Close()
 	} else {
-		o = &object{id: id, path: e.pathOf(f), file: f, blob: blob}
+		o = &object{id: id, path: e.pathOf(f), file: f, blob: blob, first: e}
 		src, key := s.catalog.Locate(o.path)
 		o.job = s.queue.NewJob(blob, prefetch.Source{
 			Origin: src.ID(),
