@@ -52,7 +52,7 @@ func (r *Report) facts() [][2]string {
 	if s := r.Setup; s != nil {
 		speed := func(n int64) string {
 			if n == 0 {
-				return "no limit"
+				return "any speed"
 			}
 			return units.Speed(float64(n))
 		}

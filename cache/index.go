@@ -22,6 +22,11 @@ import (
 const (
 	commitEvery = time.Second
 	recordHead  = 32
+
+	// While bytes land this fast, a commit is put off for a few turns: write-back
+	// takes CPU and locks from the load, and a crash would cost only seconds.
+	rushBytes = 256 << 20
+	rushTurns = 4
 )
 
 func (b *Blob) encode() []byte {
@@ -143,13 +148,16 @@ func (c *Cache) commitLoop() {
 	defer close(c.stopped)
 	tick := time.NewTicker(commitEvery)
 	defer tick.Stop()
-	failing := false
-	for {
+	for failing, skipped := false, 0; ; {
 		select {
 		case <-c.stop:
 			return
 		case <-tick.C:
 		}
+		if skipped++; c.landed.Swap(0) > rushBytes && skipped <= rushTurns {
+			continue
+		}
+		skipped = 0
 		err := c.Commit()
 		if err != nil && !failing {
 			c.log.Error("cannot save the cache's index, so new bytes will not survive a restart; check the disk under --cache-dir", "cause", err)

@@ -82,6 +82,7 @@ func (w *Writer) Write(p []byte) (written int, err error) {
 			return written, err
 		}
 		written += len(part)
+		w.b.c.landed.Add(int64(len(part)))
 	}
 	return written, nil
 }
