@@ -42,6 +42,7 @@ type Blob struct {
 	readable    int
 	cachedBytes int64
 	diskBytes   int64
+	lostBytes   int64
 	repairs     int
 	cuts        int   // How often the file was found cut short while open.
 	stamp       stamp // The file's, when Stoke last left it alone.
@@ -104,6 +105,7 @@ func (b *Blob) distrust(size int64) (err error) {
 	for i, blk := range b.blocks {
 		if off, n := b.extent(i); off+n > size && blk.state >= unchecked {
 			b.set(i, reserved)
+			b.lostBytes += n
 		} else if blk.state == readable {
 			b.set(i, unchecked)
 		}

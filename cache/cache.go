@@ -106,6 +106,7 @@ func (c *Cache) path(id ID) string { return filepath.Join(c.dir, blobDir, string
 type Info struct {
 	CachedBytes int64 // Of the object.
 	DiskBytes   int64 // Occupied or reserved.
+	LostBytes   int64 // Withdrawn so far because the file was cut or deleted from outside.
 	Complete    bool  // Every block is readable.
 	Sealable    bool  // Complete, and not a window.
 	Sealed      bool
@@ -123,7 +124,7 @@ func (c *Cache) Info(id ID) Info {
 	}
 	return Info{
 		CachedBytes: b.cachedBytes, DiskBytes: b.diskBytes, Complete: b.complete(), Sealable: b.sealable(),
-		Sealed: b.sealed, Open: b.refs > 0, Repairs: b.repairs,
+		LostBytes: b.lostBytes, Sealed: b.sealed, Open: b.refs > 0, Repairs: b.repairs,
 	}
 }
 

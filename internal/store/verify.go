@@ -81,7 +81,7 @@ func (s *Store) verifyFile(ctx context.Context, e *entry, f model.File, before c
 	defer s.release(o)
 	var repairs []*prefetch.Want
 	// Opening it has already withdrawn what a cut or a deletion took.
-	damaged = max(0, before.CachedBytes-s.cache.Info(o.id).CachedBytes)
+	damaged = max(0, s.cache.Info(o.id).LostBytes-before.LostBytes)
 	err = o.blob.DropPages()
 	size := o.blob.BlockSize()
 	for off := int64(0); off < f.Size && ctx.Err() == nil; off += size {
