@@ -67,6 +67,25 @@ linters:
           files: ["${config-path}/internal/nodeapi/**", "!$test"]
           allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/store, stoke.dev/stoke/internal/httpjson]
           deny: *project
+        placement:
+          list-mode: lax
+          files: ["${config-path}/placement/**", "!$test"]
+          allow: [stoke.dev/stoke/api]
+          deny: *project
+        gpuload:
+          list-mode: lax
+          files: ["${config-path}/gpuload/**", "!$test"]
+          allow: [stoke.dev/stoke/internal/weights, stoke.dev/stoke/internal/units]
+          deny: *project
+        kube:
+          list-mode: lax
+          files: ["${config-path}/internal/kube/**", "!$test"]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/httpjson]
+          deny: *project
+        only-kube-knows-kubernetes:
+          list-mode: lax
+          files: ["$all", "!${config-path}/internal/kube/**", "!$test"]
+          deny: [{pkg: k8s.io, desc: keep it in internal/kube}]
         bench:
           list-mode: lax
           files: ["${config-path}/bench/**", "!$test"]

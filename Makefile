@@ -1,9 +1,12 @@
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 
+# go-nvml wraps deprecated functions too, and the compiler would list them all.
+export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
+
 # $(call with,GROUPS) puts those tools on PATH for one command, installing them first.
 with = tools=$$(scripts/tools $(1)) && PATH="$$tools:$$PATH"
 
-.PHONY: build demo test test-real lint bench clean
+.PHONY: build demo test test-real lint bench bench-cluster clean
 
 build: ## Build bin/stoke
 	go build -ldflags "-X main.release=$(VERSION)" -o bin/stoke ./cmd/stoke
@@ -15,7 +18,7 @@ test: ## Unit and mount tests, under the race detector
 	go test -race -timeout 15m -parallel 4 ./...
 
 test-real: ## The same product against real servers and loaders
-	$(call with,s3 loaders) go test -count 1 -timeout 15m -tags real -run Real ./e2e
+	$(call with,s3 loaders kube) go test -count 1 -timeout 15m -tags real -run Real ./e2e
 
 lint: ## Formatters, linters and type checkers
 	test -z "$$(gofmt -l . | tee /dev/stderr)"
@@ -25,6 +28,9 @@ lint: ## Formatters, linters and type checkers
 
 bench: build ## Stoke beside its peers; see docs/performance.md
 	$(call with,s3) bin/stoke bench compare --html bin/bench.html
+
+bench-cluster: ## The hint service under 5,000 nodes, and four nodes that start together
+	go test -run '^$$' -bench . -benchtime 1x ./e2e
 
 clean:
 	rm -rf bin

@@ -25,6 +25,7 @@ type Model struct {
 	CachedBytes int64     `json:"cached_bytes"`
 	Pinned      bool      `json:"pinned"`
 	Checkpoint  string    `json:"checkpoint,omitempty"` // Absent for the whole folder.
+	Volumes     int       `json:"volumes,omitempty"`    // CSI volumes that hold it.
 	OpenFiles   int       `json:"open_files,omitempty"`
 	Fetching    bool      `json:"fetching,omitempty"`
 	Outdated    bool      `json:"outdated,omitempty"`
@@ -74,15 +75,18 @@ type Verdict struct {
 
 // Status answers GET /v1/status.
 type Status struct {
-	Node      string       `json:"node"`
-	Version   string       `json:"version"`
-	PID       int          `json:"pid"`
-	Started   time.Time    `json:"started"`
-	Sources   []Source     `json:"sources"`
-	Mount     MountStatus  `json:"mount"`
-	Cache     CacheStatus  `json:"cache"`
-	Origin    OriginStatus `json:"origin"`
-	Transfers []Model      `json:"transfers"` // The models being fetched.
+	Node      string        `json:"node"`
+	Version   string        `json:"version"`
+	PID       int           `json:"pid"`
+	Started   time.Time     `json:"started"`
+	Sources   []Source      `json:"sources"`
+	Mount     MountStatus   `json:"mount"`
+	Cache     CacheStatus   `json:"cache"`
+	Origin    OriginStatus  `json:"origin"`
+	Peers     PeerStatus    `json:"peers"`
+	Hints     []HintsStatus `json:"hints,omitempty"`
+	GPUs      []GPU         `json:"gpus"`
+	Transfers []Model       `json:"transfers"` // The models being fetched.
 }
 
 // A Source is where the models under one folder come from.
@@ -122,6 +126,21 @@ type OriginStatus struct {
 	InFlight       int     `json:"in_flight"`
 	Connections    int     `json:"connections"`      // How many the wire is thought to need.
 	BytesPerSecond float64 `json:"bytes_per_second"` // When last busy.
+}
+
+// PeerStatus counts traffic with other nodes since the daemon started.
+type PeerStatus struct {
+	URL         string `json:"url,omitempty"` // Where this node serves them.
+	Requests    int64  `json:"requests"`
+	Bytes       int64  `json:"bytes"` // Received.
+	ServedBytes int64  `json:"served_bytes"`
+	Failures    int64  `json:"failures"` // Times that a peer was slow, damaged or gone.
+}
+
+// HintsStatus says whether reports reach one copy of the hint service.
+type HintsStatus struct {
+	URL   string `json:"url"`
+	Error string `json:"error,omitempty"`
 }
 
 // An Error is the body of every answer that is not a success.

@@ -34,7 +34,7 @@ type Report struct {
 // Limits are the measured times to move the model, with no tool in the way.
 type Limits struct {
 	WireSeconds float64 `json:"wire_seconds,omitempty"`
-	DiskSeconds float64 `json:"disk_seconds,omitempty"` // With O_DIRECT and a deep queue.
+	DiskSeconds float64 `json:"disk_seconds,omitempty"` // The fastest read of plain files.
 }
 
 // A Subject is a tool and its settings.
@@ -162,6 +162,9 @@ func (r *Report) finish(reference uint64) {
 		limit := r.Limits.WireSeconds
 		if result.State != Cold {
 			limit = cmp.Or(r.find(localName, result.Pattern, result.State), &Result{}).Seconds.Median
+		}
+		if took := result.Seconds.Median; result.Subject == localName && result.State == Disk && took > 0 {
+			r.Limits.DiskSeconds = min(took, cmp.Or(r.Limits.DiskSeconds, took)) // On some virtual disks O_DIRECT is not the fastest.
 		}
 		if limit > 0 {
 			result.Ratio = result.Seconds.Median / limit

@@ -230,6 +230,16 @@ func (b *Blob) Gap(lo, hi, limit int) (first, end int, checkable bool) {
 	return lo, end, checkable
 }
 
+// Sum gives the hash that block i had when it arrived, or 0 if it is not readable.
+func (b *Blob) Sum(i int) uint64 {
+	b.c.mu.Lock()
+	defer b.c.mu.Unlock()
+	if b.blocks[i].state != readable {
+		return 0
+	}
+	return b.blocks[i].sum
+}
+
 // Seal reports whether the whole file may be read and mapped without holds, by
 // anyone and for ever. If so it will never be trimmed.
 func (b *Blob) Seal() bool {

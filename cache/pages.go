@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"cmp"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -11,13 +12,16 @@ import (
 func (c *Cache) Resident(id ID, off, n int64) (int64, error) {
 	c.mu.Lock() // Or this open could be taken for a reader's.
 	defer c.mu.Unlock()
-	f, err := os.Open(c.path(id))
-	if err != nil {
-		return 0, err
+	f := cmp.Or(c.blobs[id], &Blob{}).file
+	if f == nil {
+		var err error
+		if f, err = os.Open(c.path(id)); err != nil {
+			return 0, err
+		}
+		defer f.Close()
 	}
-	defer f.Close()
 	var stat unix.Cachestat_t
-	err = unix.Cachestat(uint(f.Fd()), &unix.CachestatRange{Off: uint64(off), Len: uint64(n)}, &stat, 0)
+	err := unix.Cachestat(uint(f.Fd()), &unix.CachestatRange{Off: uint64(off), Len: uint64(n)}, &stat, 0)
 	return int64(stat.Cache) * int64(unix.Getpagesize()), err
 }
 

@@ -1,4 +1,5 @@
-// Package client talks to a Stoke daemon. A refusal comes back as an *api.Error.
+// Package client talks to a Stoke daemon, or to a hint service.
+// A refusal comes back as an *api.Error.
 package client
 
 import (
@@ -17,7 +18,7 @@ import (
 // A conn makes JSON calls to one server.
 type conn struct {
 	http        *http.Client
-	base        string
+	base, token string
 	unreachable func(error) error // Adds the likely fix.
 }
 
@@ -36,6 +37,9 @@ func (c *conn) send(ctx context.Context, route string, in any) (io.ReadCloser, e
 		return nil, err
 	}
 	req.Header.Set("Content-Type", "application/json")
+	if c.token != "" {
+		req.Header.Set("Authorization", "Bearer "+c.token)
+	}
 	resp, err := c.http.Do(req)
 	if sent, ok := errors.AsType[*url.Error](err); ok && ctx.Err() == nil {
 		return nil, c.unreachable(sent.Err)
@@ -62,5 +66,6 @@ func call[T any](ctx context.Context, c *conn, route string, in any) (out T, err
 	if err := json.NewDecoder(body).Decode(&out); err != nil {
 		return out, fmt.Errorf("read the answer to %s: %w", route, err)
 	}
+	_, _ = io.Copy(io.Discard, body) // To the end, so that the connection is kept.
 	return out, nil
 }

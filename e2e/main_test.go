@@ -3,11 +3,13 @@ package e2e
 
 import (
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime/debug"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -53,7 +55,7 @@ func testMain(m *testing.M) int {
 }
 
 // lacks skips a test that cannot run here. In CI it fails it.
-func lacks(t *testing.T, format string, args ...any) {
+func lacks(t testing.TB, format string, args ...any) {
 	t.Helper()
 	if os.Getenv("CI") != "" {
 		t.Fatalf(format, args...)
@@ -61,14 +63,14 @@ func lacks(t *testing.T, format string, args ...any) {
 	t.Skipf(format, args...)
 }
 
-func needRoot(t *testing.T) {
+func needRoot(t testing.TB) {
 	t.Helper()
 	if os.Geteuid() != 0 {
 		lacks(t, "this test needs root")
 	}
 }
 
-func needProgram(t *testing.T, name, from string) string {
+func needProgram(t testing.TB, name, from string) string {
 	t.Helper()
 	path, err := exec.LookPath(name)
 	if err != nil {
@@ -77,7 +79,7 @@ func needProgram(t *testing.T, name, from string) string {
 	return path
 }
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -86,7 +88,7 @@ func check(t *testing.T, err error) {
 
 // eventually waits for a condition. The limit is generous: it ends a hang, and
 // measures nothing.
-func eventually(t *testing.T, what string, ok func() bool) {
+func eventually(t testing.TB, what string, ok func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(60 * time.Second); !ok(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
@@ -96,7 +98,7 @@ func eventually(t *testing.T, what string, ok func() bool) {
 }
 
 // scratch is t.TempDir with a path short enough for a socket, and open to other users.
-func scratch(t *testing.T) string {
+func scratch(t testing.TB) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "stoke-")
 	check(t, err)
@@ -105,7 +107,7 @@ func scratch(t *testing.T) string {
 	return dir
 }
 
-func shell(t *testing.T, script string, args ...string) string {
+func shell(t testing.TB, script string, args ...string) string {
 	t.Helper()
 	out, err := exec.CommandContext(t.Context(), "sh", append([]string{"-ec", script, "sh"}, args...)...).CombinedOutput()
 	if err != nil {
@@ -113,3 +115,26 @@ func shell(t *testing.T, script string, args ...string) string {
 	}
 	return string(out)
 }
+
+// freePort gives a port that is free, as is the one 10,000 above it, which
+// SeaweedFS also opens. Both are below the range that the kernel hands out.
+func freePort(t testing.TB) int {
+	t.Helper()
+	for range 100 {
+		port := 12000 + int(lastPort.Add(1)+int32(os.Getpid()*37))%9000
+		low, lowErr := net.Listen("tcp", fmt.Sprint("127.0.0.1:", port))
+		high, highErr := net.Listen("tcp", fmt.Sprint("127.0.0.1:", port+10000))
+		for _, l := range []net.Listener{low, high} {
+			if l != nil {
+				l.Close()
+			}
+		}
+		if lowErr == nil && highErr == nil {
+			return port
+		}
+	}
+	t.Fatal("no free port")
+	return 0
+}
+
+var lastPort atomic.Int32

@@ -27,7 +27,7 @@ import (
 
 const MiB = 1 << 20
 
-func newOrigin(t *testing.T) *s3stub.Server {
+func newOrigin(t testing.TB) *s3stub.Server {
 	t.Helper()
 	origin, err := s3stub.Start()
 	check(t, err)
@@ -37,15 +37,16 @@ func newOrigin(t *testing.T) *s3stub.Server {
 
 // A node is a daemon under test, with its own folders.
 type node struct {
-	t                    *testing.T
+	t                    testing.TB
 	mount, cache, socket string
+	netns                string // A network namespace to run in, if any.
 	flags, env           []string
 	process              *child.Process
 	*client.Node
 }
 
 // newNode prepares a daemon. Its environment holds the defaults, so flags beat them.
-func newNode(t *testing.T, endpoint string, flags ...string) *node {
+func newNode(t testing.TB, endpoint string, flags ...string) *node {
 	t.Helper()
 	if mountErr != nil {
 		lacks(t, "%v", mountErr)
@@ -66,13 +67,16 @@ func newNode(t *testing.T, endpoint string, flags ...string) *node {
 	return n
 }
 
-func serve(t *testing.T, origin *s3stub.Server, flags ...string) *node {
+func serve(t testing.TB, origin *s3stub.Server, flags ...string) *node {
 	t.Helper()
 	return newNode(t, origin.URL, flags...).start()
 }
 
 func (n *node) command(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, stoke, args...)
+	if n.netns != "" {
+		cmd = exec.CommandContext(ctx, "nsenter", slices.Concat([]string{"--net=/run/netns/" + n.netns, stoke}, args)...)
+	}
 	cmd.Env = child.Environ(append(slices.Clone(n.env), "STOKE_MOUNT="+n.mount, "STOKE_CACHE_DIR="+n.cache, "STOKE_SOCKET="+n.socket)...)
 	return cmd
 }

@@ -189,7 +189,7 @@ func TestMappedLoadingMakesFewRequests(t *testing.T) {
 	}
 }
 
-func procField(t *testing.T, pid int, name string) (n int64) {
+func procField(t testing.TB, pid int, name string) (n int64) {
 	t.Helper()
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
 	check(t, err)

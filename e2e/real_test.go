@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
@@ -19,7 +18,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -36,29 +34,6 @@ import (
 )
 
 const fromTools = "`make test-real`"
-
-// freePort gives a port that is free, as is the one 10,000 above it, which
-// SeaweedFS also opens. Both are below the range that the kernel hands out.
-func freePort(t *testing.T) int {
-	t.Helper()
-	for range 100 {
-		port := 12000 + int(lastPort.Add(1)+int32(os.Getpid()*37))%9000
-		low, lowErr := net.Listen("tcp", fmt.Sprint("127.0.0.1:", port))
-		high, highErr := net.Listen("tcp", fmt.Sprint("127.0.0.1:", port+10000))
-		for _, l := range []net.Listener{low, high} {
-			if l != nil {
-				l.Close()
-			}
-		}
-		if lowErr == nil && highErr == nil {
-			return port
-		}
-	}
-	t.Fatal("no free port")
-	return 0
-}
-
-var lastPort atomic.Int32
 
 // A seaweed is a real S3 server that checks signatures.
 type seaweed struct {

@@ -41,8 +41,15 @@ func (q *Queue) dispatch() {
 }
 
 func (q *Queue) hasSlot(class Class, now time.Time) bool {
-	slots := q.pace.limit
+	slots, lent := q.pace.limit, 0
+	for f := range q.fetches {
+		if f.class == Lent {
+			lent++
+		}
+	}
 	switch {
+	case class == Lent:
+		return lent < slots
 	case class >= Rest && !q.cap.open(now):
 		return false
 	case class == Blocked:
@@ -54,7 +61,7 @@ func (q *Queue) hasSlot(class Class, now time.Time) bool {
 			}
 		}
 	}
-	full := len(q.fetches) >= min(slots, q.opts.MaxConnections)
+	full := len(q.fetches)-lent >= min(slots, q.opts.MaxConnections)
 	q.pace.saturated = q.pace.saturated || full && len(q.wants[class]) > 0
 	return !full
 }
@@ -65,7 +72,7 @@ func (q *Queue) startOne(class Class, now time.Time) bool {
 	wants := q.wants[class]
 	for i, w := range wants {
 		j := w.job
-		if w.next >= w.hi || class != Blocked && j.writers >= maxWriters {
+		if w.next >= w.hi || class > Lent && j.writers >= maxWriters {
 			continue
 		}
 		lo, hi, checkable := q.nextRange(w)
@@ -122,6 +129,9 @@ func (q *Queue) nextRange(w *Want) (lo, hi int, checkable bool) {
 // very end of the work.
 func (q *Queue) rangeBlocks(w *Want) int {
 	most := q.opts.RangeBlocks
+	if w.class == Lent {
+		return most
+	}
 	if w.job.eager == 0 {
 		if w.class == Blocked || w.hi-w.start < most {
 			return 1

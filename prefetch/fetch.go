@@ -42,10 +42,12 @@ type fetch struct {
 
 // An attempt is one request.
 type attempt struct {
-	off    int64
-	ctx    context.Context
-	cancel context.CancelCauseFunc
-	body   io.ReadCloser
+	off     int64
+	hedge   bool
+	patient bool // Guarded by q.mu.
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	body    io.ReadCloser
 }
 
 func (a *attempt) close() {
@@ -144,14 +146,18 @@ func (f *fetch) newAttempt() *attempt {
 // open sends a's request.
 func (f *fetch) open(a *attempt, end int64) error {
 	began := time.Now()
-	body, err := f.job.src.Read(a.ctx, a.off, end-a.off)
+	body, err := f.job.src.Read(a.ctx, Request{a.off, end - a.off, f.class, a.hedge})
 	if err != nil {
 		return err
 	}
 	a.body = body
 	q := f.job.q
 	q.mu.Lock()
-	q.pace.answered(time.Since(began))
+	if b, ok := body.(interface{ Patient() bool }); ok {
+		a.patient = b.Patient()
+	} else {
+		q.pace.answered(time.Since(began))
+	}
 	q.mu.Unlock()
 	return nil
 }

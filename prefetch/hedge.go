@@ -53,7 +53,7 @@ func (q *Queue) watch(f *fetch, now time.Time) {
 		f.current.cancel(errStalled)
 		return
 	}
-	if now.Sub(f.since) < q.pace.hedgeAfter() {
+	if now.Sub(f.since) < q.pace.hedgeAfter() || f.current.patient {
 		return
 	}
 	if !q.crawling(f, now) {
@@ -66,6 +66,7 @@ func (q *Queue) watch(f *fetch, now time.Time) {
 		q.hedged += f.end - f.off
 		q.stats.Hedges++
 		f.hedge = f.newAttempt()
+		f.hedge.hedge = true
 		f.since, f.from = now, f.off
 		hedge, end := f.hedge, f.end
 		q.running.Go(func() { f.race(hedge, end) })

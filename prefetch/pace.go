@@ -22,6 +22,7 @@ type pace struct {
 	limit, most int
 	saturated   bool    // Work had to wait for a slot in this epoch.
 	speed       float64 // Bytes a second.
+	wire        float64 // A slowly fading maximum of it.
 	began       time.Time
 	bytes       int64
 
@@ -51,7 +52,7 @@ func (p *pace) adapt(now time.Time, bytes int64) {
 		p.speed = cmp.Or(last, speed)
 		return
 	}
-	p.speed = speed
+	p.speed, p.wire = speed, max(speed, p.wire*0.98)
 	switch {
 	case p.before > 0 && speed < last*worthwhile:
 		p.rest = min(max(8, 2*p.rest), maxRest)

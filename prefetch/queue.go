@@ -26,6 +26,7 @@ type Class int
 // The classes.
 const (
 	Blocked Class = iota // A reader is waiting.
+	Lent                 // Another node is waiting. It has slots of its own, or two nodes could fill theirs waiting on each other.
 	Ahead                // A reader is about to.
 	Rest                 // A checkpoint that is being loaded.
 	Mirror               // A pull, which no reader waits for.
@@ -70,6 +71,7 @@ type Stats struct {
 	InFlight    int
 	Connections int     // How many requests it would keep in flight now.
 	Speed       float64 // Bytes a second, when it was last busy.
+	WireSpeed   float64 // The best of late with every slot in use, or 0.
 }
 
 // New returns an idle queue.
@@ -96,6 +98,7 @@ func (q *Queue) Stats() Stats {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	s := q.stats
+	s.WireSpeed = q.pace.wire
 	s.InFlight, s.Connections, s.Speed = len(q.fetches), q.pace.limit, q.pace.speed
 	return s
 }
@@ -105,16 +108,25 @@ type Source struct {
 	// Origin names the server. Sources that share it are throttled together.
 	Origin string
 
-	// Read makes one attempt to stream bytes [off, off+n). An error is retried
+	// Read makes one attempt to stream a range. An error is retried
 	// unless it has a method Permanent() that returns true. One with a method
-	// Throttled() (time.Duration, bool) can ask for a pause.
-	Read func(ctx context.Context, off, n int64) (io.ReadCloser, error)
+	// Throttled() (time.Duration, bool) can ask for a pause. A body with a method
+	// Patient() that returns true is slow for a good reason, and is not hedged.
+	Read func(ctx context.Context, r Request) (io.ReadCloser, error)
 
 	// Fill reserves blocks [lo, hi), as cache.Blob.Fill does, making room if it can.
 	Fill func(lo, hi int, class Class) (*cache.Writer, error)
 
 	// Fetched, if set, is told of each range when it ends.
 	Fetched func(Transfer)
+}
+
+// A Request is one attempt at a range. It never crosses a multiple of the full
+// range size.
+type Request struct {
+	Offset, Bytes int64
+	Class         Class
+	Hedge         bool // Another attempt at it is crawling.
 }
 
 // A Transfer is one range that was asked for.

@@ -47,7 +47,8 @@ func newRig(t *testing.T, opts Options, blocks int64, open opener) *rig {
 	t.Cleanup(func() { q.Close(); blob.Close(); c.Close() })
 	r.Job = q.NewJob(blob, Source{
 		Fill: func(lo, hi int, _ Class) (*cache.Writer, error) { return blob.Fill(lo, hi, false) },
-		Read: func(ctx context.Context, off, n int64) (io.ReadCloser, error) {
+		Read: func(ctx context.Context, req Request) (io.ReadCloser, error) {
+			off, n := req.Offset, req.Bytes
 			r.mu.Lock()
 			r.offsets, r.asked = append(r.offsets, off), r.asked+n
 			r.mu.Unlock()

@@ -39,7 +39,7 @@ The patterns read as real loaders do:
 			return bench.Mount(cmd.Context(), r.node(), args[0], opts)
 		})
 	}
-	cmd.AddCommand(compareCommand(), &cobra.Command{
+	cmd.AddCommand(compareCommand(), fleetCommand(), &cobra.Command{
 		Use: "worker", Hidden: true, Args: takes(),
 		RunE: func(*cobra.Command, []string) error { return bench.Work(os.Stdin, os.Stdout) },
 	})

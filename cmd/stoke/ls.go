@@ -45,7 +45,7 @@ func stateOf(m api.Model) string {
 	for _, s := range []struct {
 		is   bool
 		word string
-	}{{m.Pinned, "pinned"}, {m.OpenFiles > 0, "open"}, {m.Fetching, "fetching"}, {m.Outdated, "outdated"}} {
+	}{{m.Pinned, "pinned"}, {m.Volumes > 0, count(m.Volumes, "volume")}, {m.OpenFiles > 0, "open"}, {m.Fetching, "fetching"}, {m.Outdated, "outdated"}} {
 		if s.is {
 			words = append(words, s.word)
 		}

@@ -51,6 +51,13 @@ A flag beats the environment, which beats the file.`,
 	config.Var(flags, &cfg.MaxConnections, "max-connections", "count", "128", config.Count(1, 512), "the most requests in flight; the number used adapts to the wire")
 	config.Var(flags, &cfg.MaxBandwidth, "max-bandwidth", "speed", "", units.ParseSpeed, "cap on pulls and prefetch, like 200MB/s; waiting readers are never capped")
 	flags.StringVar(&cfg.Name, "node", host, "this node's name")
+	config.ListVar(flags, &cfg.Hints, "hints", "URL", parseURL, "a hint service to report to; it repeats")
+	flags.StringVar(&cfg.Listen, "listen", "", "a TCP address for health checks and peers; any but loopback needs --token-file")
+	config.Var(flags, &cfg.Advertise, "advertise", "URL", "", parseURL, "where peers reach --listen (default: the address that reports come from)")
+	config.Var(flags, &cfg.Peers, "peers", "auto|off", "auto", config.AutoOrOff, "fill from other nodes before the source, and serve them")
+	serverSecretFlags(flags, &cfg.Secrets)
+	config.Var(flags, &cfg.GPUSlots, "gpu-slots", "count", "1", config.Count(1, 1000), "replicas that may share each whole GPU, by time-slicing or MPS")
+	flags.StringVar(&cfg.CSISocket, "csi-socket", "", "serve the CSI driver on this socket")
 	logger := logFlags(flags)
 	flags.String(config.FileFlag, "", "a YAML file with these names as its keys")
 
@@ -58,9 +65,14 @@ A flag beats the environment, which beats the file.`,
 		if err := node.CheckSources(cfg.Sources); err != nil {
 			return usageError{err}
 		}
-		for name, value := range map[string]string{"mount": cfg.Mount, "cache-dir": cfg.CacheDir, "socket": cfg.Socket} {
+		if cfg.Listen != "" {
+			if err := cfg.Secrets.CheckAddress(cfg.Listen); err != nil {
+				return usageError{err}
+			}
+		}
+		for name, value := range map[string]string{"node": cfg.Name, "mount": cfg.Mount, "cache-dir": cfg.CacheDir, "socket": cfg.Socket} {
 			if value == "" {
-				return usagef("--%s is empty; give a path, or leave it out", name)
+				return usagef("--%s is empty; give a value, or leave it out", name)
 			}
 		}
 		if os.Getenv("GOMEMLIMIT") == "" {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"path"
@@ -41,6 +42,19 @@ func printStatus(w io.Writer, s api.Status) {
 		units.Size(s.Origin.Bytes), count(int(s.Origin.Requests), "request"), s.Origin.Retries, s.Origin.Hedges)
 	if s.Origin.InFlight > 0 {
 		fmt.Fprintf(w, "Now\t%s over %s\n", units.Speed(s.Origin.BytesPerSecond), count(s.Origin.InFlight, "connection"))
+	}
+	if p := s.Peers; p.URL != "" || p.Requests > 0 {
+		fmt.Fprintf(w, "Peers\t%s received, %s served; %s\n", units.Size(p.Bytes), units.Size(p.ServedBytes), count(int(p.Failures), "failure"))
+	}
+	for _, h := range s.Hints {
+		fmt.Fprintf(w, "Hints\t%s: %s\n", h.URL, cmp.Or(h.Error, "reporting"))
+	}
+	for _, g := range s.GPUs {
+		free := "an unknown part"
+		if g.FreeBytes != nil {
+			free = units.Size(*g.FreeBytes)
+		}
+		fmt.Fprintf(w, "GPU\t%s (%s, %s): %s of %s free\n", g.UUID, g.Name, g.Kind, free, units.Size(g.TotalBytes))
 	}
 	for _, m := range s.Transfers {
 		fmt.Fprintf(w, "Fetching\t%s, %d%% of %s\n", plain(m.Model), percent(m.CachedBytes, m.TotalBytes), units.Size(m.TotalBytes))

@@ -144,6 +144,17 @@ func (c *Catalog) walk(ctx context.Context, root string) (folders []string, list
 	return folders, listings, nil
 }
 
+// Listed gives when the source was last asked for the folder of a manifest that
+// Model has just returned. It is zero for a listing saved before the start.
+func (c *Catalog) Listed(m *Manifest) time.Time {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if f := c.folders[m.Dir]; f != nil && (m.listings == nil || f.listing == m.listings[0]) {
+		return f.listed
+	}
+	return time.Time{}
+}
+
 // Hold keeps m's listings as they are until then, TTL or not, so that a load
 // under way sees one revision. Changed and Expire end it.
 func (c *Catalog) Hold(m *Manifest, until time.Time) {

@@ -16,6 +16,7 @@ import (
 
 	"stoke.dev/stoke/client"
 	"stoke.dev/stoke/fusefs"
+	"stoke.dev/stoke/gpuload"
 	"stoke.dev/stoke/internal/units"
 )
 
@@ -57,7 +58,7 @@ func Run(ctx context.Context, cacheDir, mount, socket string) []Check {
 		checks = append(checks, checkCache(cacheDir, sample)...)
 	}
 	checks = append(checks, checkMount(samplePath)...)
-	checks = append(checks, checkTimeouts())
+	checks = append(checks, checkTimeouts(), checkGPUs())
 	return append(checks, checkDaemon(ctx, mount, socket)...)
 }
 
@@ -133,6 +134,17 @@ func checkTimeouts() Check {
 		}
 	}
 	return Check{"FUSE timeouts", OK, "fs.fuse.default_request_timeout and max_request_timeout are off", ""}
+}
+
+func checkGPUs() Check {
+	inventory := gpuload.OpenInventory()
+	defer inventory.Close()
+	if why := inventory.Absent(); strings.Contains(why, "; ") {
+		return explained("GPUs", Warn, why)
+	} else if why != "" {
+		return Check{"GPUs", OK, "none: " + why, ""}
+	}
+	return Check{"GPUs", OK, fmt.Sprintf("%d whole GPUs and MIG slices", len(inventory.Devices())), ""}
 }
 
 func checkDaemon(ctx context.Context, mount, socket string) []Check {

@@ -7,7 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
+	"net"
 	"net/http"
+	"time"
 
 	"stoke.dev/stoke/api"
 )
@@ -31,9 +34,15 @@ func Reply(w http.ResponseWriter, v any, err error) {
 	_ = json.NewEncoder(w).Encode(v) // The caller has gone.
 }
 
+// bodyLimit is how long a body may take to arrive.
+const bodyLimit = 30 * time.Second
+
 // Decode reads a body of at most limit bytes into v. An empty body leaves v as it
 // is. With strict, a field that v lacks is an error, since it is probably a typo.
 func Decode(w http.ResponseWriter, r *http.Request, v any, limit int64, strict bool) error {
+	control := http.NewResponseController(w)
+	_ = control.SetReadDeadline(time.Now().Add(bodyLimit)) // Without deadlines, as in a test, there is none.
+	defer func() { _ = control.SetReadDeadline(time.Time{}) }()
 	in := json.NewDecoder(http.MaxBytesReader(w, r.Body, limit))
 	if strict {
 		in.DisallowUnknownFields()
@@ -96,3 +105,13 @@ func Routes(mux *http.ServeMux) http.Handler {
 
 // OK answers a health check.
 func OK(w http.ResponseWriter, _ *http.Request) { Reply(w, map[string]string{"status": "ok"}, nil) }
+
+// Serve serves in the background until the result is called.
+func Serve(listener net.Listener, handler http.Handler, log *slog.Logger) (stop func() error) {
+	server := &http.Server{
+		Handler: handler, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
+		ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
+	}
+	go func() { _ = server.Serve(listener) }() // It ends with Close.
+	return server.Close
+}

@@ -1,4 +1,5 @@
-// Package node constructs, starts and stops a daemon. It has no handler and no policy.
+// Package node constructs, starts and stops a daemon, or a hint service.
+// It has no handler and no policy.
 package node
 
 import (
@@ -6,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,9 +17,12 @@ import (
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/fusefs"
+	"stoke.dev/stoke/gpuload"
 	"stoke.dev/stoke/internal/catalog"
+	"stoke.dev/stoke/internal/httpjson"
 	"stoke.dev/stoke/internal/nodeapi"
 	"stoke.dev/stoke/internal/origin/s3"
+	"stoke.dev/stoke/internal/secure"
 	"stoke.dev/stoke/internal/store"
 	"stoke.dev/stoke/internal/units"
 	"stoke.dev/stoke/prefetch"
@@ -27,31 +30,39 @@ import (
 
 // Config is a daemon's settings. docs/configuration.md explains each.
 type Config struct {
-	Name, Version  string
-	Sources        []Source
-	S3             s3.Options
-	Mount          string
-	CacheDir       string
-	CacheSize      units.Share
-	Socket         string
-	MetadataTTL    time.Duration
-	ReadTimeout    time.Duration
-	Prefetch       bool
-	Passthrough    bool
-	MaxConnections int
-	MaxBandwidth   int64
-	Log            *slog.Logger
+	Name, Version     string
+	Sources           []Source
+	S3                s3.Options
+	Mount             string
+	CacheDir          string
+	CacheSize         units.Share
+	Socket            string
+	MetadataTTL       time.Duration
+	ReadTimeout       time.Duration
+	Prefetch          bool
+	Passthrough       bool
+	MaxConnections    int
+	MaxBandwidth      int64
+	Hints             []string
+	Listen, Advertise string
+	Peers             bool
+	Secrets           secure.Files
+	GPUSlots          int
+	CSISocket         string
+	Log               *slog.Logger
 }
 
 // A daemon is the parts of a running node.
 type daemon struct {
 	Config
-	started time.Time
-	cache   *cache.Cache
-	queue   *prefetch.Queue
-	store   *store.Store
-	mount   *fusefs.Mount
-	stops   []func() error // In the order started.
+	cluster
+	inventory *gpuload.Inventory
+	started   time.Time
+	cache     *cache.Cache
+	queue     *prefetch.Queue
+	store     *store.Store
+	mount     *fusefs.Mount
+	stops     []func() error // In the order started.
 }
 
 // Run serves until ctx ends or the mount is removed, then saves its state.
@@ -105,10 +116,19 @@ func (d *daemon) start(ctx context.Context) error {
 	if err := claimSocket(d.Socket); err != nil {
 		return err
 	}
+	if err := d.prepareCluster(); err != nil {
+		return err
+	}
+	d.inventory = gpuload.OpenInventory()
+	d.onStop(func() error { d.inventory.Close(); return nil })
 	if err := d.startStore(ctx); err != nil {
 		return err
 	}
 	if err := d.startMount(); err != nil {
+		return err
+	}
+	routes := &nodeapi.Server{Store: d.store, Status: d.status, Mounts: []string{given, d.mount.Dir()}}
+	if err := d.startCluster(routes); err != nil {
 		return err
 	}
 	// The socket comes last: whoever can connect can also read.
@@ -116,10 +136,7 @@ func (d *daemon) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	routes := &nodeapi.Server{Store: d.store, Status: d.status, Mounts: []string{given, d.mount.Dir()}}
-	server := &http.Server{Handler: routes.Control(), ReadHeaderTimeout: 10 * time.Second}
-	go func() { _ = server.Serve(listener) }() // It ends with Close.
-	d.onStop(server.Close)
+	d.onStop(httpjson.Serve(listener, routes.Control(), d.Log))
 	return nil
 }
 
@@ -154,8 +171,11 @@ func (d *daemon) startStore(ctx context.Context) error {
 	}
 	d.queue = prefetch.New(prefetch.Options{MaxConnections: d.MaxConnections, MaxBandwidth: d.MaxBandwidth, Patience: d.ReadTimeout})
 	d.onStop(func() error { d.queue.Close(); return nil })
-	d.store, err = store.Open(store.Options{Dir: d.CacheDir, Cache: d.cache, Catalog: names, Queue: d.queue, Prefetch: d.Prefetch, Log: d.Log})
-	if err != nil {
+	opts := store.Options{Dir: d.CacheDir, Cache: d.cache, Catalog: names, Queue: d.queue, Prefetch: d.Prefetch, Log: d.Log}
+	if d.Peers && len(d.Hints) > 0 {
+		opts.Peers = d.router.Read
+	}
+	if d.store, err = store.Open(opts); err != nil {
 		return err
 	}
 	d.onStop(d.store.Close)
@@ -177,13 +197,14 @@ func (d *daemon) startMount() (err error) {
 }
 
 func (d *daemon) status() api.Status {
-	usage, fetched := d.cache.Usage(), d.queue.Stats()
+	usage, fetched, peers := d.cache.Usage(), d.queue.Stats(), d.router.Status()
+	peers.URL, peers.ServedBytes = d.peerURL, d.lender.Served()
 	status := api.Status{
-		Node: d.Name, Version: d.Version, PID: os.Getpid(), Started: d.started,
+		Node: d.Name, Version: d.Version, PID: os.Getpid(), Started: d.started, Peers: peers, Hints: d.reporter.Status(), GPUs: d.gpus(),
 		Mount: api.MountStatus{Path: d.mount.Dir(), Mode: api.ModePassthrough},
 		Cache: api.CacheStatus{Dir: d.CacheDir, LimitBytes: usage.Limit, UsedBytes: usage.Used},
 		Origin: api.OriginStatus{
-			Requests: fetched.Requests, Bytes: fetched.Bytes, Retries: fetched.Retries, Hedges: fetched.Hedges,
+			Requests: max(0, fetched.Requests-peers.Requests), Bytes: max(0, fetched.Bytes-peers.Bytes), Retries: fetched.Retries, Hedges: fetched.Hedges,
 			InFlight: fetched.InFlight, Connections: fetched.Connections, BytesPerSecond: fetched.Speed,
 		},
 	}

@@ -15,7 +15,7 @@ const maxSocketPath = 107
 // claimSocket clears the socket of a daemon that was killed, and refuses a live one.
 func claimSocket(path string) error {
 	if len(path) > maxSocketPath {
-		return fmt.Errorf("the socket path %s is over the kernel's limit of %d bytes; choose a shorter --socket", path, maxSocketPath)
+		return fmt.Errorf("the socket path %s is over the kernel's limit of %d bytes; choose a shorter one", path, maxSocketPath)
 	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return fmt.Errorf("cannot make the socket's folder: %w; choose another --socket", err)

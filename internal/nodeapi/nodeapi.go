@@ -25,13 +25,20 @@ type Server struct {
 	Mounts []string          // The spellings of the mount point that may begin a model's name.
 }
 
-// Control gives the routes of the Unix socket.
-func (s *Server) Control() http.Handler {
+// Public gives the routes that may also be served over TCP. All but the health
+// checks go through guard.
+func (s *Server) Public(guard func(http.Handler) http.Handler) *http.ServeMux {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /healthz", httpjson.OK)
 	mux.HandleFunc("GET /readyz", httpjson.OK)
-	mux.Handle("GET /v1/status", httpjson.Get(s.status))
-	mux.Handle("GET /v1/models", httpjson.Get(s.models))
+	mux.Handle("GET /v1/status", guard(httpjson.Get(s.status)))
+	mux.Handle("GET /v1/models", guard(httpjson.Get(s.models)))
+	return mux
+}
+
+// Control gives the routes of the Unix socket, which its permissions guard.
+func (s *Server) Control() http.Handler {
+	mux := s.Public(func(h http.Handler) http.Handler { return h })
 	mux.Handle("GET /v1/files", httpjson.Get(s.files))
 	mux.Handle("GET /v1/fetches", httpjson.Get(s.fetches))
 	mux.Handle("POST /v1/drop-pages", httpjson.Post(s.dropPages))
@@ -63,7 +70,7 @@ func (s *Server) name(given string, required bool) (string, error) {
 }
 
 var statusOf = map[store.Kind]int{
-	store.NotFound: http.StatusNotFound, store.Invalid: http.StatusBadRequest,
+	store.NotFound: http.StatusNotFound, store.Invalid: http.StatusBadRequest, store.Ambiguous: http.StatusBadRequest,
 	store.Conflict: http.StatusConflict, store.NoSpace: http.StatusInsufficientStorage,
 }
 
@@ -77,16 +84,19 @@ func translate(err error) error {
 	return nil
 }
 
-func wire(m store.Model) api.Model {
-	tier := api.TierNone
+func tierOf(m store.Model) api.Tier {
 	if m.Complete {
-		tier = api.TierDisk
+		return api.TierDisk
 	} else if m.CachedBytes > 0 {
-		tier = api.TierPartial
+		return api.TierPartial
 	}
+	return api.TierNone
+}
+
+func wire(m store.Model) api.Model {
 	return api.Model{
-		Model: m.Name, Revision: m.Revision, Tier: tier, TotalBytes: m.TotalBytes, CachedBytes: m.CachedBytes, Pinned: m.Pinned,
-		Checkpoint: m.Checkpoint, OpenFiles: m.OpenFiles, Fetching: m.Fetching, Outdated: m.Outdated, LastUsed: m.LastUsed,
+		Model: m.Name, Revision: m.Revision, Tier: tierOf(m), TotalBytes: m.TotalBytes, CachedBytes: m.CachedBytes, Pinned: m.Pinned,
+		Checkpoint: m.Checkpoint, Volumes: m.Volumes, OpenFiles: m.OpenFiles, Fetching: m.Fetching, Outdated: m.Outdated, LastUsed: m.LastUsed,
 	}
 }
 

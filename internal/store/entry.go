@@ -26,12 +26,13 @@ type choice struct {
 
 // A history is the part of an entry that changes and is saved.
 type history struct {
-	Choice   choice      `json:"choice"`
-	Facts    model.Facts `json:"facts"` // Replaced, never changed in place.
-	Starts   int         `json:"starts"`
-	LastUsed time.Time   `json:"last_used"`
-	Outdated bool        `json:"outdated,omitempty"`
-	Windowed bool        `json:"windowed,omitempty"` // It did not fit when last loaded.
+	Choice    choice      `json:"choice"`
+	Facts     model.Facts `json:"facts"` // Replaced, never changed in place.
+	Starts    int         `json:"starts"`
+	LastUsed  time.Time   `json:"last_used"`
+	Confirmed time.Time   `json:"confirmed,omitzero"` // When the source last showed this revision.
+	Outdated  bool        `json:"outdated,omitempty"`
+	Windowed  bool        `json:"windowed,omitempty"` // It did not fit when last loaded.
 }
 
 // An entry is one revision of one model that has been used on this node.
@@ -172,7 +173,10 @@ const (
 	historyKey  = "history "
 )
 
-func (s *Store) save(e *entry) { s.saved.Set(historyKey+entryKey(e.Manifest), e.history) }
+func (s *Store) save(e *entry) {
+	s.saved.Set(historyKey+entryKey(e.Manifest), e.history)
+	s.notify()
+}
 
 func (s *Store) forget(e *entry) {
 	key := entryKey(e.Manifest)
@@ -227,9 +231,20 @@ func (s *Store) resolve(ctx context.Context, p string) (e *entry, rel string, li
 	if err != nil {
 		return nil, "", nil, err
 	}
+	return s.confirm(m), rel, m, nil
+}
+
+// confirm is entryFor, and notes when the source showed the manifest.
+func (s *Store) confirm(m *catalog.Manifest) *entry {
+	listed := s.catalog.Listed(m)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.entryFor(m), rel, m, nil
+	e := s.entryFor(m)
+	if listed.After(e.Confirmed) {
+		e.Confirmed = listed
+		s.save(e)
+	}
+	return e
 }
 
 // resolveRevision gives nil unless p is in a MODEL@REVISION that is known here,
@@ -250,9 +265,7 @@ func (s *Store) resolveRevision(ctx context.Context, p string) (e *entry, rel st
 		if err != nil || entryKey(m) != key {
 			return nil, ""
 		}
-		s.mu.Lock()
-		e = s.entryFor(m)
-		s.mu.Unlock()
+		e = s.confirm(m)
 	}
 	rel = path.Join(parts[at+1:]...)
 	if e.Dir != e.Name { // The model is one file.

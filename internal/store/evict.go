@@ -85,6 +85,9 @@ func (s *Store) claim(named *entry, rel string, exact bool) (ids []cache.ID, wai
 			}
 		}
 		for _, p := range s.pinsOf(e) {
+			if p.Volume != "" {
+				return nil, false, &Refusal{Conflict, fmt.Sprintf("%s is in use: a pod has it as a volume; delete that pod first", e.Name)}
+			}
 			if slices.ContainsFunc(e.selection(p.choice), func(f model.File) bool { return rel == "" || slices.Contains(files, f) }) {
 				return nil, false, &Refusal{Conflict, fmt.Sprintf("%s is pinned; run `stoke unpin %s` first", e.Name, p.path())}
 			}

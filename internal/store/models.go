@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -23,6 +24,8 @@ type Model struct {
 	Complete       bool
 	Pinned         bool
 	Outdated       bool // A newer revision has been seen.
+	Volumes        int
+	Confirmed      time.Time
 	OpenFiles      int
 	Fetching       bool
 	LastUsed       time.Time
@@ -44,7 +47,12 @@ func (s *Store) describeLocked(e *entry, c choice) Model {
 	checkpoint, _ := e.checkpoint(c)
 	m := Model{
 		Name: e.Name, Revision: e.Revision, Checkpoint: checkpoint.Name, Outdated: e.Outdated,
-		Pinned: len(s.pinsOf(e)) > 0, OpenFiles: e.opens, LastUsed: e.LastUsed,
+		OpenFiles: e.opens, LastUsed: e.LastUsed, Confirmed: e.Confirmed,
+	}
+	for _, p := range s.pinsOf(e) {
+		if m.Pinned = true; p.Volume != "" {
+			m.Volumes++
+		}
 	}
 	for _, f := range e.selection(c) {
 		m.TotalBytes += f.Size
@@ -74,6 +82,19 @@ func (s *Store) Models() []Model {
 		}
 	}
 	slices.SortFunc(list, func(a, b Model) int { return cmp.Or(cmp.Compare(a.Name, b.Name), b.LastUsed.Compare(a.LastUsed)) })
+	return list
+}
+
+// Known describes every revision that has been seen here lately, cached or not.
+func (s *Store) Known() []Model {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var list []Model
+	for _, key := range slices.Sorted(maps.Keys(s.entries)) {
+		if e := s.entries[key]; len(e.Files) > 0 {
+			list = append(list, s.describeLocked(e, e.Choice))
+		}
+	}
 	return list
 }
 
@@ -186,7 +207,7 @@ func (s *Store) target(ctx context.Context, name string, all bool) (target, erro
 	})
 	t, _, err := pick()
 	if err != nil {
-		return t, &Refusal{Invalid, fmt.Sprintf("%s is ambiguous: %v; or take them all with --all", e.Name, err)}
+		return t, &Refusal{Ambiguous, fmt.Sprintf("%s is ambiguous: %v; or take them all with --all", e.Name, err)}
 	}
 	return t, nil
 }
@@ -221,7 +242,7 @@ type Pull struct {
 
 // Pull starts to mirror the named checkpoint, or with all its whole folder, until
 // ctx ends. A pull that cannot fit is refused before anything is evicted.
-func (s *Store) Pull(ctx context.Context, name string, all, pin bool) (*Pull, error) {
+func (s *Store) Pull(ctx context.Context, name string, all, pinned bool) (*Pull, error) {
 	t, err := s.target(ctx, name, all)
 	if err != nil {
 		return nil, err
@@ -230,8 +251,8 @@ func (s *Store) Pull(ctx context.Context, name string, all, pin bool) (*Pull, er
 	t.e = s.adopt(t.e)
 	ctx, l, end := s.begin(ctx, t.e)
 	s.mu.Unlock()
-	if err = s.promise(t.e, l, t.files); err == nil && pin {
-		err = s.pin(t)
+	if err = s.promise(t.e, l, t.files); err == nil && pinned {
+		err = s.pin(t, pin{})
 	}
 	if err != nil {
 		end()

@@ -43,8 +43,13 @@ func (s *Store) acquire(e *entry, f model.File) (*object, error) {
 		src, key := s.catalog.Locate(o.path)
 		o.job = s.queue.NewJob(blob, prefetch.Source{
 			Origin: src.ID(),
-			Read: func(ctx context.Context, off, n int64) (io.ReadCloser, error) {
-				return src.Read(ctx, origin.Object{Key: key, Version: f.Version, Size: f.Size}, off, n)
+			Read: func(ctx context.Context, r prefetch.Request) (io.ReadCloser, error) {
+				if s.peers != nil {
+					if body := s.peers(ctx, Ref{e.Name, e.Revision, f.Path, f.Size}, r); body != nil {
+						return body, nil
+					}
+				}
+				return src.Read(ctx, origin.Object{Key: key, Version: f.Version, Size: f.Size}, r.Offset, r.Bytes)
 			},
 			Fill:    func(lo, hi int, class prefetch.Class) (*cache.Writer, error) { return s.fill(o, lo, hi, class) },
 			Fetched: func(t prefetch.Transfer) { s.fetched.add(Fetch{o.path, t}) },

@@ -22,6 +22,8 @@ type pin struct {
 	Model    string `json:"model"`
 	Revision string `json:"revision,omitempty"` // Empty follows the current one.
 	choice
+	Volume string `json:"volume,omitempty"` // Set if a CSI volume made it, and only that can release it.
+	Loose  bool   `json:"loose,omitempty"`  // It keeps the revision's name, but no room for its bytes.
 }
 
 type pinsFile struct {
@@ -89,6 +91,7 @@ func (s *Store) setPins(pins []pin) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.pins = pins
+	s.notify()
 	return nil
 }
 
@@ -121,20 +124,22 @@ func (s *Store) Pin(ctx context.Context, name string, all bool) (Model, error) {
 	if err != nil {
 		return Model{}, err
 	}
-	if err := s.pin(t); err != nil {
+	if err := s.pin(t, pin{}); err != nil {
 		return Model{}, err
 	}
 	return s.describe(t.e, t.choice), nil
 }
 
-func (s *Store) pin(t target) error {
+// pin completes p for t, and adds it.
+func (s *Store) pin(t target, p pin) error {
 	s.room.Lock()
 	defer s.room.Unlock()
-	if err := s.fits(t.e, t.files); err != nil {
-		return err
+	if !p.Loose {
+		if err := s.fits(t.e, t.files); err != nil {
+			return err
+		}
 	}
-	p := pin{Model: t.e.Name, choice: t.choice}
-	if t.exact {
+	if p.Model, p.choice = t.e.Name, t.choice; t.exact {
 		p.Revision = t.e.Revision
 	}
 	s.mu.Lock()
@@ -160,7 +165,9 @@ func (s *Store) Unpin(ctx context.Context, name string) (Model, error) {
 	defer s.room.Unlock()
 	s.mu.Lock()
 	pins := slices.DeleteFunc(slices.Clone(s.pins), func(p pin) bool {
-		if e == nil {
+		if p.Volume != "" {
+			return false
+		} else if e == nil {
 			return p.Model == name || p.path() == name
 		}
 		checkpoint, _ := e.checkpoint(p.choice)

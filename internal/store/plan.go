@@ -39,6 +39,7 @@ func (s *Store) begin(ctx context.Context, e *entry) (context.Context, *load, fu
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		delete(e.loads, l)
+		s.notify()
 		e.settle()
 	}
 }
@@ -64,11 +65,11 @@ func (s *Store) plan(e *entry, f model.File, why evidence) {
 	s.background(func() {
 		defer end()
 		files := s.restOf(ctx, e, f, why)
-		if files == nil || !s.admit(e, l, files) || !s.prefetch {
-			return
-		}
-		if why.whole && e.Dir != e.Name {
+		if files != nil && why.whole && e.Dir != e.Name && s.prefetch {
 			s.planSiblings(ctx, e.Name)
+		}
+		if !s.admit(e, l, files) || !s.prefetch {
+			return
 		}
 		if err := s.fetch(ctx, e, files, prefetch.Rest); err != nil && ctx.Err() == nil {
 			s.log.Warn("prefetch stopped; reads still fetch what they need", "model", e.Name, "cause", err)
@@ -178,14 +179,15 @@ func (s *Store) readIndexes(ctx context.Context, e *entry, match func(model.File
 	}
 }
 
-// admit gives files room, or else has the model read through a sliding window.
+// admit reports whether there is something to fetch, and room for it. Without room
+// it has the model read through a sliding window.
 func (s *Store) admit(e *entry, l *load, files []model.File) bool {
+	if !slices.ContainsFunc(files, func(f model.File) bool { return !s.cache.Info(e.ids[f.Path]).Sealable }) {
+		return false
+	}
 	err := s.promise(e, l, files)
 	if err == nil {
 		return true
-	}
-	if !slices.ContainsFunc(files, func(f model.File) bool { return !s.cache.Info(e.ids[f.Path]).Sealable }) {
-		return false // It is all here, and needs no more room.
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -41,7 +41,7 @@ func (s *Store) kept() map[cache.ID]int64 {
 		maps.Copy(kept, e.promised)
 	}
 	for _, p := range s.pins {
-		if e := s.pinnedEntry(p); e != nil {
+		if e := s.pinnedEntry(p); e != nil && !p.Loose {
 			maps.Copy(kept, s.footprints(e, e.selection(p.choice)))
 		}
 	}
@@ -54,6 +54,17 @@ func (s *Store) footprints(e *entry, files []model.File) map[cache.ID]int64 {
 		sizes[e.ids[f.Path]] = s.cache.Footprint(f.Size)
 	}
 	return sizes
+}
+
+// Room is what a new model could take: the capacity less what is pinned or promised.
+func (s *Store) Room() int64 {
+	room := s.cache.Usage().Capacity
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, size := range s.kept() {
+		room -= size
+	}
+	return max(0, room)
 }
 
 // A survey sorts the blobs that are not kept by what may be done to them.
@@ -194,6 +205,7 @@ func (s *Store) promise(e *entry, l *load, files []model.File) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	maps.Copy(e.promised, s.footprints(e, files))
+	s.notify()
 	// Room for a tokenizer says nothing of whether the weights have any.
 	if l.files = files; slices.ContainsFunc(files, func(f model.File) bool { return model.IsWeights(f) || f.Size > headerSlack }) {
 		s.setWindowed(e, false)
@@ -261,6 +273,7 @@ func (s *Store) remove(ids []cache.ID, enough int64) (freed int64) {
 		}
 		if err := s.cache.Remove(id); err == nil {
 			freed += size
+			s.notify()
 		} else if !errors.Is(err, cache.ErrInUse) {
 			s.log.Error("cannot delete a cache file; check the disk under --cache-dir", "cause", err)
 		}

@@ -14,6 +14,7 @@ import (
 	"log/slog"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"stoke.dev/stoke/cache"
@@ -28,24 +29,28 @@ type Options struct {
 	Cache    *cache.Cache
 	Catalog  *catalog.Catalog
 	Queue    *prefetch.Queue
-	Prefetch bool // Fetch the rest of a checkpoint once it is being loaded.
+	Prefetch bool       // Fetch the rest of a checkpoint once it is being loaded.
+	Peers    PeerReader // May be nil.
 	Log      *slog.Logger
 }
 
 // A Store is safe for concurrent use. Its paths are the catalog's.
 type Store struct {
-	cache    *cache.Cache
-	catalog  *catalog.Catalog
-	queue    *prefetch.Queue
-	prefetch bool
-	log      *slog.Logger
-	saved    *kvfile.Lazy
-	pinsFile string
-	fetched  fetchLog
-	parsing  chan struct{} // Bounds the headers being parsed, and so their memory.
-	ctx      context.Context
-	cancel   context.CancelFunc
-	running  sync.WaitGroup
+	cache     *cache.Cache
+	catalog   *catalog.Catalog
+	queue     *prefetch.Queue
+	prefetch  bool
+	peers     PeerReader
+	changed   chan struct{}
+	diskSpeed atomic.Int64
+	log       *slog.Logger
+	saved     *kvfile.Lazy
+	pinsFile  string
+	fetched   fetchLog
+	parsing   chan struct{} // Bounds the headers being parsed, and so their memory.
+	ctx       context.Context
+	cancel    context.CancelFunc
+	running   sync.WaitGroup
 
 	// room is held to evict and to promise space, and before mu.
 	room sync.Mutex
@@ -62,7 +67,8 @@ type Store struct {
 // Open loads the record of models and pins, and brings the cache within its limit.
 func Open(opts Options) (*Store, error) {
 	s := &Store{
-		cache: opts.Cache, catalog: opts.Catalog, queue: opts.Queue, prefetch: opts.Prefetch, log: opts.Log,
+		cache: opts.Cache, catalog: opts.Catalog, queue: opts.Queue, prefetch: opts.Prefetch, peers: opts.Peers, log: opts.Log,
+		changed:  make(chan struct{}, 1),
 		pinsFile: filepath.Join(opts.Dir, "pins.json"), parsing: make(chan struct{}, 2),
 		entries: map[string]*entry{}, current: map[string]*entry{}, objects: map[cache.ID]*object{},
 	}
@@ -109,6 +115,20 @@ func (s *Store) background(f func()) bool {
 	return s.ctx.Err() == nil
 }
 
+// Changed has a value when what Models gives may have changed, progress aside. It
+// is for one receiver.
+func (s *Store) Changed() <-chan struct{} { return s.changed }
+
+func (s *Store) notify() {
+	select {
+	case s.changed <- struct{}{}:
+	default:
+	}
+}
+
+// DiskSpeed is the bytes a second of the last read-ahead from the disk, or 0.
+func (s *Store) DiskSpeed() float64 { return float64(s.diskSpeed.Load()) }
+
 // flush makes all that has been fetched survive a crash.
 func (s *Store) flush() error {
 	return errors.Join(s.cache.Commit(), s.catalog.Flush(), s.saved.Flush())
@@ -121,6 +141,7 @@ type Kind int
 const (
 	NotFound Kind = iota + 1
 	Invalid
+	Ambiguous
 	Conflict
 	NoSpace
 )

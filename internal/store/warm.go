@@ -93,7 +93,8 @@ func (s *Store) warm(ctx context.Context, e *entry, f model.File) {
 		e.warming = false
 	}()
 	at := max(0, slices.Index(checkpoint.Weights, f))
-	room := spareMemory()
+	began, spare := time.Now(), spareMemory()
+	room := spare
 	var readers errgroup.Group
 	readers.SetLimit(warmReaders)
 	for _, f := range slices.Concat(checkpoint.Weights[at:], checkpoint.Weights[:at]) {
@@ -114,6 +115,8 @@ func (s *Store) warm(ctx context.Context, e *entry, f model.File) {
 	}
 	if err := readers.Wait(); err != nil {
 		s.log.Debug("could not read ahead from the disk", "model", e.Name, "cause", err)
+	} else if read := spare - room; read >= 16*warmChunk {
+		s.diskSpeed.Store(int64(float64(read) / time.Since(began).Seconds()))
 	}
 }
 

@@ -1,0 +1,151 @@
+package api
+
+import "time"
+
+// A Report is what a node tells the hint service, at POST /v1/report.
+type Report struct {
+	Node    string `json:"node"`
+	Mount   string `json:"mount,omitempty"`
+	PeerURL string `json:"peer_url,omitempty"` // An empty host stands for the address that the report came from.
+	Leaving bool   `json:"leaving,omitempty"`
+
+	// Digest stands for Models, which a heartbeat leaves nil.
+	Digest string    `json:"digest"`
+	Models []Holding `json:"models,omitzero"`
+
+	FreeBytes   int64  `json:"free_bytes"`   // Of the cache: unused,
+	RoomBytes   int64  `json:"room_bytes"`   // and not pinned.
+	QueuedBytes int64  `json:"queued_bytes"` // Still to be fetched.
+	Speeds      Speeds `json:"speeds"`
+	GPUs        []GPU  `json:"gpus,omitempty"`
+
+	// With Wait, the answer is held until there is an order, or a heartbeat is due.
+	Wait      bool  `json:"wait,omitempty"`
+	LastOrder int64 `json:"last_order,omitempty"` // The ID of the last order received.
+}
+
+// A Holding is one revision of a model that a node has, or has seen.
+type Holding struct {
+	Model       string    `json:"model"`
+	Revision    string    `json:"revision"`
+	Tier        Tier      `json:"tier"`
+	TotalBytes  int64     `json:"total_bytes"`
+	CachedBytes int64     `json:"cached_bytes"`
+	Fetching    bool      `json:"fetching,omitempty"`
+	Confirmed   time.Time `json:"confirmed,omitzero"` // When the source last showed this revision.
+}
+
+// Speeds are measured, in bytes a second. Zero means not measured yet.
+type Speeds struct {
+	Network float64 `json:"network,omitempty"`
+	Disk    float64 `json:"disk,omitempty"`
+	Device  float64 `json:"device,omitempty"` // From host memory to a GPU.
+}
+
+// The kinds of GPU.
+const (
+	GPUWhole  = "whole"  // One replica at a time.
+	GPUSlice  = "mig"    // A MIG slice; also one at a time.
+	GPUShared = "shared" // By time-slicing or MPS: up to Slots replicas.
+)
+
+// A GPU is something that a replica can be given.
+type GPU struct {
+	UUID        string   `json:"uuid"`
+	Name        string   `json:"name,omitempty"`
+	Kind        string   `json:"kind"`
+	Slots       int      `json:"slots,omitempty"`
+	TotalBytes  int64    `json:"total_bytes"`
+	FreeBytes   *int64   `json:"free_bytes,omitempty"`  // Nil where the driver does not say,
+	Processes   *int     `json:"processes,omitempty"`   // which is never taken for free
+	Utilization *int     `json:"utilization,omitempty"` // or idle. Percent.
+	Resident    []string `json:"resident,omitempty"`    // Models in its memory, as name@revision.
+}
+
+// A ReportAnswer answers a Report.
+type ReportAnswer struct {
+	NeedModels bool    `json:"need_models,omitempty"` // The digest is unknown here.
+	Orders     []Order `json:"orders,omitempty"`
+}
+
+// An Order asks a node to pull a model. It is repeated until its ID is acknowledged.
+type Order struct {
+	ID    int64  `json:"id"`
+	Model string `json:"model"`
+}
+
+// Locality answers GET /v1/locality and POST /v1/prewarm.
+type Locality struct {
+	Model    string      `json:"model"`
+	Revision string      `json:"revision,omitempty"` // Absent if no node has seen the model.
+	Nodes    []NodeScore `json:"nodes"`              // Best first.
+}
+
+// A NodeScore is how soon a node could have a model ready.
+type NodeScore struct {
+	Node         string  `json:"node"`
+	Tier         Tier    `json:"tier"`
+	CachedBytes  int64   `json:"cached_bytes"`
+	TotalBytes   int64   `json:"total_bytes"`
+	ReadySeconds float64 `json:"ready_seconds"`
+}
+
+// The ways to place several replicas.
+const (
+	StrategyFastest = "fastest" // Each where it is ready soonest. The default.
+	StrategyPack    = "pack"    // On as few nodes and GPUs as possible.
+	StrategySpread  = "spread"  // On as many nodes as possible.
+)
+
+// A PlaceRequest is the body of POST /v1/place.
+type PlaceRequest struct {
+	Model          string   `json:"model"`
+	Replicas       int      `json:"replicas"`
+	GPUMemoryBytes int64    `json:"gpu_memory_bytes"` // On each of a replica's GPUs, weights included.
+	GPUs           int      `json:"gpus,omitempty"`   // For each replica. Default 1, or 0 if it needs no GPU memory.
+	Strategy       string   `json:"strategy,omitempty"`
+	Nodes          []string `json:"nodes,omitempty"`   // If given, the only ones to consider.
+	DryRun         bool     `json:"dry_run,omitempty"` // Do not count the answer as load.
+}
+
+// Placements answers POST /v1/place.
+type Placements struct {
+	Model      string      `json:"model"`
+	Placements []Placement `json:"placements"`
+	Unplaced   int         `json:"unplaced"` // Replicas for which there is no room.
+}
+
+// A Placement is where one replica should go.
+type Placement struct {
+	NodeScore
+	Devices []string `json:"devices"` // UUIDs.
+}
+
+// A PrewarmRequest is the body of POST /v1/prewarm.
+type PrewarmRequest struct {
+	Model string   `json:"model"`
+	Count int      `json:"count"`           // How many nodes should have it. Default: all of Nodes, or 1.
+	Nodes []string `json:"nodes,omitempty"` // If given, the only ones to consider.
+}
+
+// A PeersRequest is the body of POST /v1/peers. It also says that the node is
+// fetching that revision.
+type PeersRequest struct {
+	Node     string `json:"node"`
+	Model    string `json:"model"`
+	Revision string `json:"revision"`
+}
+
+// Peers answers POST /v1/peers with other nodes that have the revision, or are
+// fetching it. Those that have had it longest, or most of it, come first.
+type Peers struct {
+	Peers []Peer `json:"peers"`
+}
+
+// A Peer is a node that can be asked for blocks.
+type Peer struct {
+	Node     string `json:"node"`
+	URL      string `json:"url"`
+	Complete bool   `json:"complete,omitempty"`
+	Fetching bool   `json:"fetching,omitempty"`
+}

@@ -1,0 +1,111 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/client"
+	"stoke.dev/stoke/internal/config"
+	"stoke.dev/stoke/internal/secure"
+	"stoke.dev/stoke/internal/units"
+)
+
+// An asker is a command that talks to the hint service.
+type asker struct {
+	*reporter
+	urls    []string
+	secrets secure.Files
+}
+
+func newAsker(cmd *cobra.Command) *asker {
+	a := &asker{reporter: newReporter(cmd)}
+	config.ListVar(cmd.Flags(), &a.urls, "hints", "URL", parseURL, "the hint service; if it repeats, the first that answers")
+	clientSecretFlags(cmd.Flags(), &a.secrets)
+	return a
+}
+
+func (a *asker) ask(ctx context.Context, call func(*client.Hints) (api.Locality, error)) (answer api.Locality, err error) {
+	if len(a.urls) == 0 {
+		return answer, usagef("no hint service is given; pass --hints URL, or set STOKE_HINTS")
+	}
+	creds, err := secure.Load(a.secrets)
+	if err != nil {
+		return answer, err
+	}
+	opts := client.HintsOptions{Token: creds.Token, HTTPClient: &http.Client{Transport: creds.Transport(), Timeout: 5 * time.Second}}
+	for _, url := range a.urls {
+		answer, err = call(client.NewHints(url, opts))
+		if _, refused := errors.AsType[*api.Error](err); err == nil || refused || ctx.Err() != nil {
+			break
+		}
+	}
+	return answer, err
+}
+
+func whereCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "where MODEL --hints URL",
+		Short: "Rank nodes by how soon they could have a model ready",
+		Example: `  stoke where llama/3.1-8b --hints http://hints:7070
+  sbatch --nodelist "$(stoke where llama/3.1-8b --nodelist --limit 2)" job.sh`,
+		Args: takes("MODEL"),
+	}
+	a := newAsker(cmd)
+	var limit int
+	config.Var(cmd.Flags(), &limit, "limit", "count", "20", config.Count(0, 1e9), "the most nodes to show; 0 is all")
+	nodelist := cmd.Flags().Bool("nodelist", false, "print only their names, separated by commas")
+	cached := cmd.Flags().Bool("cached", false, "show only nodes that have all of it")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		asked := limit
+		if *cached {
+			asked = 0
+		}
+		found, err := a.ask(cmd.Context(), func(h *client.Hints) (api.Locality, error) { return h.Locality(cmd.Context(), args[0], asked) })
+		if err != nil {
+			return err
+		}
+		found.Nodes = slices.DeleteFunc(found.Nodes, func(n api.NodeScore) bool { return *cached && (n.Tier == api.TierNone || n.Tier == api.TierPartial) })
+		if limit > 0 {
+			found.Nodes = found.Nodes[:min(limit, len(found.Nodes))]
+		}
+		if *nodelist && len(found.Nodes) == 0 { // An empty list would mean "anywhere" to a scheduler.
+			return fmt.Errorf("no node qualifies for %s; check that daemons run with --hints", found.Model)
+		}
+		return a.print(found, func(w io.Writer) {
+			if !*nodelist {
+				printNodes(w, found)
+				return
+			}
+			var names []string
+			for _, n := range found.Nodes {
+				names = append(names, n.Node)
+			}
+			fmt.Fprintln(w, strings.Join(names, ","))
+		})
+	}
+	return cmd
+}
+
+func printNodes(w io.Writer, found api.Locality) {
+	if len(found.Nodes) == 0 {
+		fmt.Fprintln(w, "No node qualifies. Daemons report when they run with --hints.")
+		return
+	}
+	fmt.Fprintln(w, "NODE\tTIER\tCACHED\tREADY IN")
+	for _, n := range found.Nodes {
+		if n.TotalBytes == 0 && n.Tier == api.TierNone {
+			fmt.Fprintf(w, "%s\t%s\t-\tunknown: no node has seen this model\n", plain(n.Node), n.Tier)
+		} else {
+			fmt.Fprintf(w, "%s\t%s\t%d%% of %s\t%.1f s\n", plain(n.Node), n.Tier, percent(n.CachedBytes, n.TotalBytes), units.Size(n.TotalBytes), n.ReadySeconds)
+		}
+	}
+}

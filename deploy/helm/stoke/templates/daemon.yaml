@@ -1,0 +1,92 @@
+{{- $name := printf "%s-daemon" .Release.Name }}
+{{- $daemon := .Values.daemon }}
+# The daemon never calls the Kubernetes API. This account is only for cloud roles.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  labels: {{- include "stoke.labels" . | nindent 4 }}
+  annotations: {{- toYaml $daemon.serviceAccountAnnotations | nindent 4 }}
+automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  labels: {{- include "stoke.labels" . | nindent 4 }}
+data:
+  stoke.yaml: | {{- include "stoke.config" . | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $name }}
+  labels: {{- include "stoke.labels" . | nindent 4 }}
+spec:
+  # A new daemon is a new mount, and running pods keep the dead one. Drain a node,
+  # then delete its daemon's pod.
+  updateStrategy: {type: OnDelete}
+  selector:
+    matchLabels: {{- include "stoke.labels" . | nindent 6 }}
+      app.kubernetes.io/component: daemon
+  template:
+    metadata:
+      labels: {{- include "stoke.labels" . | nindent 8 }}
+        app.kubernetes.io/component: daemon
+    spec:
+      serviceAccountName: {{ $name }}
+      enableServiceLinks: false # They would look like STOKE_ settings.
+      hostPID: true # To see that a waiting reader was killed.
+      priorityClassName: {{ $daemon.priorityClassName | quote }}
+      {{- with $daemon.runtimeClassName }}
+      runtimeClassName: {{ . }}
+      {{- end }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson $daemon.nodeSelector }}
+      tolerations: {{ toJson $daemon.tolerations }}
+      containers:
+        - name: stoke
+          {{- include "stoke.image" . | nindent 10 }}
+          args:
+            - serve
+            - --config=/etc/stoke/stoke.yaml
+            - --mount={{ $daemon.hostDir }}/models
+            - --listen=:7071
+            - --token-file=/etc/stoke-token/token
+            - --hints=http://{{ .Release.Name }}-hints-all.{{ .Release.Namespace }}.svc:7070
+            {{- if .Values.csi.enabled }}
+            - --csi-socket={{ $daemon.kubeletDir }}/plugins_registry/csi.stoke.dev.sock
+            {{- end }}
+          env:
+            - name: STOKE_NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # See the GPUs without taking one.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+          {{- with $daemon.envSecret }}
+          envFrom: [{secretRef: {name: {{ . }}}}]
+          {{- end }}
+          ports: [{name: peers, containerPort: 7071}]
+          startupProbe: {httpGet: {path: /healthz, port: peers}, periodSeconds: 2, failureThreshold: 90}
+          readinessProbe: {httpGet: {path: /readyz, port: peers}}
+          livenessProbe: {httpGet: {path: /healthz, port: peers}, timeoutSeconds: 10, failureThreshold: 6}
+          resources: {{ toJson $daemon.resources }}
+          securityContext: {privileged: true} # For the mount, its propagation, and passthrough.
+          volumeMounts:
+            - {name: config, mountPath: /etc/stoke, readOnly: true}
+            - {name: token, mountPath: /etc/stoke-token, readOnly: true}
+            - {name: cache, mountPath: /var/cache/stoke}
+            - {name: host, mountPath: {{ $daemon.hostDir }}, mountPropagation: Bidirectional}
+            {{- if .Values.csi.enabled }}
+            - {name: pods, mountPath: {{ $daemon.kubeletDir }}/pods, mountPropagation: Bidirectional}
+            - {name: plugins, mountPath: {{ $daemon.kubeletDir }}/plugins_registry}
+            {{- end }}
+      volumes:
+        - {name: config, configMap: {name: {{ $name }}}}
+        {{- include "stoke.tokenVolume" . | nindent 8 }}
+        - {name: cache, hostPath: {path: {{ $daemon.cacheDir }}, type: DirectoryOrCreate}}
+        - {name: host, hostPath: {path: {{ $daemon.hostDir }}, type: DirectoryOrCreate}}
+        {{- if .Values.csi.enabled }}
+        - {name: pods, hostPath: {path: {{ $daemon.kubeletDir }}/pods, type: Directory}}
+        - {name: plugins, hostPath: {path: {{ $daemon.kubeletDir }}/plugins_registry, type: Directory}}
+        {{- end }}

@@ -1,0 +1,145 @@
+package kube
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"path/filepath"
+	"sync"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/wrapperspb"
+	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
+
+	"stoke.dev/stoke/api"
+)
+
+// Volumes is the daemon, as the CSI driver needs it. Both calls are safe to repeat.
+type Volumes interface {
+	// Hold binds a volume to the model's revision now, keeps that from eviction,
+	// starts to fetch it, and gives its path under the mount. model is untrusted.
+	Hold(ctx context.Context, volume, model string) (path string, err error)
+	Release(volume string) error
+}
+
+// A Driver gives pods their models as inline ephemeral volumes. It has no controller.
+type Driver struct {
+	csi.UnimplementedIdentityServer
+	csi.UnimplementedNodeServer
+	Node, Version string
+	Volumes       Volumes
+
+	busy sync.Map // The targets that have a call under way.
+}
+
+// Serve serves in the background until the result is called. It also answers the
+// kubelet's plugin registration, so a socket in the kubelet's plugins_registry
+// folder needs no registrar beside it.
+func (d *Driver) Serve(listener net.Listener) (stop func()) {
+	server := grpc.NewServer()
+	csi.RegisterIdentityServer(server, d)
+	csi.RegisterNodeServer(server, d)
+	registration.RegisterRegistrationServer(server, registrar{})
+	go func() { _ = server.Serve(listener) }() // It ends with Stop.
+	return server.Stop
+}
+
+type registrar struct {
+	registration.UnimplementedRegistrationServer
+}
+
+// GetInfo names no endpoint, so the kubelet keeps to the socket that it found.
+func (registrar) GetInfo(context.Context, *registration.InfoRequest) (*registration.PluginInfo, error) {
+	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: DriverName, SupportedVersions: []string{"1.0.0"}}, nil
+}
+
+func (registrar) NotifyRegistrationStatus(context.Context, *registration.RegistrationStatus) (*registration.RegistrationStatusResponse, error) {
+	return &registration.RegistrationStatusResponse{}, nil
+}
+
+// GetPluginInfo implements csi.IdentityServer.
+func (d *Driver) GetPluginInfo(context.Context, *csi.GetPluginInfoRequest) (*csi.GetPluginInfoResponse, error) {
+	return &csi.GetPluginInfoResponse{Name: DriverName, VendorVersion: d.Version}, nil
+}
+
+// GetPluginCapabilities implements csi.IdentityServer.
+func (d *Driver) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilitiesRequest) (*csi.GetPluginCapabilitiesResponse, error) {
+	return &csi.GetPluginCapabilitiesResponse{}, nil
+}
+
+// Probe implements csi.IdentityServer.
+func (d *Driver) Probe(context.Context, *csi.ProbeRequest) (*csi.ProbeResponse, error) {
+	return &csi.ProbeResponse{Ready: wrapperspb.Bool(true)}, nil
+}
+
+// NodeGetInfo implements csi.NodeServer.
+func (d *Driver) NodeGetInfo(context.Context, *csi.NodeGetInfoRequest) (*csi.NodeGetInfoResponse, error) {
+	return &csi.NodeGetInfoResponse{NodeId: d.Node}, nil
+}
+
+// NodeGetCapabilities implements csi.NodeServer.
+func (d *Driver) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
+	return &csi.NodeGetCapabilitiesResponse{}, nil
+}
+
+// begin checks a call's volume and target, and keeps other calls off the target.
+// holder names that pair to Volumes.
+func (d *Driver) begin(volume, target string) (holder string, end func(), err error) {
+	if volume == "" || !filepath.IsAbs(target) {
+		return "", nil, status.Error(codes.InvalidArgument, "a volume id and an absolute target path are needed")
+	}
+	target = filepath.Clean(target)
+	if _, taken := d.busy.LoadOrStore(target, true); taken {
+		return "", nil, status.Error(codes.Aborted, "another call for this target is under way")
+	}
+	return volume + " at " + target, func() { d.busy.Delete(target) }, nil
+}
+
+var codeOf = map[int]codes.Code{
+	http.StatusBadRequest: codes.InvalidArgument, http.StatusNotFound: codes.NotFound,
+	http.StatusConflict: codes.AlreadyExists, http.StatusBadGateway: codes.Unavailable,
+}
+
+// NodePublishVolume implements csi.NodeServer. It returns before the weights are
+// there: the kubelet pulls the pod's image only afterwards, and the two overlap.
+func (d *Driver) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
+	holder, end, err := d.begin(req.GetVolumeId(), req.GetTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	defer end()
+	model := req.GetVolumeContext()["model"]
+	if req.GetVolumeCapability().GetMount() == nil {
+		return nil, status.Error(codes.InvalidArgument, "the volume needs the mount capability; a model is not a block device")
+	} else if model == "" {
+		return nil, status.Error(codes.InvalidArgument, "the volume names no model; add volumeAttributes: {model: llama/3.1-8b}")
+	}
+	source, err := d.Volumes.Hold(ctx, holder, model)
+	if refusal, ok := errors.AsType[*api.Error](err); ok && codeOf[refusal.Status] != codes.OK {
+		return nil, status.Error(codeOf[refusal.Status], refusal.Message)
+	}
+	if err == nil {
+		err = bind(source, req.GetTargetPath())
+	}
+	if err != nil { // The kubelet may never call again.
+		return nil, status.Error(codes.Internal, errors.Join(err, unbind(req.GetTargetPath()), d.Volumes.Release(holder)).Error())
+	}
+	return &csi.NodePublishVolumeResponse{}, nil
+}
+
+// NodeUnpublishVolume implements csi.NodeServer.
+func (d *Driver) NodeUnpublishVolume(_ context.Context, req *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
+	holder, end, err := d.begin(req.GetVolumeId(), req.GetTargetPath())
+	if err != nil {
+		return nil, err
+	}
+	defer end()
+	if err := errors.Join(unbind(req.GetTargetPath()), d.Volumes.Release(holder)); err != nil {
+		return nil, status.Error(codes.Internal, err.Error())
+	}
+	return &csi.NodeUnpublishVolumeResponse{}, nil
+}

@@ -1,0 +1,67 @@
+// Package kube is the only part of Stoke that knows Kubernetes.
+//
+// Beside the hint service it runs a scheduler extender, a webhook and node labels
+// that steer a stock scheduler, and a watch that starts a bound pod's prefetch.
+// Beside a daemon it runs the CSI driver. None of it can keep a pod from being
+// scheduled.
+package kube
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"regexp"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"stoke.dev/stoke/api"
+)
+
+// The names that users write.
+const (
+	Annotation  = "stoke.dev/models"
+	DriverName  = "csi.stoke.dev"
+	labelPrefix = "models.stoke.dev/"
+)
+
+// maxPodModels bounds the work that one pod's author can ask for.
+const maxPodModels = 16
+
+// Hints is the hint service, as this package needs it.
+type Hints interface {
+	// Name gives a model's name without a mount, a file or a revision.
+	Name(model string) string
+	// Preferences rates each node from 0 to 1, and changes nothing.
+	Preferences(models, nodes []string) []float64
+	// Complete lists the models that a node has whole, largest first.
+	Complete(node string) (models []api.Holding, live bool)
+	Prewarm(api.PrewarmRequest) api.Locality
+}
+
+// modelsOf gives the models that a pod names, by annotation or by volume.
+func modelsOf(pod *corev1.Pod) (models []string) {
+	names := strings.FieldsFunc(pod.Annotations[Annotation], func(r rune) bool { return r == ',' || r == '\n' })
+	for _, v := range pod.Spec.Volumes {
+		if v.CSI != nil && v.CSI.Driver == DriverName {
+			names = append(names, v.CSI.VolumeAttributes["model"])
+		}
+	}
+	for _, name := range names {
+		if name = strings.TrimSpace(name); name != "" && len(name) <= 1024 && len(models) < maxPodModels && !slices.Contains(models, name) {
+			models = append(models, name)
+		}
+	}
+	return models
+}
+
+var notInLabels = regexp.MustCompile(`[^A-Za-z0-9._]+`)
+
+// labelOf gives a model's node label. A label's name has at most 63 plain
+// characters, so it is a readable part of the model's name and a hash of all of it.
+func labelOf(model string) string {
+	sum := sha256.Sum256([]byte(model))
+	slug := notInLabels.ReplaceAllString(model, "-")
+	slug = strings.Trim(slug[:min(len(slug), 50)], "-._")
+	return labelPrefix + strings.TrimPrefix(slug+"-"+hex.EncodeToString(sum[:6]), "-")
+}

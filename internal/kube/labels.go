@@ -1,0 +1,83 @@
+package kube
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+const (
+	maxLabels  = 100 // On one node. Its largest models get them.
+	labelEvery = time.Second
+
+	// settleTime is how long a new service leaves alone the labels of nodes that it
+	// has not heard from. They may be about to report.
+	settleTime = 15 * time.Second
+)
+
+// Label keeps each node labelled with the models that it has whole, until ctx
+// ends. The hint service does it, since RBAC cannot limit a daemon to its own Node.
+// Copies of the service write the same labels, and so need no leader.
+func (c *Cluster) Label(ctx context.Context, hints Hints) {
+	nodes := c.watch(ctx, "nodes", &corev1.Node{}, fields.Everything(), func(object any) (any, error) {
+		node, ok := object.(*corev1.Node)
+		if !ok {
+			return object, nil
+		}
+		maps.DeleteFunc(node.Labels, func(key, _ string) bool { return !strings.HasPrefix(key, labelPrefix) })
+		return &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: node.Name, ResourceVersion: node.ResourceVersion, Labels: node.Labels}}, nil
+	}, func() {})
+
+	started, complained := time.Now(), time.Time{}
+	for ctx.Err() == nil {
+		began, labels := time.Now(), map[string]string{} // By model, so that each is hashed once a pass.
+		var working time.Duration
+		for _, object := range nodes.List() {
+			node := object.(*corev1.Node)
+			changes := labelChanges(node, hints, labels, time.Since(started) > settleTime)
+			if working += time.Since(began); len(changes) > 0 {
+				if err := c.patchLabels(ctx, node.Name, changes); err != nil && ctx.Err() == nil && time.Since(complained) > time.Minute {
+					complained = time.Now()
+					c.log.Warn("cannot label a node; check that the service may patch nodes", "node", node.Name, "cause", err)
+				}
+			}
+			began = time.Now()
+		}
+		sleep(ctx, max(labelEvery, 20*working), nil) // In a large fleet, at most a twentieth of a core.
+	}
+}
+
+// labelChanges gives a merge patch of the node's labels, in which nil removes one.
+func labelChanges(node *corev1.Node, hints Hints, labels map[string]string, settled bool) map[string]any {
+	models, live := hints.Complete(node.Name)
+	if !live && !settled {
+		return nil
+	}
+	changes := map[string]any{}
+	for key := range node.Labels {
+		changes[key] = nil
+	}
+	for _, m := range models[:min(len(models), maxLabels)] {
+		if labels[m.Model] == "" {
+			labels[m.Model] = labelOf(m.Model)
+		}
+		if key := labels[m.Model]; node.Labels[key] == string(m.Tier) {
+			delete(changes, key)
+		} else {
+			changes[key] = m.Tier
+		}
+	}
+	return changes
+}
+
+func (c *Cluster) patchLabels(ctx context.Context, node string, changes map[string]any) error {
+	patch, _ := json.Marshal(map[string]any{"metadata": map[string]any{"labels": changes}}) // Strings always encode.
+	return c.api.Patch(types.MergePatchType).Resource("nodes").Name(node).Timeout(10 * time.Second).Body(patch).Do(ctx).Error()
+}

@@ -1,0 +1,110 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"net"
+	"net/http"
+	"sync"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/httpjson"
+	"stoke.dev/stoke/internal/kube"
+	"stoke.dev/stoke/internal/nodeapi"
+	"stoke.dev/stoke/internal/peer"
+	"stoke.dev/stoke/internal/reporter"
+	"stoke.dev/stoke/internal/secure"
+)
+
+// cluster is the parts of a daemon that face other machines.
+type cluster struct {
+	creds    *secure.Credentials
+	listener net.Listener // Nil without --listen.
+	peerURL  string       // Empty if the node lends nothing.
+	reporter *reporter.Reporter
+	router   *peer.Router
+	lender   peer.Server
+}
+
+// prepareCluster runs before the store starts, which needs the router.
+func (d *daemon) prepareCluster() (err error) {
+	if d.creds, err = secure.Load(d.Secrets); err != nil {
+		return err
+	}
+	if d.Listen != "" {
+		if d.listener, err = d.creds.Listen(d.Listen); err != nil {
+			return err
+		}
+		d.onStop(func() error { d.listener.Close(); return nil })
+		host, port, _ := net.SplitHostPort(d.listener.Addr().String())
+		if net.ParseIP(host).IsUnspecified() {
+			host = "" // The hint service fills in the address that it sees.
+		}
+		if d.Peers {
+			d.peerURL = cmp.Or(d.Advertise, d.creds.Scheme()+"://"+net.JoinHostPort(host, port))
+		}
+	}
+	d.reporter = reporter.New(d.Hints, d.creds, d.Log)
+	d.router = &peer.Router{
+		Self: d.Name, Lends: d.peerURL != "", Token: d.creds.Token, Find: d.reporter.FindPeers, Log: d.Log,
+		Client: &http.Client{Transport: d.creds.Transport(), CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }},
+	}
+	return nil
+}
+
+func (d *daemon) startCluster(routes *nodeapi.Server) error {
+	if d.lender.Store = d.store; d.listener != nil {
+		mux := routes.Public(d.creds.Require)
+		if d.Peers {
+			mux.Handle("GET "+peer.Route, d.creds.Require(&d.lender))
+		}
+		d.onStop(httpjson.Serve(d.listener, httpjson.Routes(mux), d.Log))
+	}
+	if d.CSISocket != "" {
+		if err := claimSocket(d.CSISocket); err != nil {
+			return err
+		}
+		listener, err := listenSocket(d.CSISocket)
+		if err != nil {
+			return err
+		}
+		stop := (&kube.Driver{Node: d.Name, Version: d.Version, Volumes: routes}).Serve(listener)
+		d.onStop(func() error { stop(); return nil })
+	}
+	if len(d.Hints) > 0 {
+		ctx, cancel := context.WithCancel(context.Background())
+		var running sync.WaitGroup
+		running.Go(func() {
+			d.reporter.Run(ctx, reporter.Node{Report: func() api.Report { return d.report(routes) }, Changed: d.store.Changed(), Prefetch: routes.Prefetch})
+		})
+		d.onStop(func() error { cancel(); running.Wait(); return nil })
+	}
+	return nil
+}
+
+func (d *daemon) report(routes *nodeapi.Server) api.Report {
+	r := api.Report{
+		Node: d.Name, Mount: d.mount.Dir(), PeerURL: d.peerURL, FreeBytes: max(0, d.cache.Usage().Free), RoomBytes: d.store.Room(),
+		Speeds: api.Speeds{Network: math.Round(d.queue.Stats().WireSpeed), Disk: d.store.DiskSpeed()}, GPUs: d.gpus(),
+	}
+	r.Models, r.QueuedBytes = routes.Holdings()
+	return r
+}
+
+func (d *daemon) gpus() []api.GPU {
+	list := []api.GPU{}
+	for _, device := range d.inventory.Devices() {
+		g := api.GPU{
+			UUID: device.UUID, Name: device.Name, Kind: api.GPUWhole, TotalBytes: device.TotalBytes,
+			FreeBytes: device.FreeBytes, Processes: device.Processes, Utilization: device.Utilization,
+		}
+		if device.Slice {
+			g.Kind = api.GPUSlice
+		} else if d.GPUSlots > 1 {
+			g.Kind, g.Slots = api.GPUShared, d.GPUSlots
+		}
+		list = append(list, g)
+	}
+	return list
+}

@@ -1,0 +1,266 @@
+// Package placement scores nodes by the seconds until a model could be ready on
+// them. It does no I/O and reads no clock, so the hint service and the fleet
+// simulator run the same code. All of its state is rebuilt from node reports.
+package placement
+
+import (
+	"cmp"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"stoke.dev/stoke/api"
+)
+
+const (
+	// Heartbeat is the longest that a live node is silent.
+	Heartbeat = 4 * time.Second
+	// Silence is how long a node counts without a report.
+	Silence = 3 * Heartbeat
+)
+
+// A Fleet is what is known of all nodes. Methods that change it say so; the
+// others may run side by side.
+type Fleet struct {
+	nodes  map[string]*node
+	list   []*node // The same, for scans.
+	models map[string]*model
+	mounts map[string]bool
+}
+
+type node struct {
+	api.Report // Without Models.
+	seen       time.Time
+	models     []*model
+	claims     []claim
+}
+
+func (n *node) live(now time.Time) bool { return now.Sub(n.seen) < Silence }
+
+type model struct {
+	name      string
+	current   *revision // The one that a source confirmed last.
+	revisions []*revision
+}
+
+type revision struct {
+	id        string
+	confirmed time.Time
+	size      int64 // As last reported.
+	holders   map[*node]holding
+	joined    map[*node]membership // Nodes that have asked for peers.
+}
+
+// A holding is kept small: a large fleet has a million.
+type holding struct {
+	cached, total int64
+	tier          tier
+	fetching      bool
+}
+
+type tier uint8
+
+const (
+	none tier = iota
+	partial
+	disk
+	memory
+	gpu
+)
+
+var tierNames = []api.Tier{api.TierNone, api.TierPartial, api.TierDisk, api.TierMemory, api.TierGPU}
+
+// NewFleet returns a fleet with no nodes.
+func NewFleet() *Fleet {
+	return &Fleet{nodes: map[string]*node{}, models: map[string]*model{}, mounts: map[string]bool{}}
+}
+
+// Apply changes the fleet by a report. It returns false for a heartbeat whose
+// digest it does not know; the node must then send its models.
+func (f *Fleet) Apply(r api.Report, now time.Time) bool {
+	n := f.nodes[r.Node]
+	switch {
+	case r.Leaving:
+		f.remove(func(other *node) bool { return other == n })
+		return true
+	case r.Models == nil && (n == nil || n.Digest != r.Digest):
+		return false
+	case n == nil:
+		n = &node{}
+		f.nodes[r.Node], f.list = n, append(f.list, n)
+	}
+	if r.Models != nil {
+		f.setModels(n, r.Models, now)
+	}
+	if r.Mount != "" && len(f.mounts) < 64 {
+		f.mounts[r.Mount] = true
+	}
+	r.Models = nil
+	n.Report, n.seen = r, now
+	n.claims = slices.DeleteFunc(n.claims, func(c claim) bool { return !now.Before(c.until) })
+	return true
+}
+
+func (f *Fleet) setModels(n *node, holdings []api.Holding, now time.Time) {
+	before := n.models
+	for _, m := range before {
+		for _, rev := range m.revisions {
+			delete(rev.holders, n)
+		}
+	}
+	n.models = make([]*model, 0, len(holdings))
+	for _, h := range holdings {
+		m, rev := f.revision(h.Model, h.Revision)
+		rev.holders[n] = holding{h.CachedBytes, h.TotalBytes, tier(max(0, slices.Index(tierNames, h.Tier))), h.Fetching}
+		if h.CachedBytes > 0 || rev.size == 0 {
+			rev.size = h.TotalBytes
+		}
+		// A clock that runs ahead must not keep its revision current for ever.
+		if h.Confirmed.After(now) {
+			h.Confirmed = now
+		}
+		if h.Confirmed.After(rev.confirmed) {
+			rev.confirmed = h.Confirmed
+		}
+		if m.current == nil || rev.confirmed.After(m.current.confirmed) {
+			m.current = rev
+		}
+		n.models = append(n.models, m)
+	}
+	for _, m := range before {
+		f.prune(m)
+	}
+}
+
+func (f *Fleet) revision(name, id string) (*model, *revision) {
+	m := f.models[name]
+	if m == nil {
+		m = &model{name: name}
+		f.models[name] = m
+	}
+	rev := m.find(id)
+	if rev == nil {
+		rev = &revision{id: id, holders: map[*node]holding{}}
+		m.revisions = append(m.revisions, rev)
+	}
+	return m, rev
+}
+
+func (m *model) find(id string) *revision {
+	for _, rev := range m.revisions {
+		if rev.id == id {
+			return rev
+		}
+	}
+	return nil
+}
+
+// prune forgets what no node has. The current revision stays as long as any other
+// does, or an outdated one would count as cached again.
+func (f *Fleet) prune(m *model) {
+	unused := func(rev *revision) bool { return len(rev.holders)+len(rev.joined) == 0 }
+	m.revisions = slices.DeleteFunc(m.revisions, func(rev *revision) bool { return unused(rev) && rev != m.current })
+	if len(m.revisions) == 0 || len(m.revisions) == 1 && unused(m.revisions[0]) {
+		delete(f.models, m.name)
+	}
+}
+
+func (f *Fleet) remove(gone func(*node) bool) {
+	f.list = slices.DeleteFunc(f.list, func(n *node) bool {
+		if !gone(n) {
+			return false
+		}
+		f.setModels(n, nil, time.Time{})
+		delete(f.nodes, n.Node)
+		return true
+	})
+}
+
+// Expire changes the fleet by freeing what has been silent. Answers leave it out
+// even before that.
+func (f *Fleet) Expire(now time.Time) {
+	f.remove(func(n *node) bool { return !n.live(now) })
+	for _, m := range f.models {
+		for _, rev := range m.revisions {
+			for n, member := range rev.joined {
+				if !member.active(now) {
+					delete(rev.joined, n)
+				}
+			}
+		}
+		f.prune(m)
+	}
+}
+
+// Live reports whether a node has been heard from lately.
+func (f *Fleet) Live(name string, now time.Time) bool {
+	n := f.nodes[name]
+	return n != nil && n.live(now)
+}
+
+// A subject is a model as a request named it.
+type subject struct {
+	name     string
+	revision *revision // Never nil. It has no holders if the model is unknown.
+}
+
+// relative gives a name as a path under the mount, as nodes take it.
+func (f *Fleet) relative(name string) string {
+	name = path.Clean(strings.TrimSpace(name))
+	for dir := name; path.IsAbs(dir) && dir != "/"; dir = path.Dir(dir) {
+		if f.mounts[dir] || dir == "/models" {
+			name = name[len(dir):]
+			break
+		}
+	}
+	return strings.Trim(name, "/")
+}
+
+// resolve also takes the path of a file in a known model, and NAME@REVISION.
+func (f *Fleet) resolve(given string) subject {
+	name, id := f.relative(given), ""
+	if at := strings.LastIndexByte(name, '@'); at > 0 {
+		if hex, _, _ := strings.Cut(name[at+1:], "/"); len(hex) == 40 && strings.Trim(hex, "0123456789abcdef") == "" {
+			name, id = name[:at], hex
+		}
+	}
+	m := f.models[name]
+	if m == nil && weightsFile(name) {
+		m = f.models[path.Dir(name)]
+	}
+	switch {
+	case m == nil || m.current == nil:
+		return subject{name, &revision{id: id}}
+	case id == "":
+		return subject{m.name, m.current}
+	case m.find(id) == nil:
+		return subject{m.name, &revision{id: id, size: m.current.size}}
+	}
+	return subject{m.name, m.find(id)}
+}
+
+func weightsFile(name string) bool {
+	return slices.Contains([]string{".gguf", ".safetensors", ".bin", ".json"}, path.Ext(name))
+}
+
+// Name gives the name that a model goes by here, without its revision.
+func (f *Fleet) Name(given string) string { return f.resolve(given).name }
+
+// Complete gives the name and tier of each model whose current revision a node has
+// whole, largest first.
+func (f *Fleet) Complete(name string, now time.Time) (list []api.Holding) {
+	if !f.Live(name, now) {
+		return nil
+	}
+	n := f.nodes[name]
+	for _, m := range n.models {
+		if h := m.current.holders[n]; h.tier >= disk {
+			list = append(list, api.Holding{Model: m.name, Tier: tierNames[h.tier], TotalBytes: h.total})
+		}
+	}
+	slices.SortFunc(list, func(a, b api.Holding) int {
+		return cmp.Or(cmp.Compare(b.TotalBytes, a.TotalBytes), cmp.Compare(a.Model, b.Model))
+	})
+	return list
+}
