@@ -3,22 +3,25 @@ info:
   title: Stoke
   version: "1"
   description: |
-    Routes tagged `node` are served on a daemon's Unix socket. A model is named by its path under the mount.
+    Routes tagged `node` are served on a daemon's Unix socket, `listen` on its TCP address, and `hints` by the hint service.
+    Over TCP they need the cluster's bearer token, unless their `security` is empty.
+    A model is named by its path under the mount.
     A request body may have 64 KiB, and no field that is not listed here. Fields of answers are only ever added.
+security: [{token: []}]
 paths:
   /healthz:
-    get: {tags: [node], summary: The server is alive., responses: {"200": {description: It is.}}}
+    get: {tags: [node, listen, hints], security: [], summary: The server is alive., responses: {"200": {description: It is.}}}
   /readyz:
-    get: {tags: [node], summary: The server is ready., responses: {"200": {description: It is.}}}
+    get: {tags: [node, listen, hints], security: [], summary: The server is ready., responses: {"200": {description: It is.}}}
   /v1/status:
     get:
-      tags: [node]
+      tags: [node, listen]
       summary: The node's totals and transfers.
       responses:
         "200": {description: The status., content: {application/json: {schema: {$ref: "#/components/schemas/Status"}}}}
   /v1/models:
     get:
-      tags: [node]
+      tags: [node, listen]
       summary: What is cached or pinned. With `model`, that one even if it is not cached, and the cached ones under it.
       parameters: [{name: model, in: query, schema: {type: string}}]
       responses:
@@ -82,13 +85,81 @@ paths:
       responses:
         "200": {description: What was found., content: {application/json: {schema: {$ref: "#/components/schemas/Verified"}}}}
         default: {$ref: "#/components/responses/Error"}
+  /v1/blocks:
+    get:
+      tags: [listen]
+      summary: Whole 1 MiB blocks of a file, at most 8, for a peer.
+      parameters:
+        - {name: model, in: query, required: true, schema: {type: string}}
+        - {name: revision, in: query, required: true, schema: {type: string}}
+        - {name: file, in: query, required: true, schema: {type: string}}
+        - {name: size, in: query, required: true, schema: {type: integer}}
+        - {name: offset, in: query, required: true, schema: {type: integer}}
+        - {name: bytes, in: query, required: true, schema: {type: integer}}
+        - {name: fill, in: query, description: Wait for blocks of a file that the node is fetching., schema: {type: integer}}
+      responses:
+        "200": {description: "For each block the byte 1, its xxhash (8 bytes, little-endian) and its bytes. A byte 0 between them means wait."}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/locality:
+    get:
+      tags: [hints]
+      summary: Live nodes, soonest ready first.
+      parameters:
+        - {name: model, in: query, required: true, schema: {type: string}}
+        - {name: limit, in: query, description: 0 is all., schema: {type: integer, default: 20}}
+      responses: {"200": {$ref: "#/components/responses/Locality"}, default: {$ref: "#/components/responses/Error"}}
+  /v1/place:
+    post:
+      tags: [hints]
+      summary: Choose nodes and GPUs for replicas.
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/PlaceRequest"}}}}
+      responses:
+        "200": {description: Those that fit., content: {application/json: {schema: {$ref: "#/components/schemas/Placements"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/prewarm:
+    post:
+      tags: [hints]
+      summary: Have nodes start to pull a model. The answer names them, and has fewer if too few have room.
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/PrewarmRequest"}}}}
+      responses: {"200": {$ref: "#/components/responses/Locality"}, default: {$ref: "#/components/responses/Error"}}
+  /v1/report:
+    post:
+      tags: [hints]
+      summary: A node's state. It may have 8 MiB, and fields that are not known.
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/Report"}}}}
+      responses:
+        "200": {description: Orders for it., content: {application/json: {schema: {$ref: "#/components/schemas/ReportAnswer"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/peers:
+    post:
+      tags: [hints]
+      summary: Say that a node is fetching a revision, and get those that it can fill from.
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/PeersRequest"}}}}
+      responses:
+        "200": {description: The peers., content: {application/json: {schema: {$ref: "#/components/schemas/Peers"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/extender/prioritize:
+    post:
+      tags: [hints]
+      security: []
+      summary: Takes kube-scheduler's ExtenderArgs.
+      responses: {"200": {description: A HostPriorityList.}, default: {$ref: "#/components/responses/Error"}}
+  /v1/webhook/pods:
+    post:
+      tags: [hints]
+      security: []
+      summary: Takes an AdmissionReview, at --webhook-listen.
+      responses: {"200": {description: One that allows the pod.}, default: {$ref: "#/components/responses/Error"}}
 components:
+  securitySchemes:
+    token: {type: http, scheme: bearer}
   requestBodies:
     Model: {content: {application/json: {schema: {$ref: "#/components/schemas/ModelRequest"}}}}
   responses:
     Model: {description: The model now., content: {application/json: {schema: {$ref: "#/components/schemas/Model"}}}}
+    Locality: {description: The nodes., content: {application/json: {schema: {$ref: "#/components/schemas/Locality"}}}}
     Error:
-      description: 400 malformed or ambiguous, 404 unknown, 409 pinned or in use, 413 too large, 502 the source failed, 507 it cannot fit.
+      description: 400 malformed or ambiguous, 401 no token, 404 unknown, 409 pinned or in use, 413 too large, 502 the source failed, 507 it cannot fit.
       content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
   schemas:
     Error:
@@ -109,6 +180,7 @@ components:
         cached_bytes: {type: integer}
         pinned: {type: boolean}
         checkpoint: {type: string, description: Absent for the whole folder.}
+        volumes: {type: integer, description: CSI volumes that hold it.}
         open_files: {type: integer}
         fetching: {type: boolean}
         outdated: {type: boolean}
@@ -175,4 +247,97 @@ components:
             in_flight: {type: integer}
             connections: {type: integer}
             bytes_per_second: {type: number}
+        peers:
+          properties:
+            url: {type: string}
+            requests: {type: integer}
+            bytes: {type: integer}
+            served_bytes: {type: integer}
+            failures: {type: integer}
+        hints: {type: array, items: {properties: {url: {type: string}, error: {type: string}}}}
+        gpus: {type: array, items: {$ref: "#/components/schemas/GPU"}}
         transfers: {type: array, items: {$ref: "#/components/schemas/Model"}}
+    GPU:
+      description: A reading that the driver does not give is absent.
+      properties:
+        uuid: {type: string}
+        name: {type: string}
+        kind: {enum: [whole, mig, shared]}
+        slots: {type: integer}
+        total_bytes: {type: integer}
+        free_bytes: {type: integer}
+        processes: {type: integer}
+        utilization: {type: integer}
+        resident: {type: array, items: {type: string, description: NAME@REVISION}}
+    NodeScore:
+      properties:
+        node: {type: string}
+        tier: {$ref: "#/components/schemas/Tier"}
+        cached_bytes: {type: integer}
+        total_bytes: {type: integer}
+        ready_seconds: {type: number}
+    Locality:
+      properties:
+        model: {type: string}
+        revision: {type: string}
+        nodes: {type: array, items: {$ref: "#/components/schemas/NodeScore"}}
+    PlaceRequest:
+      required: [model, replicas]
+      properties:
+        model: {type: string}
+        replicas: {type: integer, minimum: 1, maximum: 1000}
+        gpu_memory_bytes: {type: integer, description: "On each of a replica's GPUs, weights included."}
+        gpus: {type: integer, description: "For each replica. Default 1, or 0 if it needs no GPU memory."}
+        strategy: {enum: [fastest, pack, spread]}
+        nodes: {type: array, items: {type: string}, description: The only ones to consider.}
+        dry_run: {type: boolean, description: Do not count the answer as load.}
+    Placements:
+      properties:
+        model: {type: string}
+        placements:
+          type: array
+          items: {$ref: "#/components/schemas/NodeScore", properties: {devices: {type: array, items: {type: string}}}}
+        unplaced: {type: integer}
+    PrewarmRequest:
+      required: [model]
+      properties:
+        model: {type: string}
+        count: {type: integer, description: "How many nodes should have it. Default: all of `nodes`, or 1."}
+        nodes: {type: array, items: {type: string}, description: The only ones to consider.}
+    Report:
+      required: [node]
+      properties:
+        node: {type: string}
+        mount: {type: string}
+        peer_url: {type: string, description: An empty host stands for the sender's address.}
+        leaving: {type: boolean}
+        digest: {type: string, description: "Stands for `models`, which a heartbeat leaves out."}
+        models:
+          type: array
+          items:
+            properties:
+              model: {type: string}
+              revision: {type: string}
+              tier: {$ref: "#/components/schemas/Tier"}
+              total_bytes: {type: integer}
+              cached_bytes: {type: integer}
+              fetching: {type: boolean}
+              confirmed: {type: string, format: date-time}
+        free_bytes: {type: integer}
+        room_bytes: {type: integer, description: Of the cache that is not pinned.}
+        queued_bytes: {type: integer}
+        speeds: {properties: {network: {type: number}, disk: {type: number}, device: {type: number}}}
+        gpus: {type: array, items: {$ref: "#/components/schemas/GPU"}}
+        wait: {type: boolean, description: "Hold the answer until there is an order, or for 4 s."}
+        last_order: {type: integer}
+    ReportAnswer:
+      properties:
+        need_models: {type: boolean}
+        orders: {type: array, items: {properties: {id: {type: integer}, model: {type: string}}}}
+    PeersRequest:
+      properties: {node: {type: string}, model: {type: string}, revision: {type: string}}
+    Peers:
+      properties:
+        peers:
+          type: array
+          items: {properties: {node: {type: string}, url: {type: string}, complete: {type: boolean}, fetching: {type: boolean}}}

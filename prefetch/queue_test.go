@@ -137,7 +137,7 @@ func TestAStallIsHedged(t *testing.T) {
 	for _, inBody := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {
 			var once sync.Once
-			r := newRig(t, Options{}, 64, func(ctx context.Context, off, _ int64, body io.Reader) (io.Reader, error) {
+			r := newRig(t, Options{}, 64, func(ctx context.Context, _, _ int64, body io.Reader) (io.Reader, error) {
 				stall := false
 				once.Do(func() { stall = true })
 				if stall && inBody {
