@@ -101,7 +101,7 @@ func BenchmarkFourNodesStartTogether(b *testing.B) {
 	for _, count := range []int{1, 4} {
 		folder, files := fmt.Sprint("m", count), synth.Llama(synth.Spec{Size: 1 << 30, Shards: 4, Seed: uint64(count)})
 		origin.PutModel(folder, files)
-		for _, n := range nodes { // Past the listing that each took at its start.
+		for _, n := range nodes { // It was uploaded after their first listing.
 			n.run("ls", folder)
 		}
 		began := time.Now()

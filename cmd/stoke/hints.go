@@ -3,6 +3,8 @@ package main
 import (
 	"fmt"
 	"net/url"
+	"os"
+	"runtime/debug"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -40,6 +42,9 @@ func hintsCommand() *cobra.Command {
 		}
 		if cfg.WebhookListen != "" && cfg.WebhookSecrets.Cert == "" {
 			return usagef("the API server calls a webhook only over TLS; pass --webhook-cert and --webhook-key")
+		}
+		if os.Getenv("GOGC") == "" {
+			debug.SetGCPercent(50) // Nearly all of its heap is live, and would otherwise be doubled.
 		}
 		cfg.Log = logger()
 		return node.RunHints(cmd.Context(), cfg)

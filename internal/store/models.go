@@ -102,6 +102,10 @@ func (s *Store) Known() []Model {
 func (s *Store) Describe(ctx context.Context, name string) ([]Model, error) {
 	below := slices.DeleteFunc(s.Models(), func(m Model) bool { return name != "" && !strings.HasPrefix(m.Name, name+"/") })
 	e, rel, _, err := s.find(ctx, name)
+	if refusal, ok := errors.AsType[*Refusal](err); ok && refusal.Kind == NotFound && name != "" { // It may have just been uploaded.
+		s.catalog.Expire(name)
+		e, rel, _, err = s.find(ctx, name)
+	}
 	if err != nil {
 		if e, rel, _, _ = s.recorded(name); e == nil {
 			if refusal, ok := errors.AsType[*Refusal](err); len(below) > 0 || name == "" || ok && refusal.Kind == Invalid {
