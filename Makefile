@@ -6,7 +6,7 @@ export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 # $(call with,GROUPS) puts those tools on PATH for one command, installing them first.
 with = tools=$$(scripts/tools $(1)) && PATH="$$tools:$$PATH"
 
-.PHONY: build demo test test-real lint bench bench-cluster clean
+.PHONY: build demo test test-real lint bench bench-cluster gpu-check clean
 
 build: ## Build bin/stoke
 	go build -ldflags "-X main.release=$(VERSION)" -o bin/stoke ./cmd/stoke
@@ -18,19 +18,23 @@ test: ## Unit and mount tests, under the race detector
 	go test -race -timeout 15m -parallel 4 ./...
 
 test-real: ## The same product against real servers and loaders
-	$(call with,s3 loaders kube) go test -count 1 -timeout 15m -tags real -run Real ./e2e
+	$(call with,s3 loaders kube cuda) go test -count 1 -timeout 15m -tags real -run Real ./e2e ./gpuload
 
 lint: ## Formatters, linters and type checkers
 	test -z "$$(gofmt -l . | tee /dev/stderr)"
 	go vet -tags real ./...
 	$(call with,lint) golangci-lint run
-	$(call with,lint) sh -c 'ruff check . && ruff format --check .'
+	$(call with,lint) sh -c 'ruff check . && ruff format --check . && cd python && mypy'
 
 bench: build ## Stoke beside its peers; see docs/performance.md
 	$(call with,s3) bin/stoke bench compare --html bin/bench.html
 
 bench-cluster: ## The hint service under 5,000 nodes, and four nodes that start together
 	go test -run '^$$' -bench . -benchtime 1x ./e2e
+
+gpu-check: ## Load, attach and time a model on a GPU. DEVICE=cpu does the same in RAM.
+	test -x bin/stoke || $(MAKE) build
+	python3 python/gpu_check.py --device $(or $(DEVICE),cuda:0)
 
 clean:
 	rm -rf bin

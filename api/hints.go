@@ -59,6 +59,7 @@ type GPU struct {
 	FreeBytes   *int64   `json:"free_bytes,omitempty"`  // Nil where the driver does not say,
 	Processes   *int     `json:"processes,omitempty"`   // which is never taken for free
 	Utilization *int     `json:"utilization,omitempty"` // or idle. Percent.
+	IdleBytes   int64    `json:"idle_bytes,omitempty"`  // Of resident models that would give way.
 	Resident    []string `json:"resident,omitempty"`    // Models in its memory, as name@revision.
 }
 
@@ -70,8 +71,10 @@ type ReportAnswer struct {
 
 // An Order asks a node to pull a model. It is repeated until its ID is acknowledged.
 type Order struct {
-	ID    int64  `json:"id"`
-	Model string `json:"model"`
+	ID      int64    `json:"id"`
+	Model   string   `json:"model,omitempty"`
+	GiveWay bool     `json:"give_way,omitempty"` // Instead, free the GPUs of idle models,
+	Keep    []string `json:"keep,omitempty"`     // but for these.
 }
 
 // Locality answers GET /v1/locality and POST /v1/prewarm.

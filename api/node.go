@@ -86,6 +86,7 @@ type Status struct {
 	Peers     PeerStatus    `json:"peers"`
 	Hints     []HintsStatus `json:"hints,omitempty"`
 	GPUs      []GPU         `json:"gpus"`
+	Residents []Resident    `json:"residents"`
 	Transfers []Model       `json:"transfers"` // The models being fetched.
 }
 
@@ -98,6 +99,7 @@ type Source struct {
 // The ways in which a mount serves complete files.
 const (
 	ModePassthrough = "passthrough" // The kernel reads the cache file itself.
+	ModeNone        = "none"        // There is no mount.
 	ModeFUSE        = "fuse"        // Through the daemon, and then from the page cache.
 )
 

@@ -21,10 +21,12 @@ const (
 	Cold      = "cold"       // Nothing is on this machine.
 	Disk      = "disk"       // It is cached on disk, and not in memory.
 	PageCache = "page-cache" // It is in the kernel's page cache.
+	Memory    = "memory"     // It is resident in RAM. Only Mount measures this,
+	GPU       = "gpu"        // and this.
 )
 
 // States are all of them, in the order that they are measured.
-func States() []string { return []string{Cold, Disk, PageCache} }
+func States() []string { return []string{Cold, Disk, PageCache, Memory, GPU} }
 
 // execPattern stands for the user's own loader.
 const execPattern = "exec"

@@ -70,6 +70,9 @@ type comparison struct {
 // interleaved, so that a noisy moment does not fall on one of them. A peer that
 // fails gets its error in the report, and the rest go on.
 func Compare(ctx context.Context, setup Setup, opts Options) (_ *Report, err error) {
+	if !opts.wants(Cold) && !opts.wants(Disk) && !opts.wants(PageCache) {
+		return nil, errors.New("other tools have no memory or gpu state; measure those with `stoke bench MODEL`")
+	}
 	c := &comparison{Options: opts, Setup: setup}
 	c.tools = append([]Peer{{Name: stokeName, Mount: strings.TrimSpace("{stoke} serve --source s3://{bucket} --s3-endpoint {endpoint}" +
 		" --mount {mount} --cache-dir {cache} --socket {socket} " + setup.StokeFlags)}}, setup.Peers...)

@@ -56,7 +56,7 @@ type (
 	}
 )
 
-var stateTitles = map[string]string{Cold: "Cold start", Disk: "From disk", PageCache: "From the page cache"}
+var stateTitles = map[string]string{Cold: "Cold start", Disk: "From disk", PageCache: "From the page cache", Memory: "Resident in RAM", GPU: "Resident on a GPU"}
 
 // WriteHTML writes the report as one page that needs nothing else.
 func (r *Report) WriteHTML(w io.Writer) error {
@@ -88,7 +88,7 @@ func (r *Report) WriteHTML(w io.Writer) error {
 
 func (r *Report) chart(group []*Result) chart {
 	pattern, _ := loader.Find(group[0].Pattern)
-	c := chart{Pattern: group[0].Pattern, Does: cmp.Or(pattern.Does, "your own command")}
+	c := chart{Pattern: group[0].Pattern, Does: cmp.Or(pattern.Does, map[string]string{execPattern: "your own command", attachPattern: "attach to the daemon's copy"}[group[0].Pattern])}
 	var limit float64
 	switch group[0].State {
 	case Cold:

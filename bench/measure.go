@@ -60,11 +60,12 @@ func (w workload) sum(ctx context.Context, dir string) (total uint64, err error)
 // A sample is one run, with what checks it and draws it.
 type sample struct {
 	Run
-	began   time.Time
-	sum     uint64
-	passes  int // Zero if the bytes went to the user's own loader.
-	reads   []stroke
-	fetches []stroke
+	began    time.Time
+	sum      uint64
+	passes   int  // Zero if the bytes went to the user's own loader.
+	compared bool // Its bytes have been checked in another way.
+	reads    []stroke
+	fetches  []stroke
 }
 
 var errWrongBytes = errors.New("WRONG BYTES: what was read is not what the origin holds")

@@ -35,6 +35,9 @@ func Mount(ctx context.Context, node *client.Node, name string, opts Options) (*
 	if err != nil {
 		return nil, err
 	}
+	if status.Mount.Mode == api.ModeNone {
+		return nil, errors.New("the daemon has no mount; start it without --no-mount")
+	}
 	files, err := node.Files(ctx, name)
 	if err != nil {
 		return nil, err
@@ -102,6 +105,9 @@ func visiblePID(pid int, self string) int {
 }
 
 func (m *mounted) measureState(ctx context.Context, report *Report, state string) error {
+	if state == Memory || state == GPU {
+		return m.measureResident(ctx, report, state)
+	}
 	for run := range m.Runs {
 		for i, pattern := range m.patterns() {
 			err := m.enter(ctx, state, run+i == 0)

@@ -182,7 +182,7 @@ func (r *Report) finish(reference uint64) {
 func (r *Result) summarise(bytes int64) {
 	for _, s := range r.samples {
 		r.Runs = append(r.Runs, s.Run)
-		r.PeakMemoryBytes, r.Checked = max(r.PeakMemoryBytes, s.PeakMemoryBytes), s.passes > 0
+		r.PeakMemoryBytes, r.Checked = max(r.PeakMemoryBytes, s.PeakMemoryBytes), s.passes > 0 || s.compared
 	}
 	over := func(figure func(Run) float64) Spread {
 		values := make([]float64, len(r.Runs))

@@ -50,11 +50,15 @@ func (c *conn) send(ctx context.Context, route string, in any) (io.ReadCloser, e
 		return resp.Body, nil
 	}
 	defer resp.Body.Close()
+	return nil, refusalOf(resp)
+}
+
+func refusalOf(resp *http.Response) error {
 	refusal := &api.Error{Status: resp.StatusCode}
 	if json.NewDecoder(io.LimitReader(resp.Body, 1<<20)).Decode(refusal) != nil || refusal.Message == "" {
 		refusal.Message = fmt.Sprintf("the server answered %s; check that it is Stoke", resp.Status)
 	}
-	return nil, refusal
+	return refusal
 }
 
 func call[T any](ctx context.Context, c *conn, route string, in any) (out T, err error) {

@@ -14,14 +14,17 @@ import (
 )
 
 // A Node is the control API of one daemon. It is safe for concurrent use.
-type Node struct{ conn }
+type Node struct {
+	conn
+	socket string
+}
 
 // NewNode returns the client of the daemon at a Unix socket. It does not connect yet.
 func NewNode(socket string) *Node {
 	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", socket)
 	}
-	return &Node{conn{
+	return &Node{socket: socket, conn: conn{
 		http: &http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}},
 		base: "http://stoke",
 		unreachable: func(err error) error {

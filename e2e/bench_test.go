@@ -19,7 +19,7 @@ func TestBenchMeasuresARunningMount(t *testing.T) {
 		n.run("pull", "m/consolidated.safetensors", "--pin")
 		var report bench.Report
 		n.runJSON(&report, "bench", "m/model.safetensors.index.json", "--pattern", "all", "--runs", "1", "--html", page)
-		if len(report.Results) != len(bench.Patterns())*len(bench.States()) {
+		if len(report.Results) != len(bench.Patterns())*3 {
 			t.Fatalf("%d results: %q", len(report.Results), report.Notes)
 		}
 		for _, r := range report.Results {

@@ -1,5 +1,3 @@
-// Package gpuload knows a node's GPUs. With no driver, or in a build without cgo,
-// the node simply has none.
 package gpuload
 
 // A Device is a whole GPU, or one MIG slice of one. A reading that the driver does

@@ -109,8 +109,8 @@ func (n *node) bid(s subject, req api.PlaceRequest, now time.Time) (bid, bool) {
 			continue
 		}
 		o := offer{g.UUID, *g.FreeBytes - req.GPUMemoryBytes, *g.Processes, slices.Contains(g.Resident, s.name+"@"+s.revision.id)}
-		if o.resident { // It attaches to the weights, and needs room only for the rest.
-			o.left += min(b.total, req.GPUMemoryBytes)
+		if o.left += g.IdleBytes; o.resident { // It attaches to the weights, and needs room only for the rest.
+			o.left += max(0, min(b.total, req.GPUMemoryBytes)-g.IdleBytes)
 		}
 		for _, c := range n.claims {
 			if now.Before(c.until) && slices.Contains(c.devices, g.UUID) {

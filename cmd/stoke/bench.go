@@ -59,7 +59,7 @@ func newBenchFlags(cmd *cobra.Command, r *reporter, patterns string) *benchFlags
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	config.Var(flags, &b.opts.Patterns, "pattern", "names", patterns, someOf(bench.Patterns()), "ways of reading, separated by commas, or all")
-	config.Var(flags, &b.opts.States, "state", "names", "all", someOf(bench.States()), "cold, disk or page-cache, separated by commas, or all")
+	config.Var(flags, &b.opts.States, "state", "names", "cold,disk,page-cache", someOf(bench.States()), "cold, disk, page-cache, memory or gpu, separated by commas, or all")
 	config.Var(flags, &b.opts.Runs, "runs", "count", "3", config.Count(1, 1000), "how often to run each")
 	config.Var(flags, &b.opts.Timeout, "timeout", "duration", "10m", parseTimeout, "the limit on each run")
 	flags.StringVar(&b.opts.Exec, "exec", "", "time this shell command in place of the patterns; {} is the model's folder")

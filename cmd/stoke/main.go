@@ -64,7 +64,7 @@ through a lazy read-only mount. To see it work, run "stoke demo".`,
 	cobra.EnableCommandSorting = false
 	root.AddCommand(
 		demoCommand(), serveCommand(), lsCommand(), statusCommand(), pullCommand(), pinCommand(), unpinCommand(),
-		evictCommand(), verifyCommand(), inspectCommand(), hintsCommand(), whereCommand(), prewarmCommand(),
+		evictCommand(), verifyCommand(), inspectCommand(), gpuCommand(), hintsCommand(), whereCommand(), prewarmCommand(),
 		benchCommand(), doctorCommand(), versionCommand(), completionCommand(),
 	)
 	return root

@@ -40,7 +40,7 @@ func pullCommand() *cobra.Command {
 			return err
 		}
 		return r.print(m, func(w io.Writer) {
-			fmt.Fprintf(w, "%s is on %s: %s", plain(m.Model), m.Tier, units.Size(m.TotalBytes))
+			fmt.Fprintf(w, "%s is in the %s tier: %s", plain(m.Model), m.Tier, units.Size(m.TotalBytes))
 			if m.CachedBytes > p.first {
 				fmt.Fprintf(w, " in %.1f s at %s", time.Since(p.began).Seconds(), p.speed(m.CachedBytes))
 			}

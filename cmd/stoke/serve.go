@@ -56,6 +56,9 @@ A flag beats the environment, which beats the file.`,
 	config.Var(flags, &cfg.Advertise, "advertise", "URL", "", parseURL, "where peers reach --listen (default: the address that reports come from)")
 	config.Var(flags, &cfg.Peers, "peers", "auto|off", "auto", config.AutoOrOff, "fill from other nodes before the source, and serve them")
 	serverSecretFlags(flags, &cfg.Secrets)
+	config.Var(flags, &cfg.MemorySize, "memory-size", "size", "25%", units.ParseShare, "the most RAM for resident models, or a share of it")
+	config.Var(flags, &cfg.GPUMemory, "gpu-memory", "size", "80%", units.ParseShare, "the most of each GPU for resident models, or a share of it")
+	flags.BoolVar(&cfg.NoMount, "no-mount", false, "mount nothing; serve only pulls, peers and attaches")
 	config.Var(flags, &cfg.GPUSlots, "gpu-slots", "count", "1", config.Count(1, 1000), "replicas that may share each whole GPU, by time-slicing or MPS")
 	flags.StringVar(&cfg.CSISocket, "csi-socket", "", "serve the CSI driver on this socket")
 	logger := logFlags(flags)
@@ -64,6 +67,9 @@ A flag beats the environment, which beats the file.`,
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if err := node.CheckSources(cfg.Sources); err != nil {
 			return usageError{err}
+		}
+		if cfg.NoMount && cfg.CSISocket != "" {
+			return usagef("volumes need the mount; drop --no-mount or --csi-socket")
 		}
 		if cfg.Listen != "" {
 			if err := cfg.Secrets.CheckAddress(cfg.Listen); err != nil {

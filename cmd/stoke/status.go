@@ -49,12 +49,9 @@ func printStatus(w io.Writer, s api.Status) {
 	for _, h := range s.Hints {
 		fmt.Fprintf(w, "Hints\t%s: %s\n", h.URL, cmp.Or(h.Error, "reporting"))
 	}
-	for _, g := range s.GPUs {
-		free := "an unknown part"
-		if g.FreeBytes != nil {
-			free = units.Size(*g.FreeBytes)
-		}
-		fmt.Fprintf(w, "GPU\t%s (%s, %s): %s of %s free\n", g.UUID, g.Name, g.Kind, free, units.Size(g.TotalBytes))
+	printGPUs(w, s.GPUs)
+	for _, r := range s.Residents {
+		fmt.Fprintf(w, "Resident\t%s on %s, %s, %s\n", plain(r.Model), r.Device, units.Size(r.Bytes), count(r.Leases, "lease"))
 	}
 	for _, m := range s.Transfers {
 		fmt.Fprintf(w, "Fetching\t%s, %d%% of %s\n", plain(m.Model), percent(m.CachedBytes, m.TotalBytes), units.Size(m.TotalBytes))

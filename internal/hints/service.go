@@ -92,17 +92,33 @@ func (s *Service) report(ctx context.Context, r *api.Report) api.ReportAnswer {
 func (s *Service) Prewarm(req api.PrewarmRequest) api.Locality {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	now := time.Now()
-	chosen, name := s.fleet.Prewarm(req, now)
+	chosen, name := s.fleet.Prewarm(req, time.Now())
 	for _, n := range chosen.Nodes {
-		// IDs come from the clock, so that they still rise after a restart.
-		s.lastOrder = max(s.lastOrder+1, now.UnixMicro())
-		box := s.mailbox(n.Node)
-		box.orders = append(box.orders[max(0, len(box.orders)+1-maxOrders):], api.Order{ID: s.lastOrder, Model: name})
-		close(box.arrived)
-		box.arrived = make(chan struct{})
+		s.order(n.Node, api.Order{Model: name})
 	}
 	return chosen
+}
+
+// GiveWay orders a node to free its GPUs of idle models, but for those named.
+func (s *Service) GiveWay(node string, keep []string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	order := api.Order{GiveWay: true}
+	for _, model := range keep {
+		order.Keep = append(order.Keep, s.fleet.Name(model))
+	}
+	s.order(node, order)
+}
+
+// order is called with s.mu held.
+func (s *Service) order(node string, order api.Order) {
+	// IDs come from the clock, so that they still rise after a restart.
+	s.lastOrder = max(s.lastOrder+1, time.Now().UnixMicro())
+	order.ID = s.lastOrder
+	box := s.mailbox(node)
+	box.orders = append(box.orders[max(0, len(box.orders)+1-maxOrders):], order)
+	close(box.arrived)
+	box.arrived = make(chan struct{})
 }
 
 // Preferences is placement.Fleet.Preferences now.

@@ -37,6 +37,8 @@ type Hints interface {
 	// Complete lists the models that a node has whole, largest first.
 	Complete(node string) (models []api.Holding, live bool)
 	Prewarm(api.PrewarmRequest) api.Locality
+	// GiveWay has a node free its GPUs of idle models, but for those named.
+	GiveWay(node string, keep []string)
 }
 
 // modelsOf gives the models that a pod names, by annotation or by volume.

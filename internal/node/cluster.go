@@ -76,7 +76,7 @@ func (d *daemon) startCluster(routes *nodeapi.Server) error {
 		ctx, cancel := context.WithCancel(context.Background())
 		var running sync.WaitGroup
 		running.Go(func() {
-			d.reporter.Run(ctx, reporter.Node{Report: func() api.Report { return d.report(routes) }, Changed: d.store.Changed(), Prefetch: routes.Prefetch})
+			d.reporter.Run(ctx, reporter.Node{Report: func() api.Report { return d.report(routes) }, Changed: d.store.Changed(), Prefetch: routes.Prefetch, GiveWay: d.giveWay})
 		})
 		d.onStop(func() error { cancel(); running.Wait(); return nil })
 	}
@@ -85,26 +85,9 @@ func (d *daemon) startCluster(routes *nodeapi.Server) error {
 
 func (d *daemon) report(routes *nodeapi.Server) api.Report {
 	r := api.Report{
-		Node: d.Name, Mount: d.mount.Dir(), PeerURL: d.peerURL, FreeBytes: max(0, d.cache.Usage().Free), RoomBytes: d.store.Room(),
+		Node: d.Name, Mount: d.mountStatus().Path, PeerURL: d.peerURL, FreeBytes: max(0, d.cache.Usage().Free), RoomBytes: d.store.Room(),
 		Speeds: api.Speeds{Network: math.Round(d.queue.Stats().WireSpeed), Disk: d.store.DiskSpeed()}, GPUs: d.gpus(),
 	}
 	r.Models, r.QueuedBytes = routes.Holdings()
 	return r
-}
-
-func (d *daemon) gpus() []api.GPU {
-	list := []api.GPU{}
-	for _, device := range d.inventory.Devices() {
-		g := api.GPU{
-			UUID: device.UUID, Name: device.Name, Kind: api.GPUWhole, TotalBytes: device.TotalBytes,
-			FreeBytes: device.FreeBytes, Processes: device.Processes, Utilization: device.Utilization,
-		}
-		if device.Slice {
-			g.Kind = api.GPUSlice
-		} else if d.GPUSlots > 1 {
-			g.Kind, g.Slots = api.GPUShared, d.GPUSlots
-		}
-		list = append(list, g)
-	}
-	return list
 }

@@ -3,6 +3,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,26 +31,28 @@ import (
 
 // Config is a daemon's settings. docs/configuration.md explains each.
 type Config struct {
-	Name, Version     string
-	Sources           []Source
-	S3                s3.Options
-	Mount             string
-	CacheDir          string
-	CacheSize         units.Share
-	Socket            string
-	MetadataTTL       time.Duration
-	ReadTimeout       time.Duration
-	Prefetch          bool
-	Passthrough       bool
-	MaxConnections    int
-	MaxBandwidth      int64
-	Hints             []string
-	Listen, Advertise string
-	Peers             bool
-	Secrets           secure.Files
-	GPUSlots          int
-	CSISocket         string
-	Log               *slog.Logger
+	Name, Version         string
+	Sources               []Source
+	S3                    s3.Options
+	Mount                 string
+	CacheDir              string
+	CacheSize             units.Share
+	Socket                string
+	MetadataTTL           time.Duration
+	ReadTimeout           time.Duration
+	Prefetch              bool
+	Passthrough           bool
+	MaxConnections        int
+	MaxBandwidth          int64
+	Hints                 []string
+	Listen, Advertise     string
+	Peers                 bool
+	Secrets               secure.Files
+	GPUSlots              int
+	NoMount               bool
+	MemorySize, GPUMemory units.Share
+	CSISocket             string
+	Log                   *slog.Logger
 }
 
 // A daemon is the parts of a running node.
@@ -57,6 +60,7 @@ type daemon struct {
 	Config
 	cluster
 	inventory *gpuload.Inventory
+	memory    *gpuload.Manager
 	started   time.Time
 	cache     *cache.Cache
 	queue     *prefetch.Queue
@@ -79,14 +83,18 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		}
 		return err
 	}
-	mount := d.status().Mount
+	var unmounted <-chan struct{}
+	if d.mount != nil {
+		unmounted = d.mount.Done()
+	}
+	mount := d.mountStatus()
 	if mount.Reason != "" {
 		d.Log.Info("no kernel passthrough, so reads that miss the page cache go through the daemon", "cause", mount.Reason)
 	}
 	d.Log.Info("serving", "mount", mount.Path, "mode", mount.Mode, "cache", d.CacheDir, "limit", units.Size(d.cache.Limit()), "socket", d.Socket)
 	select {
 	case <-ctx.Done():
-	case <-d.mount.Done():
+	case <-unmounted:
 		d.Log.Info("the mount was removed; stopping")
 	}
 	return nil
@@ -110,8 +118,10 @@ func (d *daemon) start(ctx context.Context) error {
 		return err
 	}
 	d.onStop(d.cache.Close)
-	if _, err := fusefs.Prepare(d.Mount); err != nil {
-		return err
+	if !d.NoMount {
+		if _, err := fusefs.Prepare(d.Mount); err != nil {
+			return err
+		}
 	}
 	if err := claimSocket(d.Socket); err != nil {
 		return err
@@ -127,7 +137,8 @@ func (d *daemon) start(ctx context.Context) error {
 	if err := d.startMount(); err != nil {
 		return err
 	}
-	routes := &nodeapi.Server{Store: d.store, Status: d.status, Mounts: []string{given, d.mount.Dir()}}
+	d.startMemory()
+	routes := &nodeapi.Server{Store: d.store, Memory: d.memory, Status: d.status, Mounts: []string{given, cmp.Or(d.mountStatus().Path, given)}}
 	if err := d.startCluster(routes); err != nil {
 		return err
 	}
@@ -183,6 +194,9 @@ func (d *daemon) startStore(ctx context.Context) error {
 }
 
 func (d *daemon) startMount() (err error) {
+	if d.NoMount {
+		return nil
+	}
 	opts := fusefs.Options{FolderTTL: d.MetadataTTL, Log: d.Log}
 	if d.Passthrough {
 		opts.Sample = d.cache.SampleFile()
@@ -196,20 +210,26 @@ func (d *daemon) startMount() (err error) {
 	return nil
 }
 
+func (d *daemon) mountStatus() api.MountStatus {
+	if d.mount == nil {
+		return api.MountStatus{Mode: api.ModeNone}
+	} else if whyNot := d.mount.Features().NoPassthrough; whyNot != "" {
+		return api.MountStatus{Path: d.mount.Dir(), Mode: api.ModeFUSE, Reason: whyNot}
+	}
+	return api.MountStatus{Path: d.mount.Dir(), Mode: api.ModePassthrough}
+}
+
 func (d *daemon) status() api.Status {
 	usage, fetched, peers := d.cache.Usage(), d.queue.Stats(), d.router.Status()
 	peers.URL, peers.ServedBytes = d.peerURL, d.lender.Served()
 	status := api.Status{
 		Node: d.Name, Version: d.Version, PID: os.Getpid(), Started: d.started, Peers: peers, Hints: d.reporter.Status(), GPUs: d.gpus(),
-		Mount: api.MountStatus{Path: d.mount.Dir(), Mode: api.ModePassthrough},
+		Mount: d.mountStatus(),
 		Cache: api.CacheStatus{Dir: d.CacheDir, LimitBytes: usage.Limit, UsedBytes: usage.Used},
 		Origin: api.OriginStatus{
 			Requests: max(0, fetched.Requests-peers.Requests), Bytes: max(0, fetched.Bytes-peers.Bytes), Retries: fetched.Retries, Hedges: fetched.Hedges,
 			InFlight: fetched.InFlight, Connections: fetched.Connections, BytesPerSecond: fetched.Speed,
 		},
-	}
-	if whyNot := d.mount.Features().NoPassthrough; whyNot != "" {
-		status.Mount.Mode, status.Mount.Reason = api.ModeFUSE, whyNot
 	}
 	for _, s := range d.Sources {
 		status.Sources = append(status.Sources, api.Source{Name: s.Name, URL: s.URL})

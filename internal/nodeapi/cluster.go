@@ -12,9 +12,9 @@ import (
 // Holdings lists the revisions known here, and counts the bytes still to be fetched.
 func (s *Server) Holdings() (holdings []api.Holding, queued int64) {
 	holdings = []api.Holding{}
-	for _, m := range s.Store.Known() {
+	for _, m := range s.withResidents(s.Store.Known()) {
 		holdings = append(holdings, api.Holding{
-			Model: m.Name, Revision: m.Revision, Tier: tierOf(m), TotalBytes: m.TotalBytes, CachedBytes: m.CachedBytes,
+			Model: m.Name, Revision: m.Revision, Tier: s.tierOf(m), TotalBytes: m.TotalBytes, CachedBytes: m.CachedBytes,
 			Fetching: m.Fetching, Confirmed: m.Confirmed,
 		})
 		if m.Fetching {

@@ -16,7 +16,7 @@ func (s *Server) files(r *http.Request) (api.Files, error) {
 		return api.Files{}, err
 	}
 	c, err := s.Store.Checkpoint(r.Context(), name)
-	out := api.Files{Model: wire(c.Model), Dir: c.Dir}
+	out := api.Files{Model: s.wire(c.Model), Dir: c.Dir}
 	for _, f := range c.Files {
 		file := api.File{Path: f.Path, Bytes: f.Size, Role: api.RoleOther}
 		if slices.Contains(c.Weights, f) {
@@ -43,5 +43,5 @@ func (s *Server) dropPages(r *http.Request, req api.ModelRequest) (api.Model, er
 		return api.Model{}, err
 	}
 	m, err := s.Store.DropPages(r.Context(), name)
-	return wire(m), translate(err)
+	return s.wire(m), translate(err)
 }

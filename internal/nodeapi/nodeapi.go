@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/gpuload"
 	"stoke.dev/stoke/internal/httpjson"
 	"stoke.dev/stoke/internal/store"
 )
@@ -21,6 +22,7 @@ const progressEvery = 100 * time.Millisecond
 // A Server answers for one daemon.
 type Server struct {
 	Store  *store.Store
+	Memory *gpuload.Manager
 	Status func() api.Status // All but what concerns models.
 	Mounts []string          // The spellings of the mount point that may begin a model's name.
 }
@@ -47,6 +49,13 @@ func (s *Server) Control() http.Handler {
 	mux.Handle("POST /v1/unpin", httpjson.Post(s.unpin))
 	mux.Handle("POST /v1/evict", httpjson.Post(s.evict))
 	mux.Handle("POST /v1/verify", httpjson.Post(s.verify))
+	mux.Handle("GET /v1/gpu", httpjson.Get(s.residents))
+	mux.Handle("POST /v1/gpu/load", httpjson.Post(s.load))
+	mux.Handle("POST /v1/gpu/unload", httpjson.Post(s.unload))
+	mux.Handle("POST /v1/gpu/declare", httpjson.Post(s.declareProcess))
+	mux.Handle("POST /v1/attach", s.leasing(s.attach))
+	mux.Handle("POST /v1/publish", s.leasing(s.publish))
+	mux.Handle("POST /v1/declare", s.leasing(s.declare))
 	return httpjson.Routes(mux)
 }
 
@@ -74,41 +83,39 @@ var statusOf = map[store.Kind]int{
 	store.Conflict: http.StatusConflict, store.NoSpace: http.StatusInsufficientStorage,
 }
 
-// translate gives an error of the store's its status.
+var statusOfMemory = map[gpuload.Kind]int{
+	gpuload.NotFound: http.StatusNotFound, gpuload.Invalid: http.StatusBadRequest,
+	gpuload.Conflict: http.StatusConflict, gpuload.NoRoom: http.StatusInsufficientStorage,
+}
+
+// translate gives an error of the store's, or of the memory tiers', its status.
 func translate(err error) error {
 	if refusal, ok := errors.AsType[*store.Refusal](err); ok {
 		return httpjson.Errorf(statusOf[refusal.Kind], "%s", refusal.Text)
+	} else if refusal, ok := errors.AsType[*gpuload.Error](err); ok {
+		return httpjson.Errorf(statusOfMemory[refusal.Kind], "%s", refusal.Text)
 	} else if err != nil {
 		return httpjson.Errorf(http.StatusBadGateway, "%v", err)
 	}
 	return nil
 }
 
-func tierOf(m store.Model) api.Tier {
-	if m.Complete {
-		return api.TierDisk
-	} else if m.CachedBytes > 0 {
-		return api.TierPartial
-	}
-	return api.TierNone
-}
-
-func wire(m store.Model) api.Model {
+func (s *Server) wire(m store.Model) api.Model {
 	return api.Model{
-		Model: m.Name, Revision: m.Revision, Tier: tierOf(m), TotalBytes: m.TotalBytes, CachedBytes: m.CachedBytes, Pinned: m.Pinned,
+		Model: m.Name, Revision: m.Revision, Tier: s.tierOf(m), TotalBytes: m.TotalBytes, CachedBytes: m.CachedBytes, Pinned: m.Pinned,
 		Checkpoint: m.Checkpoint, Volumes: m.Volumes, OpenFiles: m.OpenFiles, Fetching: m.Fetching, Outdated: m.Outdated, LastUsed: m.LastUsed,
 	}
 }
 
 func (s *Server) status(*http.Request) (api.Status, error) {
 	status := s.Status()
-	status.Transfers = []api.Model{}
+	status.Transfers, status.Residents = []api.Model{}, wireResidents(s.Memory.Residents())
 	for _, m := range s.Store.Models() {
 		if status.Cache.Models++; m.Pinned {
 			status.Cache.Pinned++
 		}
 		if m.Fetching {
-			status.Transfers = append(status.Transfers, wire(m))
+			status.Transfers = append(status.Transfers, s.wire(m))
 		}
 	}
 	return status, nil
@@ -121,16 +128,22 @@ func (s *Server) models(r *http.Request) (api.Models, error) {
 		return out, err
 	}
 	models, err := s.Store.Describe(r.Context(), name)
+	if name == "" {
+		models = s.withResidents(models)
+	}
 	for _, m := range models {
-		out.Models = append(out.Models, wire(m))
+		out.Models = append(out.Models, s.wire(m))
 	}
 	return out, translate(err)
 }
 
+var deviceOf = map[api.Tier]string{api.TierMemory: gpuload.Host, api.TierGPU: "cuda:0"}
+
 // pull refuses with a status before it starts, and then streams a line of
 // progress at a time.
 func (s *Server) pull(w http.ResponseWriter, r *http.Request) {
-	pull, err := s.startPull(w, r)
+	var req api.ModelRequest
+	pull, err := s.startPull(w, r, &req)
 	if err != nil {
 		httpjson.Reply(w, nil, err)
 		return
@@ -139,14 +152,17 @@ func (s *Server) pull(w http.ResponseWriter, r *http.Request) {
 	out := json.NewEncoder(w)
 	for tick := time.Tick(progressEvery); ; {
 		// A failed write means that the caller has gone, which ends the pull.
-		_ = out.Encode(api.PullEvent{Model: wire(pull.Progress())})
+		_ = out.Encode(api.PullEvent{Model: s.wire(pull.Progress())})
 		_ = http.NewResponseController(w).Flush()
 		select {
 		case <-tick:
 		case <-pull.Done():
-			last := api.PullEvent{Model: wire(pull.Progress()), Done: pull.Err() == nil}
+			if err = pull.Err(); err == nil && deviceOf[req.To] != "" {
+				_, err = s.load(r, api.ResidentRequest{Model: req.Model, Device: deviceOf[req.To]})
+			}
+			last := api.PullEvent{Model: s.wire(pull.Progress()), Done: err == nil}
 			if !last.Done {
-				last.Error = pull.Err().Error()
+				last.Error = err.Error()
 			}
 			_ = out.Encode(last)
 			return
@@ -154,13 +170,16 @@ func (s *Server) pull(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (s *Server) startPull(w http.ResponseWriter, r *http.Request) (*store.Pull, error) {
-	var req api.ModelRequest
-	if err := httpjson.Decode(w, r, &req, httpjson.MaxRequest, true); err != nil {
+func (s *Server) startPull(w http.ResponseWriter, r *http.Request, req *api.ModelRequest) (*store.Pull, error) {
+	if err := httpjson.Decode(w, r, req, httpjson.MaxRequest, true); err != nil {
 		return nil, err
 	}
-	if req.To != "" && req.To != api.TierDisk {
-		return nil, httpjson.Errorf(http.StatusBadRequest, "this daemon cannot pull to %q; it has only the disk tier", req.To)
+	if device := deviceOf[req.To]; device != "" {
+		if err := s.Memory.CheckDevice(device); err != nil {
+			return nil, translate(err)
+		}
+	} else if req.To != "" && req.To != api.TierDisk {
+		return nil, httpjson.Errorf(http.StatusBadRequest, "cannot pull to %q; name disk, memory or gpu", req.To)
 	}
 	name, err := s.name(req.Model, true)
 	if err != nil {
@@ -176,7 +195,7 @@ func (s *Server) pin(r *http.Request, req api.ModelRequest) (api.Model, error) {
 		return api.Model{}, err
 	}
 	m, err := s.Store.Pin(r.Context(), name, req.All)
-	return wire(m), translate(err)
+	return s.wire(m), translate(err)
 }
 
 func (s *Server) unpin(r *http.Request, req api.ModelRequest) (api.Model, error) {
@@ -185,7 +204,7 @@ func (s *Server) unpin(r *http.Request, req api.ModelRequest) (api.Model, error)
 		return api.Model{}, err
 	}
 	m, err := s.Store.Unpin(r.Context(), name)
-	return wire(m), translate(err)
+	return s.wire(m), translate(err)
 }
 
 func (s *Server) evict(r *http.Request, req api.ModelRequest) (api.Evicted, error) {
@@ -193,8 +212,15 @@ func (s *Server) evict(r *http.Request, req api.ModelRequest) (api.Evicted, erro
 	if err != nil {
 		return api.Evicted{}, err
 	}
+	named := func(r gpuload.Resident) bool { return isNamed(r, name) }
+	if slices.ContainsFunc(s.Memory.Residents(), func(r gpuload.Resident) bool { return named(r) && r.Leases > 0 }) {
+		return api.Evicted{}, httpjson.Errorf(http.StatusConflict, "%s is in use: a process is attached to it; end that process first", name)
+	}
 	m, freed, err := s.Store.Evict(r.Context(), name)
-	return api.Evicted{Model: wire(m), FreedBytes: freed}, translate(err)
+	if err == nil {
+		_, err = s.Memory.Unload("", named)
+	}
+	return api.Evicted{Model: s.wire(m), FreedBytes: freed}, translate(err)
 }
 
 func (s *Server) verify(r *http.Request, req api.ModelRequest) (api.Verified, error) {

@@ -67,8 +67,11 @@ func (r *Reporter) runLink(ctx context.Context, base, address string, node Node)
 			known = ""
 		}
 		for _, order := range answer.Orders {
-			lastOrder = max(lastOrder, order.ID)
-			node.Prefetch(order.Model)
+			if lastOrder = max(lastOrder, order.ID); order.GiveWay {
+				node.GiveWay(order.Keep)
+			} else {
+				node.Prefetch(order.Model)
+			}
 		}
 		if err != nil {
 			select {

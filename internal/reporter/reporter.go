@@ -52,7 +52,8 @@ func New(urls []string, creds *secure.Credentials, log *slog.Logger) *Reporter {
 type Node struct {
 	Report   func() api.Report // With its Models.
 	Changed  <-chan struct{}
-	Prefetch func(model string) // It does not wait.
+	Prefetch func(model string) // Neither of these waits.
+	GiveWay  func(keep []string)
 }
 
 // Run reports until ctx ends, and then says that the node is leaving.

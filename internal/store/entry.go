@@ -175,7 +175,7 @@ const (
 
 func (s *Store) save(e *entry) {
 	s.saved.Set(historyKey+entryKey(e.Manifest), e.history)
-	s.notify()
+	s.Notify()
 }
 
 func (s *Store) forget(e *entry) {

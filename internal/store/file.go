@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -112,6 +113,21 @@ func (f *File) Await(ctx context.Context, off, n int64) (*cache.Hold, error) {
 		f.progress()
 	}
 	return hold, err
+}
+
+// ReadAt fills p, which lies inside the file, once its bytes are there.
+func (f *File) ReadAt(ctx context.Context, p []byte, off int64) error {
+	for {
+		hold, err := f.Await(ctx, off, int64(len(p)))
+		if err != nil {
+			return err
+		}
+		_, err = f.Local().ReadAt(p, off)
+		intact := hold.Intact()
+		if hold.Release(); intact || ctx.Err() != nil {
+			return cmp.Or(context.Cause(ctx), err)
+		}
+	}
 }
 
 // Close ends the open. Fetches that it started carry on.

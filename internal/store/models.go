@@ -186,6 +186,11 @@ type target struct {
 // target asks the source afresh, since an operator has often just uploaded.
 func (s *Store) target(ctx context.Context, name string, all bool) (target, error) {
 	s.catalog.Expire(name)
+	return s.lastTarget(ctx, name, all)
+}
+
+// lastTarget is target within the metadata TTL.
+func (s *Store) lastTarget(ctx context.Context, name string, all bool) (target, error) {
 	e, rel, exact, err := s.find(ctx, name)
 	if err != nil {
 		return target{}, err
@@ -226,7 +231,10 @@ type Checkpoint struct {
 
 // Checkpoint gives the files of the named checkpoint. It may fetch a shard index.
 func (s *Store) Checkpoint(ctx context.Context, name string) (Checkpoint, error) {
-	t, err := s.target(ctx, name, false)
+	t, err := s.lastTarget(ctx, name, false)
+	if refusal, ok := errors.AsType[*Refusal](err); ok && refusal.Kind == NotFound { // It may have just been uploaded.
+		t, err = s.target(ctx, name, false)
+	}
 	if err != nil {
 		return Checkpoint{}, err
 	}

@@ -91,7 +91,7 @@ func (s *Store) setPins(pins []pin) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.pins = pins
-	s.notify()
+	s.Notify()
 	return nil
 }
 

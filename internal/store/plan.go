@@ -39,7 +39,7 @@ func (s *Store) begin(ctx context.Context, e *entry) (context.Context, *load, fu
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		delete(e.loads, l)
-		s.notify()
+		s.Notify()
 		e.settle()
 	}
 }

@@ -205,7 +205,7 @@ func (s *Store) promise(e *entry, l *load, files []model.File) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	maps.Copy(e.promised, s.footprints(e, files))
-	s.notify()
+	s.Notify()
 	// Room for a tokenizer says nothing of whether the weights have any.
 	if l.files = files; slices.ContainsFunc(files, func(f model.File) bool { return model.IsWeights(f) || f.Size > headerSlack }) {
 		s.setWindowed(e, false)
@@ -273,7 +273,7 @@ func (s *Store) remove(ids []cache.ID, enough int64) (freed int64) {
 		}
 		if err := s.cache.Remove(id); err == nil {
 			freed += size
-			s.notify()
+			s.Notify()
 		} else if !errors.Is(err, cache.ErrInUse) {
 			s.log.Error("cannot delete a cache file; check the disk under --cache-dir", "cause", err)
 		}

@@ -119,7 +119,8 @@ func (s *Store) background(f func()) bool {
 // is for one receiver.
 func (s *Store) Changed() <-chan struct{} { return s.changed }
 
-func (s *Store) notify() {
+// Notify gives Changed a value.
+func (s *Store) Notify() {
 	select {
 	case s.changed <- struct{}{}:
 	default:

@@ -87,3 +87,22 @@ func product(start int64, factors []int64) (int64, bool) {
 func errCut(t Tensor, size int64) error {
 	return fmt.Errorf("tensor %q ends at byte %d but the file has %d; it is cut short, so upload it again", t.Name, t.Offset+t.Size, size)
 }
+
+// Known reports whether either format's dtype of that name is known here.
+func Known(dtype string) bool {
+	for _, kind := range ggmlTypes {
+		if kind.name == dtype {
+			return true
+		}
+	}
+	return dtypeBits[dtype] > 0
+}
+
+// Bytes gives the size of a tensor whose elements are each a whole number of bytes.
+// ok is false for any other dtype, or an impossible shape.
+func Bytes(dtype string, shape []int64) (n int64, ok bool) {
+	if width := dtypeBits[dtype]; width > 0 && width%8 == 0 {
+		return product(width/8, shape)
+	}
+	return 0, false
+}

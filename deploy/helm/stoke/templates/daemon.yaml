@@ -58,11 +58,12 @@ spec:
             - --csi-socket={{ $daemon.kubeletDir }}/plugins_registry/csi.stoke.dev.sock
             {{- end }}
           env:
+            - {name: STOKE_SOCKET, value: {{ $daemon.hostDir }}/run/stoke.sock}
             - name: STOKE_NODE
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             # See the GPUs without taking one.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
           {{- with $daemon.envSecret }}
           envFrom: [{secretRef: {name: {{ . }}}}]
           {{- end }}

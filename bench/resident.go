@@ -1,0 +1,106 @@
+package bench
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/bench/internal/loader"
+	"stoke.dev/stoke/client"
+	"stoke.dev/stoke/internal/weights"
+)
+
+const attachPattern = "attach"
+
+// measureResident times attaches. In RAM that includes reading every byte. On a GPU
+// it ends at the handle, since importing that takes a CUDA client.
+func (m *mounted) measureResident(ctx context.Context, report *Report, state string) error {
+	req := api.ResidentRequest{Model: m.name, Device: map[string]string{Memory: api.DeviceHost, GPU: "cuda:0"}[state]}
+	before, err := m.node.Residents(ctx)
+	if err != nil {
+		return err
+	}
+	loaded, err := m.node.Load(ctx, req)
+	if err != nil {
+		report.note("The %s state is skipped: %v.", state, err)
+		return ctx.Err()
+	}
+	for range m.Runs {
+		s, err := m.attach(ctx, req)
+		report.record(stokeName, attachPattern, state, s, err)
+	}
+	if state == GPU {
+		report.note("The gpu state is timed up to the handle, and its bytes are not checked; `make gpu-check` does both.")
+	}
+	if !slices.ContainsFunc(before.Residents, func(r api.Resident) bool { return r.Model == loaded.Model && r.Device == loaded.Device }) {
+		for range 50 { // The last lease ends a moment after its close.
+			if _, err := m.node.Unload(ctx, req); err == nil {
+				break
+			}
+			time.Sleep(10 * time.Millisecond)
+		}
+	}
+	return nil
+}
+
+func (m *mounted) attach(ctx context.Context, req api.ResidentRequest) (*sample, error) {
+	ctx, cancel := m.limit(ctx)
+	defer cancel()
+	s := &sample{began: time.Now()}
+	a, err := m.node.Attach(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	defer a.Close()
+	if s.Seconds = s.since(time.Now()); req.Device != api.DeviceHost {
+		return s, nil
+	}
+	data, err := unix.Mmap(int(a.File.Fd()), 0, int(a.MapBytes), unix.PROT_READ, unix.MAP_PRIVATE)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = unix.Munmap(data) }() // It fails only for a bad address.
+	s.FirstByteSeconds = s.since(time.Now())
+	s.FirstTensorSeconds = s.FirstByteSeconds
+	loader.Sum(0, 0, data)
+	s.Seconds, s.compared = s.since(time.Now()), true
+	return s, m.sameTensors(a, data)
+}
+
+// sameTensors compares an arena with the files under the mount, which it follows in order.
+func (m *mounted) sameTensors(a *client.Attachment, data []byte) error {
+	tensors, buf := a.Tensors, make([]byte, 4<<20)
+	for _, shard := range m.shards {
+		h, _, err := weights.ParseFile(filepath.Join(m.dir, shard.Name))
+		if err != nil {
+			return err
+		}
+		f, err := os.Open(filepath.Join(m.dir, shard.Name))
+		if err != nil {
+			return err
+		}
+		defer f.Close()
+		for _, t := range h.Tensors {
+			if len(tensors) == 0 || tensors[0].Name != t.Name || tensors[0].Bytes != t.Size {
+				return fmt.Errorf("%w: tensor %q", errWrongBytes, t.Name)
+			}
+			for done := int64(0); done < t.Size; done += int64(len(buf)) {
+				want := buf[:min(int64(len(buf)), t.Size-done)]
+				if _, err := f.ReadAt(want, t.Offset+done); err != nil {
+					return err
+				} else if !bytes.HasPrefix(data[tensors[0].Offset+done:], want) {
+					return errWrongBytes
+				}
+			}
+			tensors = tensors[1:]
+		}
+	}
+	return nil
+}

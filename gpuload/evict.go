@@ -1,0 +1,143 @@
+package gpuload
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"stoke.dev/stoke/internal/units"
+)
+
+// allocate makes room for r's table within the tier's budget, and gives r its arena.
+func (m *Manager) allocate(r *resident, t *tier) (err error) {
+	m.room.Lock()
+	defer m.room.Unlock()
+	return m.allocateLocked(r, t)
+}
+
+func (m *Manager) allocateLocked(r *resident, t *tier) (err error) {
+	need := max(r.table.size, alignment)
+	m.mu.Lock()
+	var idle []*resident
+	var used, held int64
+	counted := map[Key]bool{} // Clients that outlived a daemon each declare the arena that they share.
+	for _, other := range m.residents {
+		if other.Device != t.name || other.External && counted[other.Key] {
+			continue
+		}
+		if used += other.Bytes; other.Leases == 0 {
+			idle = append(idle, other)
+		} else {
+			held += other.Bytes
+		}
+		counted[other.Key] = counted[other.Key] || other.External
+	}
+	if need > t.budget-held {
+		m.mu.Unlock()
+		flag := map[bool]string{true: "--memory-size", false: "--gpu-memory"}[t == m.host]
+		return &Error{NoRoom, fmt.Sprintf("%s needs %s on %s, whose budget is %s with %s in use; end a replica, or raise %s",
+			r.Model, units.Size(need), t.name, units.Size(t.budget), units.Size(held), flag)}
+	}
+	victims := m.take(idle, used+need-t.budget)
+	r.Bytes = need
+	m.mu.Unlock()
+	m.demote(victims)
+	a, err := t.alloc(need)
+	if err == nil {
+		m.mu.Lock()
+		r.arena = a
+		m.mu.Unlock()
+	}
+	return err
+}
+
+// take unlists idle arenas, by priority and then age, until they make up bytes. m.mu is held.
+func (m *Manager) take(idle []*resident, bytes int64) []*resident {
+	slices.SortFunc(idle, func(a, b *resident) int {
+		return cmp.Or(cmp.Compare(a.Priority, b.Priority), a.LastUsed.Compare(b.LastUsed))
+	})
+	n := 0
+	for ; n < len(idle) && bytes > 0; n++ {
+		bytes -= idle[n].Bytes
+		m.unlist(idle[n])
+	}
+	return idle[:n]
+}
+
+// demote frees arenas that have been unlisted, after copying those of a GPU to RAM
+// if there is room. m.room is held.
+func (m *Manager) demote(victims []*resident) {
+	for _, v := range victims {
+		m.mu.Lock()
+		var lower *resident
+		if v.Device != Host && m.find(v.Key, Host) == nil {
+			lower = m.begin(v.Key, m.host, &v.Priority)
+			lower.table = v.table
+		}
+		m.mu.Unlock()
+		kept := lower != nil && m.allocateLocked(lower, m.host) == nil && fill(context.Background(), lower.arena, copyOf(v.arena, v.table.size)) == nil
+		if kept {
+			m.mu.Lock()
+			lower.endLoading()
+			m.mu.Unlock()
+		}
+		if lower != nil {
+			m.release(lower)
+		}
+		v.free()
+		m.opts.Log.Info("evicted an idle model", "model", v.Model, "variant", v.Variant, "device", v.Device, "moved_to_ram", kept)
+		m.opts.Changed()
+	}
+}
+
+// GiveWay moves the idle GPU arenas that match down to RAM, until they make up bytes.
+func (m *Manager) GiveWay(bytes int64, match func(Resident) bool) {
+	m.room.Lock()
+	defer m.room.Unlock()
+	m.mu.Lock()
+	victims := m.take(slices.DeleteFunc(slices.Clone(m.residents), func(r *resident) bool { return r.Leases > 0 || r.Device == Host || !match(r.Resident) }), bytes)
+	m.mu.Unlock()
+	m.demote(victims)
+}
+
+// Unload frees the arenas that match, on one device or on all if it is empty. If
+// any of them is leased it frees none.
+func (m *Manager) Unload(device string, match func(Resident) bool) (freed []Resident, err error) {
+	if device != "" {
+		t, err := m.tier(device)
+		if err != nil {
+			return nil, err
+		}
+		device = t.name
+	}
+	m.mu.Lock()
+	victims := slices.DeleteFunc(slices.Clone(m.residents), func(r *resident) bool { return device != "" && r.Device != device || !match(r.Resident) })
+	if i := slices.IndexFunc(victims, func(r *resident) bool { return r.Leases > 0 }); i >= 0 {
+		defer m.mu.Unlock()
+		return nil, &Error{Conflict, fmt.Sprintf("%s is in use on %s: a process is attached to it; end that process first", victims[i].Model, victims[i].Device)}
+	}
+	for _, v := range victims {
+		m.unlist(v)
+		freed = append(freed, v.Resident)
+	}
+	m.mu.Unlock()
+	for _, v := range victims {
+		v.free()
+	}
+	m.opts.Changed()
+	return freed, nil
+}
+
+// Relieve has idle arenas give way on each GPU that has less than one part in
+// headroom of its memory free.
+func (m *Manager) Relieve(inventory *Inventory, headroom int64) {
+	if !slices.ContainsFunc(m.Residents(), func(r Resident) bool { return r.Leases == 0 && r.Device != Host }) {
+		return
+	}
+	for _, d := range inventory.Devices() {
+		if d.FreeBytes != nil {
+			m.GiveWay(d.TotalBytes/headroom-*d.FreeBytes, func(r Resident) bool { return SameDevice(r.Device, d.UUID) })
+		}
+	}
+}

@@ -1,0 +1,12 @@
+//go:build !cgo
+
+package gpuload
+
+import "errors"
+
+const noCgo = "this build has no GPU support; build it with cgo and a C compiler"
+
+// OpenInventory gives an inventory with no devices, since NVML needs cgo.
+func OpenInventory() *Inventory { return &Inventory{absent: noCgo} }
+
+func openCUDA() ([]*tier, error) { return nil, errors.New(noCgo) }

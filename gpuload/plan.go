@@ -1,0 +1,194 @@
+package gpuload
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"regexp"
+	"slices"
+
+	"stoke.dev/stoke/internal/weights"
+)
+
+// alignment suits every dtype, and the widest loads of a GPU.
+const alignment = 256
+
+// A Tensor is one array in an arena.
+type Tensor struct {
+	Name, DType   string
+	Shape         []int64
+	Offset, Bytes int64
+}
+
+// A table is an arena's tensors.
+type table struct {
+	tensors []Tensor
+	names   map[string]bool
+	size    int64
+}
+
+func (t *table) add(tensor Tensor) (Tensor, error) {
+	if t.names == nil {
+		t.names = map[string]bool{}
+	}
+	if t.names[tensor.Name] {
+		return tensor, fmt.Errorf("tensor %q appears twice", tensor.Name)
+	}
+	tensor.Offset = (t.size + alignment - 1) / alignment * alignment
+	t.names[tensor.Name], t.tensors, t.size = true, append(t.tensors, tensor), tensor.Offset+tensor.Bytes
+	return tensor, nil
+}
+
+// Slicing asks for one tensor-parallel rank's part. The zero value is the whole model.
+type Slicing struct {
+	Rank, Ranks int
+	Rules       []Rule // The first that matches a tensor's name applies. Nil means those of Llama.
+}
+
+// A Rule cuts tensors evenly along one dimension. One that lacks it is kept whole.
+type Rule struct {
+	Match string // A regular expression.
+	Dim   int
+}
+
+var llamaRules = []Rule{{`\b(q|k|v|gate|up)_proj\b|\bembed_tokens\b|\blm_head\b`, 0}, {`\b(o|down)_proj\b`, 1}}
+
+func (s Slicing) variant() string {
+	switch {
+	case s.Ranks < 2:
+		return ""
+	case s.Rules == nil:
+		return fmt.Sprintf("%s%d-of-%d", rankPrefix, s.Rank, s.Ranks)
+	}
+	sum := sha256.Sum256(fmt.Appendf(nil, "%#v", s.Rules))
+	return fmt.Sprintf("%s%d-of-%d-%x", rankPrefix, s.Rank, s.Ranks, sum[:8])
+}
+
+const rankPrefix = "rank-"
+
+// compile gives the dimension to cut a tensor along, or -1.
+func (s Slicing) compile() (func(weights.Tensor) int, error) {
+	if s.Rank < 0 || s.Rank >= max(s.Ranks, 1) {
+		return nil, &Error{Invalid, fmt.Sprintf("rank %d is not one of %d ranks; count from 0", s.Rank, s.Ranks)}
+	}
+	rules := s.Rules
+	if rules == nil {
+		rules = llamaRules
+	}
+	patterns := make([]*regexp.Regexp, len(rules))
+	for i, rule := range rules {
+		var err error
+		if patterns[i], err = regexp.Compile(rule.Match); err != nil || rule.Dim < 0 {
+			return nil, &Error{Invalid, fmt.Sprintf("the rule %q needs a valid regular expression, and a dimension from 0", rule.Match)}
+		}
+	}
+	return func(t weights.Tensor) int {
+		i := slices.IndexFunc(patterns, func(p *regexp.Regexp) bool { return p.MatchString(t.Name) })
+		if s.Ranks < 2 || i < 0 || rules[i].Dim >= len(t.Shape) {
+			return -1
+		}
+		return rules[i].Dim
+	}, nil
+}
+
+// sequential reads a File from its start, and remembers a failure to get bytes.
+type sequential struct {
+	ctx context.Context
+	File
+	off int64
+	err error
+}
+
+func (r *sequential) Read(p []byte) (int, error) {
+	if p = p[:min(int64(len(p)), r.Size()-r.off)]; len(p) == 0 {
+		return 0, io.EOF
+	}
+	if r.err = r.ReadAt(r.ctx, p, r.off); r.err != nil {
+		return 0, r.err
+	}
+	r.off += int64(len(p))
+	return len(p), nil
+}
+
+// plan lays a checkpoint out from its headers, and gives the chunks that fill it.
+func plan(ctx context.Context, names []string, files []File, slicing Slicing) (*table, []chunk, error) {
+	dimOf, err := slicing.compile()
+	if err != nil {
+		return nil, nil, err
+	}
+	t := &table{}
+	var chunks []chunk
+	for i, f := range files {
+		bad := func(err error) error { return &Error{Invalid, fmt.Sprintf("cannot load %s: %v", names[i], err)} }
+		if weights.FormatOf(names[i]) == "" {
+			return nil, nil, bad(fmt.Errorf("only safetensors and GGUF can be loaded; convert it"))
+		}
+		in := &sequential{ctx: ctx, File: f}
+		h, err := weights.Parse(weights.FormatOf(names[i]), in, f.Size())
+		if in.err != nil {
+			return nil, nil, in.err
+		} else if err != nil {
+			return nil, nil, bad(err)
+		}
+		for _, source := range h.Tensors {
+			part, err := cut(source, dimOf(source), slicing)
+			if err == nil {
+				part.Tensor, err = t.add(part.Tensor)
+			}
+			if err != nil {
+				return nil, nil, bad(err)
+			}
+			chunks = part.chunks(chunks, f)
+		}
+	}
+	return t, chunks, nil
+}
+
+// A part is what one rank takes of a tensor: a run of bytes from each of its rows.
+type part struct {
+	Tensor
+	from, run, stride int64 // In the file.
+}
+
+func cut(t weights.Tensor, dim int, s Slicing) (part, error) {
+	p := part{Tensor{Name: t.Name, DType: t.DType, Shape: t.Shape, Bytes: t.Size}, t.Offset, t.Size, t.Size}
+	if !weights.Known(t.DType) {
+		return p, fmt.Errorf("tensor %q has the unknown dtype %q; upgrade Stoke, or read it through the mount", t.Name, t.DType)
+	}
+	if dim < 0 || t.Size == 0 {
+		return p, nil
+	}
+	ranks := int64(s.Ranks)
+	if _, plain := weights.Bytes(t.DType, nil); !plain || t.Shape[dim]%ranks != 0 {
+		return p, fmt.Errorf("tensor %q, %s of shape %v, does not split evenly over %d ranks; pass other rules", t.Name, t.DType, t.Shape, ranks)
+	}
+	p.Shape = slices.Clone(t.Shape)
+	p.Shape[dim] /= ranks
+	p.stride, _ = weights.Bytes(t.DType, t.Shape[dim:])
+	p.Bytes, p.run = t.Size/ranks, p.stride/ranks
+	p.from += int64(s.Rank) * p.run
+	return p, nil
+}
+
+func (p part) chunks(list []chunk, f File) []chunk {
+	for done := int64(0); done < p.Bytes; {
+		at := p.from + done/p.run*p.stride + done%p.run
+		c := chunk{p.Offset + done, min(chunkBytes, p.run-done%p.run), func(ctx context.Context, out []byte, _ *[]byte) error { return f.ReadAt(ctx, out, at) }}
+		if rows := min(chunkBytes/p.stride, (p.Bytes-done)/p.run); rows > 1 { // One read for many short rows.
+			c.n = rows * p.run
+			c.read = func(ctx context.Context, out []byte, scratch *[]byte) error {
+				if *scratch == nil {
+					*scratch = make([]byte, chunkBytes)
+				}
+				err := f.ReadAt(ctx, (*scratch)[:(rows-1)*p.stride+p.run], at)
+				for row := range rows {
+					copy(out[row*p.run:][:p.run], (*scratch)[row*p.stride:])
+				}
+				return err
+			}
+		}
+		list, done = append(list, c), done+c.n
+	}
+	return list
+}

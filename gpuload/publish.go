@@ -1,0 +1,79 @@
+package gpuload
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+
+	"stoke.dev/stoke/internal/weights"
+)
+
+var variantName = regexp.MustCompile(`^[\w.:=+/-]{1,128}$`)
+
+// Publish leases an empty arena for the tensors, which need only a name, a dtype
+// and a shape. The client writes them and calls Commit. Until then nobody else can
+// attach, and Release leaves nothing.
+func (m *Manager) Publish(req Request, tensors []Tensor) (*Lease, error) {
+	t, err := m.tier(req.Device)
+	if err != nil {
+		return nil, err
+	}
+	if !variantName.MatchString(req.Variant) || strings.HasPrefix(req.Variant, rankPrefix) || len(tensors) == 0 {
+		return nil, &Error{Invalid, `publishing needs tensors, and a variant like "fp8-tp2-0" that does not start with "` + rankPrefix + `"`}
+	}
+	layout := &table{}
+	for _, tensor := range tensors {
+		var ok bool
+		if tensor.Bytes, ok = weights.Bytes(tensor.DType, tensor.Shape); !ok || tensor.Bytes > 1<<44 || layout.size > 1<<44 {
+			return nil, &Error{Invalid, fmt.Sprintf("tensor %q needs a possible shape, and a dtype of whole bytes as safetensors names it", tensor.Name)}
+		}
+		if _, err := layout.add(tensor); err != nil {
+			return nil, &Error{Invalid, err.Error()}
+		}
+	}
+	m.mu.Lock()
+	if m.find(req.key(), t.name) != nil || m.find(req.key(), "") != nil {
+		m.mu.Unlock()
+		return nil, &Error{Conflict, fmt.Sprintf("%q is already published for %s; attach to it, or unload it first", req.Variant, req.Checkpoint.Model)}
+	}
+	r := m.begin(req.key(), t, req.Priority)
+	r.table = layout
+	m.mu.Unlock()
+	if err := m.allocate(r, t); err != nil {
+		m.release(r)
+		return nil, err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.lease(r), nil
+}
+
+// Commit makes a published arena one that others can attach to.
+func (l *Lease) Commit() error {
+	if err := l.r.arena.seal(); err != nil {
+		return err
+	}
+	l.m.mu.Lock()
+	defer l.m.mu.Unlock()
+	l.r.endLoading()
+	l.m.opts.Changed()
+	return nil
+}
+
+// Declare counts a model that another process holds as resident, and against the
+// budget, until the lease is released. bytes defaults to the checkpoint's size.
+func (m *Manager) Declare(req Request, bytes int64) (*Lease, error) {
+	t, err := m.tier(req.Device)
+	if err != nil {
+		return nil, err
+	}
+	if bytes <= 0 || bytes > 1<<44 {
+		bytes = req.Checkpoint.Bytes
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	r := m.begin(req.key(), t, req.Priority)
+	r.External, r.Bytes = true, bytes
+	r.endLoading()
+	return m.lease(r), nil
+}

@@ -1,0 +1,135 @@
+package nodeapi
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"path"
+	"slices"
+	"strings"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/gpuload"
+	"stoke.dev/stoke/internal/httpjson"
+	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/store"
+)
+
+// request finds the checkpoint, within the metadata TTL, so that an attach to a
+// resident model asks nothing of the source.
+func (s *Server) request(ctx context.Context, req api.ResidentRequest) (gpuload.Request, error) {
+	name, err := s.name(req.Model, true)
+	if err != nil {
+		return gpuload.Request{}, err
+	}
+	c, err := s.Store.Checkpoint(ctx, name)
+	out := gpuload.Request{
+		Device: cmp.Or(req.Device, "cuda"), Variant: req.Variant, Priority: req.Priority, Slicing: gpuload.Slicing{Rank: req.Rank, Ranks: req.Ranks},
+		Checkpoint: gpuload.Checkpoint{Model: c.Name, Revision: c.Revision, Name: c.Model.Checkpoint, Bytes: c.TotalBytes},
+	}
+	if req.Rules != nil {
+		out.Slicing.Rules = []gpuload.Rule{}
+	}
+	for _, rule := range req.Rules {
+		out.Slicing.Rules = append(out.Slicing.Rules, gpuload.Rule(rule))
+	}
+	for _, f := range c.Weights {
+		out.Checkpoint.Files = append(out.Checkpoint.Files, f.Path)
+	}
+	out.Checkpoint.Open = func(ctx context.Context, file string) (gpuload.File, error) {
+		if c.Dir != c.Name { // The model is that one file.
+			file = ""
+		}
+		return s.Store.Open(ctx, path.Join(c.Name+"@"+c.Revision, file), "")
+	}
+	return out, translate(err)
+}
+
+func wireResident(r gpuload.Resident) api.Resident {
+	return api.Resident{
+		Model: r.Model, Revision: r.Revision, Variant: r.Variant, Device: r.Device, Bytes: r.Bytes, Leases: r.Leases,
+		Priority: r.Priority, LastUsed: r.LastUsed, Loading: r.Loading, External: r.External,
+	}
+}
+
+func wireResidents(list []gpuload.Resident) []api.Resident {
+	out := []api.Resident{}
+	for _, r := range list {
+		out = append(out, wireResident(r))
+	}
+	return out
+}
+
+func (s *Server) residents(*http.Request) (api.Residents, error) {
+	return api.Residents{GPUs: s.Status().GPUs, Residents: wireResidents(s.Memory.Residents())}, nil
+}
+
+func (s *Server) load(r *http.Request, req api.ResidentRequest) (api.Resident, error) {
+	lease, err := s.leaseOf(r.Context(), req)
+	if err != nil {
+		return api.Resident{}, err
+	}
+	lease.Release()
+	lease.Leases--
+	return wireResident(lease.Resident), nil
+}
+
+func (s *Server) leaseOf(ctx context.Context, req api.ResidentRequest) (*gpuload.Lease, error) {
+	request, err := s.request(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	lease, err := s.Memory.Attach(ctx, request)
+	return lease, translate(err)
+}
+
+func (s *Server) unload(_ *http.Request, req api.ResidentRequest) (api.Residents, error) {
+	name, err := s.name(req.Model, true)
+	if err != nil {
+		return api.Residents{}, err
+	}
+	freed, err := s.Memory.Unload(req.Device, func(r gpuload.Resident) bool {
+		return isNamed(r, name) && (req.Variant == "" || r.Variant == req.Variant)
+	})
+	if err == nil && freed == nil {
+		return api.Residents{}, httpjson.Errorf(http.StatusNotFound, "%s is not resident there; `stoke gpu ls` shows what is", name)
+	}
+	return api.Residents{GPUs: s.Status().GPUs, Residents: wireResidents(freed)}, translate(err)
+}
+
+// isNamed takes a model, a revision, or a file of a checkpoint. It needs no source.
+func isNamed(r gpuload.Resident, name string) bool {
+	for _, root := range []string{r.Model, r.Model + "@" + r.Revision} {
+		if file, inside := strings.CutPrefix(name, root+"/"); name == root || inside && model.SameSet(file, r.Checkpoint) {
+			return true
+		}
+	}
+	return false
+}
+
+// withResidents adds the models whose files have left the cache, but are in memory.
+func (s *Server) withResidents(models []store.Model) []store.Model {
+	for _, r := range s.Memory.Residents() {
+		if !r.Loading && !slices.ContainsFunc(models, func(m store.Model) bool { return m.Name == r.Model }) {
+			models = append(models, store.Model{Name: r.Model, Revision: r.Revision, Checkpoint: r.Checkpoint, TotalBytes: r.Bytes})
+		}
+	}
+	return models
+}
+
+func (s *Server) tierOf(m store.Model) api.Tier {
+	tier := api.TierNone
+	if m.Complete {
+		tier = api.TierDisk
+	} else if m.CachedBytes > 0 {
+		tier = api.TierPartial
+	}
+	for _, r := range s.Memory.Residents() {
+		if r.Model == m.Name && r.Revision == m.Revision && !r.Loading && (r.Checkpoint == "" || r.Checkpoint == m.Checkpoint) {
+			if tier = api.TierMemory; r.Device != gpuload.Host {
+				return api.TierGPU
+			}
+		}
+	}
+	return tier
+}

@@ -1,0 +1,153 @@
+"""Attach to model weights that a Stoke daemon keeps in GPU memory or RAM, with no copy."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from . import _cuda
+from ._lease import Lease, StokeError
+
+__all__ = ["StokeError", "attach", "build_model", "publish"]
+
+_TORCH_NAMES = {
+    "BOOL": "bool", "U8": "uint8", "I8": "int8", "I16": "int16", "U16": "uint16", "I32": "int32", "U32": "uint32",
+    "I64": "int64", "U64": "uint64", "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64",
+    "C64": "complex64", "F8_E5M2": "float8_e5m2", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}  # fmt: skip
+_DTYPES = {name: getattr(torch, theirs) for name, theirs in _TORCH_NAMES.items() if hasattr(torch, theirs)}
+
+
+def _resolve(device: str | torch.device) -> tuple[torch.device, str]:
+    """Gives the device with its index, and its name for the daemon."""
+    where = torch.device(device)
+    if where.type == "cpu":
+        return where, "cpu"
+    if where.type != "cuda":
+        raise ValueError(f"cannot attach on {where}; use cpu or cuda")
+    index = where.index if where.index is not None else torch.cuda.current_device()
+    return torch.device("cuda", index), _cuda.device_uuid(index)
+
+
+def _map(lease: Lease, device: torch.device) -> dict[str, torch.Tensor]:
+    """Wraps an arena. The lease then ends when its last tensor does."""
+    size = lease.arena["map_bytes"]
+    owner: Any
+    if device.type == "cpu":
+        # PyTorch has no read-only tensors. In a private mapping a write changes only this process's copy.
+        no_reserve = 0x4000
+        owner = mmap.mmap(lease.fd, size, mmap.MAP_PRIVATE | no_reserve, mmap.PROT_READ | mmap.PROT_WRITE)
+        whole = torch.frombuffer(owner, dtype=torch.uint8)
+    else:
+        owner = _cuda.Mapping(lease.fd, size, device.index, writable=False)
+        whole = torch.as_tensor(owner, device=device)
+    state = {}
+    for t in lease.arena["tensors"]:
+        raw = whole[t["offset"] : t["offset"] + t["bytes"]]
+        # What PyTorch has no type for, such as a GGUF quantisation, stays bytes.
+        state[t["name"]] = raw.view(_DTYPES[t["dtype"]]).view(t["shape"]) if t["dtype"] in _DTYPES else raw
+    weakref.finalize(owner, lease.close)
+    lease.keep()
+    return state
+
+
+def attach(
+    model: str,
+    device: str | torch.device = "cuda",
+    *,
+    variant: str | None = None,
+    rank: int = 0,
+    ranks: int = 1,
+    rules: Mapping[str, int] | None = None,
+    socket: str | None = None,
+) -> dict[str, torch.Tensor]:
+    """Returns a state dict over the daemon's copy of a model, which it loads first if need be.
+
+    `variant` names tensors that were published. With `ranks`, each tensor is this rank's slice:
+    `rules` maps a regular expression on its name to the dimension to cut, and defaults to Llama's.
+    The model stays resident while any of the tensors lives. On a GPU, never write to them.
+    """
+    where, name = _resolve(device)
+    request: dict[str, Any] = {"model": model, "device": name, "variant": variant or "", "rank": rank, "ranks": ranks}
+    if rules is not None:
+        request["rules"] = [{"match": match, "dim": dim} for match, dim in rules.items()]
+    with contextlib.ExitStack() as undo:
+        lease = undo.enter_context(contextlib.closing(Lease(socket, "/v1/attach", request)))
+        state = _map(lease, where)
+        undo.pop_all()
+    return state
+
+
+def publish(
+    model: str,
+    tensors: Mapping[str, torch.Tensor],
+    variant: str,
+    device: str | torch.device = "cuda",
+    *,
+    socket: str | None = None,
+) -> dict[str, torch.Tensor]:
+    """Copies tensors into the daemon's memory, as a variant of the model's current revision.
+
+    Others can then `attach` to it, also after this process has ended. Returns it attached, so
+    that the originals can be freed. If the variant exists, the StokeError has status 409.
+    """
+    where, name = _resolve(device)
+    names = {dtype: ours for ours, dtype in _DTYPES.items()}
+    table = [
+        {"name": key, "dtype": names.get(t.dtype, str(t.dtype)), "shape": list(t.shape)} for key, t in tensors.items()
+    ]
+    request = {"model": model, "device": name, "variant": variant, "tensors": table}
+    with contextlib.ExitStack() as undo:
+        lease = undo.enter_context(contextlib.closing(Lease(socket, "/v1/publish", request)))
+        _write(lease, tensors, where)
+        lease.commit()
+        state = _map(lease, where)
+        undo.pop_all()
+    return state
+
+
+def _write(lease: Lease, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    arena = None
+    if device.type == "cuda":
+        arena = torch.as_tensor(
+            _cuda.Mapping(lease.fd, lease.arena["map_bytes"], device.index, writable=True), device=device
+        )
+    for t in lease.arena["tensors"]:
+        if t["bytes"] == 0:
+            continue
+        raw = tensors[t["name"]].detach().contiguous().view(-1).view(torch.uint8)
+        if arena is not None:
+            arena[t["offset"] : t["offset"] + t["bytes"]].copy_(raw)
+            continue
+        # Not through a mapping, which would keep the daemon from sealing the memory.
+        raw = raw.cpu()
+        data, done = memoryview((ctypes.c_char * t["bytes"]).from_address(raw.data_ptr())), 0
+        while done < t["bytes"]:
+            done += os.pwrite(lease.fd, data[done:], t["offset"] + done)
+    if arena is not None:
+        torch.cuda.synchronize(device)
+
+
+def build_model(config: Any, state: Mapping[str, torch.Tensor]) -> Any:
+    """Builds a transformers model on attached tensors.
+
+    `config` is a transformers config, or the model's folder under the mount. Tensors that
+    transformers has to convert, such as experts that it fuses, are copied; the rest are not.
+    """
+    import transformers
+
+    if isinstance(config, str | os.PathLike):
+        config = transformers.AutoConfig.from_pretrained(config)
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
+    if kind is None:
+        raise ValueError(f"transformers has no architecture {config.architectures}; set it in the config")
+    largest = max(state.values(), key=lambda t: t.numel())
+    # Without a device map, transformers would copy a GPU's tensors to the CPU. With one it needs accelerate.
+    place = {} if largest.device.type == "cpu" else {"device_map": {"": largest.device}}
+    return kind.from_pretrained(None, config=config, state_dict=dict(state), dtype=largest.dtype, **place)

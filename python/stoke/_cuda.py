@@ -1,0 +1,86 @@
+"""Maps a daemon's GPU memory into this process, through the CUDA driver API."""
+
+import contextlib
+import ctypes
+import functools
+import uuid
+import weakref
+from collections.abc import Iterator
+from ctypes import byref, c_int, c_size_t, c_ulonglong, c_void_p
+
+from ._lease import StokeError
+
+_FILE_DESCRIPTOR, _ON_DEVICE, _READ, _READ_WRITE = 1, 1, 1, 3
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise StokeError('this process has no NVIDIA driver; install it, or attach with device="cpu"') from error
+    if code := driver.cuInit(0):
+        raise StokeError(f"CUDA could not start (error {code}); check nvidia-smi")
+    return driver
+
+
+def _call(symbol: str, *args: object) -> None:
+    if code := getattr(_driver(), symbol)(*args):
+        raise StokeError(f"{symbol} failed with CUDA error {code}")
+
+
+def _device(ordinal: int) -> c_int:
+    device = c_int()
+    _call("cuDeviceGet", byref(device), ordinal)
+    return device
+
+
+def device_uuid(ordinal: int) -> str:
+    """Ordinals differ between processes, so the daemon is told the UUID."""
+    raw = ctypes.create_string_buffer(16)
+    _call("cuDeviceGetUuid_v2", raw, _device(ordinal))
+    return f"GPU-{uuid.UUID(bytes=raw.raw)}"
+
+
+@contextlib.contextmanager
+def _current(context: c_void_p) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", context)
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+class Mapping:
+    """Device memory that PyTorch can wrap. It is unmapped when its last tensor goes."""
+
+    def __init__(self, fd: int, size: int, ordinal: int, writable: bool) -> None:
+        device, context, handle, base, length = (
+            _device(ordinal),
+            c_void_p(),
+            c_ulonglong(),
+            c_ulonglong(),
+            c_size_t(size),
+        )
+        zero = c_ulonglong(0)
+        steps: list[tuple[str, tuple[object, ...]]] = []
+
+        def undo() -> None:
+            with _current(context):
+                for symbol, args in reversed(steps):
+                    _call(symbol, *args)
+            _call("cuDevicePrimaryCtxRelease_v2", device)
+
+        _call("cuDevicePrimaryCtxRetain", byref(context), device)
+        weakref.finalize(self, undo).atexit = False
+        with _current(context):
+            _call("cuMemImportFromShareableHandle", byref(handle), c_void_p(fd), _FILE_DESCRIPTOR)
+            steps.append(("cuMemRelease", (handle,)))
+            _call("cuMemAddressReserve", byref(base), length, zero, zero, zero)
+            steps.append(("cuMemAddressFree", (base, length)))
+            _call("cuMemMap", base, length, zero, handle, zero)
+            steps.append(("cuMemUnmap", (base, length)))
+            access = (c_int * 3)(_ON_DEVICE, device.value, _READ_WRITE if writable else _READ)
+            _call("cuMemSetAccess", base, length, access, c_size_t(1))
+        # PyTorch refuses memory that says it is read-only.
+        self.__cuda_array_interface__ = {"version": 2, "typestr": "|u1", "shape": (size,), "data": (base.value, False)}

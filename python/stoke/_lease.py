@@ -1,0 +1,107 @@
+"""The daemon's side of an attachment: a connection whose end is the lease's."""
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import threading
+from pathlib import Path
+from typing import Any
+
+
+class StokeError(RuntimeError):
+    """The daemon refused, or cannot be reached. `status` is the HTTP status, or 0."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def default_socket() -> str:
+    """The socket that the `stoke` command would use."""
+    runtime = os.environ.get("XDG_RUNTIME_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    own = Path(runtime, "stoke", "stoke.sock")
+    return os.environ.get("STOKE_SOCKET") or (str(own) if os.geteuid() and own.exists() else "/run/stoke/stoke.sock")
+
+
+def _call(path: str, route: str, request: dict[str, Any]) -> tuple[socket.socket, dict[str, Any], int]:
+    body = json.dumps(request).encode()
+    with contextlib.ExitStack() as undo:
+        connection = undo.enter_context(socket.socket(socket.AF_UNIX))
+        try:
+            connection.settimeout(None)  # A cold load takes as long as it takes.
+            connection.connect(path)
+            connection.sendall(
+                f"POST {route} HTTP/1.1\r\nHost: stoke\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+            )
+            # The descriptor comes with the first byte of the status line.
+            _, fds, _, _ = socket.recv_fds(connection, 1, 1)
+            for fd in fds:
+                os.set_inheritable(fd, False)
+                undo.callback(os.close, fd)
+            with connection.makefile("rb") as reply:
+                status = int(reply.readline().split()[1])
+                headers = http.client.parse_headers(reply)
+                if "Content-Length" not in headers:  # A long error comes as one chunk.
+                    headers["Content-Length"] = str(int(reply.readline(), 16))
+                answer = json.loads(reply.read(int(headers["Content-Length"])))
+        except (OSError, IndexError, ValueError) as error:
+            raise StokeError(
+                f"no daemon answers at {path} ({error}); start `stoke serve`, or pass its socket"
+            ) from error
+        if status != 200:
+            raise StokeError(answer["error"], status)
+        undo.pop_all()
+    return connection, answer, fds[0] if fds else -1
+
+
+class Lease:
+    """Keeps an arena from eviction until `close`, or the end of the process."""
+
+    def __init__(self, path: str | None, route: str, request: dict[str, Any]) -> None:
+        self._path = path or default_socket()
+        self._request = request
+        self._closed = threading.Event()
+        self._pid = os.getpid()
+        self._connection, self.arena, self.fd = _call(self._path, route, request)
+
+    def commit(self) -> None:
+        self._connection.sendall(b"commit\n")
+        with self._connection.makefile("rb") as reply:
+            answer = json.loads(reply.readline() or '{"error": "the daemon stopped before the commit; publish again"}')
+        if "error" in answer:
+            raise StokeError(answer["error"])
+
+    def keep(self) -> None:
+        """Take the lease again whenever the daemon restarts."""
+        threading.Thread(target=self._watch, name="stoke-lease", daemon=True).start()
+
+    def _watch(self) -> None:
+        # The memory outlives the daemon, but a new one cannot trust it for others.
+        # So this process declares what it holds.
+        again = {key: self._request[key] for key in ("variant", "rank", "ranks", "rules") if key in self._request}
+        again |= {key: self.arena[key] for key in ("device", "bytes")}
+        again["model"] = self._request["model"]
+        if self.arena["model"].endswith(again["model"].strip("/").rsplit("/", 1)[-1]):
+            again["model"] = f"{self.arena['model']}@{self.arena['revision']}"
+        while True:
+            with contextlib.suppress(OSError):
+                self._connection.recv(1)
+            if self._closed.wait(0.25):
+                return
+            self._connection.close()
+            with contextlib.suppress(StokeError):
+                self._connection, _, _ = _call(self._path, "/v1/declare", again)
+            if self._closed.is_set():
+                self._connection.close()
+
+    def close(self) -> None:
+        self._closed.set()
+        if os.getpid() == self._pid:  # A forked child must not end its parent's lease.
+            with contextlib.suppress(OSError):
+                self._connection.shutdown(socket.SHUT_RDWR)
+        self._connection.close()
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
