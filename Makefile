@@ -34,7 +34,7 @@ bench-cluster: ## The hint service under 5,000 nodes, and four nodes that start 
 
 gpu-check: ## Load, attach and time a model on a GPU. DEVICE=cpu does the same in RAM.
 	test -x bin/stoke || $(MAKE) build
-	python3 python/gpu_check.py --device $(or $(DEVICE),cuda:0)
+	python3 -B python/gpu_check.py --device $(or $(DEVICE),cuda:0)
 
 clean:
 	rm -rf bin

@@ -7,6 +7,7 @@ package e2e
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"io"
 	"io/fs"
@@ -94,7 +95,7 @@ func program(t *testing.T, name string, args ...string) string {
 	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, needProgram(t, name, fromTools), args...)
-	cmd.Env = append(os.Environ(), "HF_HUB_OFFLINE=1", "HF_HUB_DISABLE_TELEMETRY=1", "PYTHONDONTWRITEBYTECODE=1")
+	cmd.Env = append(os.Environ(), "HF_HUB_OFFLINE=1", "HF_HUB_DISABLE_TELEMETRY=1", "PYTHONDONTWRITEBYTECODE=1", "PYTHONPATH=../python")
 	var stderr strings.Builder
 	cmd.Stderr = &stderr
 	out, err := cmd.Output()
@@ -118,6 +119,11 @@ func TestRealLoadersOnARealServer(t *testing.T) {
 			t.Errorf("fetched %d bytes for %+v", fetched, m)
 		}
 		program(t, "python", "testdata/same_logits.py", local+"/llama", n.path("llama"))
+	})
+	t.Run("attach", func(t *testing.T) {
+		n.run("evict", "llama")
+		t.Setenv("STOKE_SOCKET", n.socket)
+		program(t, "python", "testdata/attach.py", local, n.mount, stoke)
 	})
 	t.Run("llama.cpp", func(t *testing.T) {
 		complete := func(path string, flags ...string) string {
@@ -202,4 +208,29 @@ func TestRealPeersRunFromTheirPresets(t *testing.T) {
 			t.Errorf("got %+v", r)
 		}
 	}
+}
+
+func TestRealClientImportsAGPUArenaAndOutlivesTheDaemon(t *testing.T) {
+	origin, file, driver := newOrigin(t), weightsFile(8*MiB, 1), fakeCUDA(t)
+	origin.Put("m/w.safetensors", file)
+	n, live := newNode(t, origin.URL), scratch(t)+"/live"
+	n.env = append(n.env, driver)
+	n.start()
+	cmd := exec.Command(needProgram(t, "python", fromTools), "-B", "testdata/attach_cuda.py")
+	cmd.Env = append(os.Environ(), driver, "PYTHONPATH=../python", "STOKE_SOCKET="+n.socket, "FAKE_CUDA_LIVE="+live)
+	_, err := cmd.StdinPipe()
+	check(t, err)
+	python, err := child.Start(cmd)
+	check(t, err)
+	defer python.Kill()
+	check(t, python.Ready(t.Context(), func() bool { return strings.Contains(python.Log(), "unmapped") }))
+	want := sha256.New()
+	_, _ = io.Copy(want, io.NewSectionReader(file, int64(len(file.Head)), 8*MiB))
+	if left, _ := os.ReadFile(live); !strings.Contains(python.Log(), fmt.Sprintf("%x", want.Sum(nil))) || string(left) != "0" {
+		t.Errorf("it printed %s, and left %s things allocated", python.Log(), left)
+	}
+	n.kill()
+	n.start().awaitResidents("m GPU 1 external")
+	python.Kill()
+	n.awaitResidents("")
 }

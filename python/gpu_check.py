@@ -16,10 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import stoke
 import torch
 from safetensors.torch import load_file, save_file
-
-import stoke
 
 BINARY = Path(__file__).parent.parent / "bin" / "stoke"
 SHARDS, TENSORS = 4, 16

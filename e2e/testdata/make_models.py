@@ -1,5 +1,7 @@
 """Write small models with random weights, using the formats' own writers."""
 
+import json
+import struct
 import sys
 from pathlib import Path
 
@@ -62,5 +64,17 @@ def write_gguf(path):
 root = Path(sys.argv[1])
 for name in ("gguf", "split"):
     (root / name).mkdir()
+(root / "odd").mkdir()
+odd = json.dumps(
+    {
+        "bytes": {"dtype": "U8", "shape": [3], "data_offsets": [0, 3]},
+        "matrix": {"dtype": "F32", "shape": [2, 2], "data_offsets": [3, 19]},
+        "scalar": {"dtype": "I16", "shape": [], "data_offsets": [19, 21]},
+        "none": {"dtype": "F16", "shape": [0], "data_offsets": [21, 21]},
+    }
+)
+odd += " " * (1 - len(odd) % 2)
+data = struct.pack(f"<Q{len(odd)}s3B4fh", len(odd), odd.encode(), 1, 2, 3, 1, 2, 3, 4, -7)
+(root / "odd" / "model.safetensors").write_bytes(data)
 write_llama(root / "llama")
 write_gguf(root / "gguf" / "tiny.gguf")

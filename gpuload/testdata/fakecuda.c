@@ -21,12 +21,12 @@ enum kind { FREE, CONTEXT, HANDLE, RANGE, MAPPING, PINNED, STREAM };
 static struct thing { enum kind kind; uintptr_t at; size_t size; } things[MOST];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int initialised;
-static __thread uintptr_t current;
+static __thread uintptr_t current; /* A stack of contexts, a byte each. */
 struct stoke_stream { void *to; const void *from; size_t size; };
 
 #define MUST(ok) if (!(ok)) { fprintf(stderr, "fake CUDA: %s needs %s\n", __func__, #ok); abort(); }
 #define ENTER MUST(initialised) if (fails(__func__)) return 999;
-#define ENTER_IN_CONTEXT MUST(current && has(CONTEXT, current, 0)) ENTER
+#define ENTER_IN_CONTEXT MUST(has(CONTEXT, current & 0xff, 0)) ENTER
 
 static int fails(const char *symbol) {
   const char *name = getenv("FAKE_CUDA_FAIL");
@@ -69,13 +69,13 @@ CUresult cuDeviceTotalMem_v2(size_t *n, CUdevice d) { ENTER *n = 64 << 20; retur
 CUresult cuDeviceGetAttribute(int *v, CUdevice_attribute a, CUdevice d) { ENTER *v = a == 102 || a == 103; return 0; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *c, CUdevice d) { ENTER *c = (CUcontext)(uintptr_t)(d + 1); return change(FREE, CONTEXT, d + 1, 0); }
 CUresult cuDevicePrimaryCtxRelease_v2(CUdevice d) { ENTER MUST(!current) return change(CONTEXT, FREE, d + 1, 0); }
-CUresult cuCtxPushCurrent_v2(CUcontext c) { ENTER MUST(!current && has(CONTEXT, (uintptr_t)c, 0)) current = (uintptr_t)c; return 0; }
-CUresult cuCtxPopCurrent_v2(CUcontext *c) { ENTER_IN_CONTEXT current = 0; return 0; }
+CUresult cuCtxPushCurrent_v2(CUcontext c) { ENTER MUST(current < 1 << 16 && has(CONTEXT, (uintptr_t)c, 0)) current = current << 8 | (uintptr_t)c; return 0; }
+CUresult cuCtxPopCurrent_v2(CUcontext *c) { ENTER_IN_CONTEXT current >>= 8; return 0; }
 
 CUresult cuMemGetAllocationGranularity(size_t *n, const CUmemAllocationProp *p, CUmemAllocationGranularity_flags f) { ENTER *n = GRAIN; return 0; }
 CUresult cuMemCreate(CUmemGenericAllocationHandle *h, size_t n, const CUmemAllocationProp *p, unsigned long long flags) {
   ENTER_IN_CONTEXT
-  MUST(n && n % GRAIN == 0 && !flags && p->type == 1 && p->requestedHandleTypes == 1 && p->location.type == 1 && p->location.id + 1 == current)
+  MUST(n && n % GRAIN == 0 && !flags && p->type == 1 && p->requestedHandleTypes == 1 && p->location.type == 1 && p->location.id + 1 == (current & 0xff))
   *h = memfd_create("fake-cuda", MFD_CLOEXEC);
   MUST(ftruncate(*h, n) == 0)
   return change(FREE, HANDLE, *h, 0);
@@ -105,7 +105,7 @@ CUresult cuMemMap(CUdeviceptr at, size_t n, size_t off, CUmemGenericAllocationHa
 }
 CUresult cuMemUnmap(CUdeviceptr at, size_t n) { ENTER_IN_CONTEXT mprotect((void *)at, n, PROT_NONE); return change(MAPPING, RANGE, at, n); }
 CUresult cuMemSetAccess(CUdeviceptr at, size_t n, const CUmemAccessDesc *d, size_t count) {
-  ENTER_IN_CONTEXT MUST(count == 1 && has(MAPPING, at, n) && d->location.type == 1 && d->location.id + 1 == current && (d->flags | 2) == 3)
+  ENTER_IN_CONTEXT MUST(count == 1 && has(MAPPING, at, n) && d->location.type == 1 && d->location.id + 1 == (current & 0xff) && (d->flags | 2) == 3)
   return mprotect((void *)at, n, d->flags);
 }
 

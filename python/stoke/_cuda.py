@@ -72,7 +72,7 @@ class Mapping:
             _call("cuDevicePrimaryCtxRelease_v2", device)
 
         _call("cuDevicePrimaryCtxRetain", byref(context), device)
-        weakref.finalize(self, undo).atexit = False
+        weakref.finalize(self, undo).atexit = False  # type: ignore[misc]  # Tensors may still be in use then.
         with _current(context):
             _call("cuMemImportFromShareableHandle", byref(handle), c_void_p(fd), _FILE_DESCRIPTOR)
             steps.append(("cuMemRelease", (handle,)))

@@ -80,11 +80,8 @@ class Lease:
     def _watch(self) -> None:
         # The memory outlives the daemon, but a new one cannot trust it for others.
         # So this process declares what it holds.
-        again = {key: self._request[key] for key in ("variant", "rank", "ranks", "rules") if key in self._request}
-        again |= {key: self.arena[key] for key in ("device", "bytes")}
-        again["model"] = self._request["model"]
-        if self.arena["model"].endswith(again["model"].strip("/").rsplit("/", 1)[-1]):
-            again["model"] = f"{self.arena['model']}@{self.arena['revision']}"
+        again = {key: value for key, value in self._request.items() if key != "tensors"}
+        again.update(model="{model}@{revision}".format(**self.arena), bytes=self.arena["bytes"])
         while True:
             with contextlib.suppress(OSError):
                 self._connection.recv(1)
