@@ -107,16 +107,15 @@ func (a *hostArena) seal() error {
 	return nil
 }
 
-// lane reads straight into the arena. It maps each chunk, since the kernel would
-// take only one write() at a time.
+// lane writes through a buffer. Reading straight into a mapping would save that
+// copy, but its page faults cost more.
 func (a *hostArena) lane(work func(put) error) error {
+	buf := make([]byte, chunkBytes)
 	return work(func(off, n int64, read func([]byte) error) error {
-		before := off % int64(os.Getpagesize())
-		mapping, err := unix.Mmap(int(a.file.Fd()), off-before, int(before+n), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)
-		if err != nil {
-			return fmt.Errorf("map shared memory: %w", err)
+		if err := read(buf[:n]); err != nil {
+			return err
 		}
-		defer func() { _ = unix.Munmap(mapping) }() // It fails only for a bad address.
-		return read(mapping[before:])
+		_, err := a.file.WriteAt(buf[:n], off)
+		return err
 	})
 }
