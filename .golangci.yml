@@ -65,7 +65,7 @@ linters:
         nodeapi:
           list-mode: lax
           files: ["${config-path}/internal/nodeapi/**", "!$test"]
-          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/store, stoke.dev/stoke/internal/httpjson, stoke.dev/stoke/internal/model, stoke.dev/stoke/gpuload]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/store, stoke.dev/stoke/internal/httpjson, stoke.dev/stoke/internal/metrics, stoke.dev/stoke/internal/model, stoke.dev/stoke/gpuload]
           deny: *project
         placement:
           list-mode: lax

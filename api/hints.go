@@ -59,6 +59,7 @@ type GPU struct {
 	FreeBytes   *int64   `json:"free_bytes,omitempty"`  // Nil where the driver does not say,
 	Processes   *int     `json:"processes,omitempty"`   // which is never taken for free
 	Utilization *int     `json:"utilization,omitempty"` // or idle. Percent.
+	PIDs        []int    `json:"pids,omitempty"`        // Of all processes on it, the daemon's included.
 	IdleBytes   int64    `json:"idle_bytes,omitempty"`  // Of resident models that would give way.
 	Resident    []string `json:"resident,omitempty"`    // Models in its memory, as name@revision.
 }

@@ -13,6 +13,8 @@ paths:
     get: {tags: [node, listen, hints], security: [], summary: The server is alive., responses: {"200": {description: It is.}}}
   /readyz:
     get: {tags: [node, listen, hints], security: [], summary: The server is ready., responses: {"200": {description: It is.}}}
+  /metrics:
+    get: {tags: [node, listen, hints], security: [], summary: Prometheus metrics., responses: {"200": {description: The text format.}}}
   /v1/status:
     get:
       tags: [node, listen]
@@ -85,6 +87,45 @@ paths:
       responses:
         "200": {description: What was found., content: {application/json: {schema: {$ref: "#/components/schemas/Verified"}}}}
         default: {$ref: "#/components/responses/Error"}
+  /v1/gpu:
+    get: {tags: [node], summary: "The GPUs, and what is resident.", responses: {"200": {$ref: "#/components/responses/Residents"}}}
+  /v1/gpu/load:
+    post:
+      tags: [node]
+      summary: Make a model resident.
+      requestBody: {$ref: "#/components/requestBodies/Resident"}
+      responses: {"200": {$ref: "#/components/responses/Resident"}, default: {$ref: "#/components/responses/Error"}}
+  /v1/gpu/unload:
+    post:
+      tags: [node]
+      summary: Free a model's arenas. The answer lists them.
+      requestBody: {$ref: "#/components/requestBodies/Resident"}
+      responses: {"200": {$ref: "#/components/responses/Residents"}, default: {$ref: "#/components/responses/Error"}}
+  /v1/gpu/declare:
+    post:
+      tags: [node]
+      summary: Count a model as resident for as long as the process `pid` lives.
+      requestBody: {$ref: "#/components/requestBodies/Resident"}
+      responses: {"200": {$ref: "#/components/responses/Resident"}, default: {$ref: "#/components/responses/Error"}}
+  /v1/attach:
+    post:
+      tags: [node]
+      summary: Lease an arena, and load it first if need be.
+      requestBody: {$ref: "#/components/requestBodies/Resident"}
+      responses: {"200": {$ref: "#/components/responses/Arena"}, default: {$ref: "#/components/responses/Error"}}
+  /v1/publish:
+    post:
+      tags: [node]
+      summary: Lease an empty arena for `tensors`. The request may have 32 MiB.
+      description: Write them, then send the line `commit` on the connection. The answer is the line `{}`, or an Error.
+      requestBody: {$ref: "#/components/requestBodies/Resident"}
+      responses: {"200": {$ref: "#/components/responses/Arena"}, default: {$ref: "#/components/responses/Error"}}
+  /v1/declare:
+    post:
+      tags: [node]
+      summary: Count a model as resident for as long as the connection lasts. No descriptor comes.
+      requestBody: {$ref: "#/components/requestBodies/Resident"}
+      responses: {"200": {$ref: "#/components/responses/Arena"}, default: {$ref: "#/components/responses/Error"}}
   /v1/blocks:
     get:
       tags: [listen]
@@ -154,9 +195,15 @@ components:
   securitySchemes:
     token: {type: http, scheme: bearer}
   requestBodies:
+    Resident: {content: {application/json: {schema: {$ref: "#/components/schemas/ResidentRequest"}}}}
     Model: {content: {application/json: {schema: {$ref: "#/components/schemas/ModelRequest"}}}}
   responses:
     Model: {description: The model now., content: {application/json: {schema: {$ref: "#/components/schemas/Model"}}}}
+    Resident: {description: The arena., content: {application/json: {schema: {$ref: "#/components/schemas/Resident"}}}}
+    Residents: {description: The arenas., content: {application/json: {schema: {$ref: "#/components/schemas/Residents"}}}}
+    Arena:
+      description: The descriptor comes with the answer's first byte, as SCM_RIGHTS. The lease lasts as long as the connection.
+      content: {application/json: {schema: {$ref: "#/components/schemas/Arena"}}}
     Locality: {description: The nodes., content: {application/json: {schema: {$ref: "#/components/schemas/Locality"}}}}
     Error:
       description: 400 malformed or ambiguous, 401 no token, 404 unknown, 409 pinned or in use, 413 too large, 502 the source failed, 507 it cannot fit.
@@ -230,7 +277,7 @@ components:
         pid: {type: integer}
         started: {type: string, format: date-time}
         sources: {type: array, items: {properties: {name: {type: string}, url: {type: string}}}}
-        mount: {properties: {path: {type: string}, mode: {enum: [passthrough, fuse]}, reason: {type: string}}}
+        mount: {properties: {path: {type: string}, mode: {enum: [passthrough, fuse, none]}, reason: {type: string}}}
         cache:
           properties:
             dir: {type: string}
@@ -256,6 +303,7 @@ components:
             failures: {type: integer}
         hints: {type: array, items: {properties: {url: {type: string}, error: {type: string}}}}
         gpus: {type: array, items: {$ref: "#/components/schemas/GPU"}}
+        residents: {type: array, items: {$ref: "#/components/schemas/Resident"}}
         transfers: {type: array, items: {$ref: "#/components/schemas/Model"}}
     GPU:
       description: A reading that the driver does not give is absent.
@@ -268,6 +316,8 @@ components:
         free_bytes: {type: integer}
         processes: {type: integer}
         utilization: {type: integer}
+        pids: {type: array, items: {type: integer}}
+        idle_bytes: {type: integer, description: Of resident models that would give way.}
         resident: {type: array, items: {type: string, description: NAME@REVISION}}
     NodeScore:
       properties:
@@ -333,7 +383,14 @@ components:
     ReportAnswer:
       properties:
         need_models: {type: boolean}
-        orders: {type: array, items: {properties: {id: {type: integer}, model: {type: string}}}}
+        orders:
+          type: array
+          items:
+            properties:
+              id: {type: integer}
+              model: {type: string, description: Pull it.}
+              give_way: {type: boolean, description: "Free the GPUs of idle models, but for those in `keep`."}
+              keep: {type: array, items: {type: string}}
     PeersRequest:
       properties: {node: {type: string}, model: {type: string}, revision: {type: string}}
     Peers:
@@ -341,3 +398,44 @@ components:
         peers:
           type: array
           items: {properties: {node: {type: string}, url: {type: string}, complete: {type: boolean}, fetching: {type: boolean}}}
+    Tensor:
+      properties:
+        name: {type: string}
+        dtype: {type: string}
+        shape: {type: array, items: {type: integer}}
+        offset: {type: integer}
+        bytes: {type: integer}
+    ResidentRequest:
+      required: [model]
+      properties:
+        model: {type: string}
+        device: {type: string, description: "cpu, cuda:N as the daemon counts, or a UUID."}
+        variant: {type: string}
+        priority: {type: integer}
+        rank: {type: integer}
+        ranks: {type: integer}
+        rules: {type: array, items: {properties: {match: {type: string}, dim: {type: integer}}}}
+        tensors: {type: array, items: {$ref: "#/components/schemas/Tensor"}}
+        pid: {type: integer}
+        bytes: {type: integer, description: "Of a declared model. Default: the checkpoint's size."}
+    Resident:
+      properties:
+        model: {type: string}
+        revision: {type: string}
+        variant: {type: string}
+        device: {type: string}
+        bytes: {type: integer}
+        leases: {type: integer}
+        priority: {type: integer}
+        last_used: {type: string, format: date-time}
+        loading: {type: boolean}
+        external: {type: boolean, description: Another process holds the memory.}
+    Residents:
+      properties:
+        gpus: {type: array, items: {$ref: "#/components/schemas/GPU"}}
+        residents: {type: array, items: {$ref: "#/components/schemas/Resident"}}
+    Arena:
+      $ref: "#/components/schemas/Resident"
+      properties:
+        map_bytes: {type: integer}
+        tensors: {type: array, items: {$ref: "#/components/schemas/Tensor"}}

@@ -147,3 +147,16 @@ func TestAWholeFileIsInThePageCacheOnce(t *testing.T) {
 		t.Errorf("the mount has %d pages of its own", own.Cache)
 	}
 }
+
+// The test's own mount namespace gets a /dev/fuse that anyone may open, as most systems have.
+func TestWithoutRoot(t *testing.T) {
+	t.Parallel()
+	needRoot(t)
+	needProgram(t, "fusermount3", "the fuse3 package")
+	cmd := exec.CommandContext(t.Context(), "sh", "-ec", `mount -t tmpfs tmpfs "$1"; mknod -m 666 "$1/fuse" c 10 229; mount --bind "$1/fuse" /dev/fuse
+		exec setpriv --reuid 65534 --regid 65534 --clear-groups "$2" demo --size 16MiB`, "sh", scratch(t), stoke)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
+	if out, err := cmd.CombinedOutput(); err != nil || !strings.Contains(string(out), "in fuse mode") {
+		t.Errorf("%v\n%s", err, out)
+	}
+}

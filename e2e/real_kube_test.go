@@ -163,6 +163,15 @@ func TestRealKubernetes(t *testing.T) {
 		t.Errorf("b has the labels %s", got)
 	}
 
+	// A pod that takes a GPU has idle models give way.
+	nodes[2].stop()
+	nodes[2].env = append(nodes[2].env, fakeCUDA(t))
+	origin.Put("on/c/w.safetensors", weightsFile(MiB, 1))
+	nodes[2].start().run("gpu", "load", "on/c")
+	c.kubectl("create", "-f", c.write("pod", `{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trainer"},
+		"spec": {"nodeName": "c", "containers": [{"name": "c", "image": "none", "resources": {"limits": {"nvidia.com/gpu": 1}}}]}}`))
+	nodes[2].awaitResidents("on/c cpu 0")
+
 	pause(t, hints.process)
 	c.schedule("extended", "on/a", "")
 	hints.process.Kill()

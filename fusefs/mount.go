@@ -51,9 +51,10 @@ type Mount struct {
 	cancel  context.CancelFunc
 	done    chan struct{}
 
-	pushing  sync.RWMutex // Shared by the pushes under way.
-	features Features
-	fallback atomic.Pointer[string] // Why there is no passthrough, or nil.
+	pushing   sync.RWMutex // Shared by the pushes under way.
+	endPushes sync.Once
+	features  Features
+	fallback  atomic.Pointer[string] // Why there is no passthrough, or nil.
 
 	mu      sync.Mutex // Guards the fields below, and every node.
 	nodes   map[uint64]*node
@@ -196,7 +197,7 @@ func (m *Mount) Done() <-chan struct{} { return m.done }
 // Unmount removes the mount even while it is in use. Files opened by passthrough
 // stay readable; other reads fail from then on.
 func (m *Mount) Unmount() error {
-	defer m.pushing.Lock() // For good: the process must not exit in mid-push.
+	defer m.endPushes.Do(m.pushing.Lock) // For good: the process must not exit in mid-push.
 	defer m.cancel()
 	select {
 	case <-m.done:

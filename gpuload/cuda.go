@@ -37,9 +37,10 @@ import (
 var cudaLibrary = "libcuda.so.1"
 
 func cudaError(doing string, code C.CUresult) error {
-	if code == C.CUDA_SUCCESS {
+	switch code {
+	case C.CUDA_SUCCESS:
 		return nil
-	} else if code == C.CUDA_ERROR_OUT_OF_MEMORY {
+	case C.CUDA_ERROR_OUT_OF_MEMORY:
 		return &Error{NoRoom, "the GPU is out of memory; other processes hold it, so stop one or choose another device"}
 	}
 	var name *C.char
@@ -114,7 +115,7 @@ func allocCUDA(device C.CUdevice, size int64) (arena, error) {
 }
 
 func (a *cudaArena) create(size C.size_t) error {
-	where := C.CUmemLocation{_type: C.CU_MEM_LOCATION_TYPE_DEVICE, id: C.int(a.device)}
+	where := C.CUmemLocation{_type: C.CU_MEM_LOCATION_TYPE_DEVICE, id: a.device}
 	kind := C.CUmemAllocationProp{_type: C.CU_MEM_ALLOCATION_TYPE_PINNED, requestedHandleTypes: C.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, location: where}
 	var grain C.size_t
 	var handle C.CUmemGenericAllocationHandle

@@ -7,8 +7,8 @@ type Device struct {
 	Slice       bool
 	TotalBytes  int64
 	FreeBytes   *int64
-	Utilization *int // Percent. A GPU with MIG has none.
-	Processes   *int
+	Utilization *int  // Percent. A GPU with MIG has none.
+	Processes   []int // Their pids on the host. Empty, and not nil, when there are none.
 }
 
 // An Inventory reads the devices' state. It is safe for concurrent use.

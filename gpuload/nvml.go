@@ -87,12 +87,15 @@ func (d *driver) describe(list []Device, handle nvml.Device, slice bool) []Devic
 		device.Utilization = new(int(rates.Gpu))
 	}
 	if processes, code := handle.GetComputeRunningProcesses(); code == nvml.SUCCESS {
-		count := len(processes)
 		if d.has("nvmlDeviceGetMPSComputeRunningProcesses") { // MPS shows its clients as one process.
-			clients, _ := handle.GetMPSComputeRunningProcesses()
-			count = max(count, len(clients))
+			if clients, _ := handle.GetMPSComputeRunningProcesses(); len(clients) > len(processes) {
+				processes = clients
+			}
 		}
-		device.Processes = &count
+		device.Processes = make([]int, len(processes))
+		for i, p := range processes {
+			device.Processes[i] = int(p.Pid)
+		}
 	}
 	return append(list, device)
 }

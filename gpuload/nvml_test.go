@@ -56,7 +56,7 @@ func TestNoDriverMeansNoGPUs(t *testing.T) {
 
 func TestAnOldDriverAndUnknownReadings(t *testing.T) {
 	expectDevices(t, mockDriver("", mockDevice("a", nvml.SUCCESS, nvml.SUCCESS), mockDevice("b", nvml.ERROR_NO_PERMISSION, nvml.ERROR_NOT_SUPPORTED)),
-		Device{UUID: "a", TotalBytes: 80, FreeBytes: new(int64(30)), Utilization: new(7), Processes: new(1)}, Device{UUID: "b"})
+		Device{UUID: "a", TotalBytes: 80, FreeBytes: new(int64(30)), Utilization: new(7), Processes: []int{5}}, Device{UUID: "b"})
 }
 
 func TestMemoryComesFromTheSlice(t *testing.T) {
@@ -70,7 +70,7 @@ func TestMemoryComesFromTheSlice(t *testing.T) {
 		return nil, nvml.ERROR_NOT_FOUND
 	}
 	slice := func(uuid string) Device {
-		return Device{UUID: uuid, Slice: true, TotalBytes: 80, FreeBytes: new(int64(30)), Processes: new(1)}
+		return Device{UUID: uuid, Slice: true, TotalBytes: 80, FreeBytes: new(int64(30)), Processes: []int{5}}
 	}
 	expectDevices(t, mockDriver("nvmlDeviceGetMigMode", parent), slice("MIG-1"), slice("MIG-4"))
 }

@@ -30,7 +30,8 @@ Name any other tool in a --peers-file:
 		Example: `  stoke bench compare --state cold --pattern all --html report.html
   stoke bench compare --stall-every 50 --peers none
   stoke bench compare --first-byte 0 --connection-speed 0 --total-speed 0`,
-		Args: takes(),
+		Args:        takes(),
+		Annotations: map[string]string{noEnvironment: "yes"},
 	}
 	b := newBenchFlags(cmd, newReporter(cmd), "safetensors,transformers")
 	var setup bench.Setup

@@ -30,7 +30,8 @@ The trace is generated, or a CSV file of your own:
   time,model,size,duration,replicas
   0,llama/3.1-8b,16GB,15m,2
   42.5,qwen/32b,64GB,3600,1`,
-		Args: takes(),
+		Args:        takes(),
+		Annotations: map[string]string{noEnvironment: "yes"},
 	}
 	r := newReporter(cmd)
 	out := simulation{Simulation: true}

@@ -20,6 +20,10 @@ type usageError struct{ error }
 
 func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
 
+// noEnvironment marks a command whose flags only share their names with the
+// daemon's, so that STOKE_ settings meant for that must not reach it.
+const noEnvironment = "no-environment"
+
 func main() { os.Exit(run()) }
 
 func run() int {
@@ -30,7 +34,10 @@ func run() int {
 	root := newRoot()
 	accepted := false // Until then, any error is about the arguments.
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
-		err := config.Apply(cmd.Flags())
+		var err error
+		if cmd.Annotations[noEnvironment] == "" {
+			err = config.Apply(cmd.Flags())
+		}
 		accepted = err == nil
 		return err
 	}

@@ -42,7 +42,7 @@ func TestReadCSV(t *testing.T) {
 		}
 	}
 	for row, want := range map[string]string{
-		"01/02/2026,a,1GB,1": "line 2: the time", "0,a,16,1": "line 2: the size", "0,a,1GB,1\n0,a,2GB,1": "line 3: a had", "0,,1GB,1": "empty", "": "no requests",
+		"01/02/2026,a,1GB,1": "line 2: the time", "0,a,16,1": "line 2: the size", "0,a,1GB,1\n0,a,2GB,1": "line 3: a had", "0,,1GB,1": "empty", "# note\n#REF!,a,1GB,1": "line 3: the time", "": "no requests",
 	} {
 		if _, err := ReadCSV([]byte("time,model,size,duration\n" + row)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q gave %v", row, err)

@@ -73,7 +73,8 @@ func ReadCSV(text []byte) ([]Request, error) {
 			}
 			return ""
 		}
-		if strings.TrimSpace(strings.Join(record, "")) == "" {
+		// A comment needs its space, since a spreadsheet's #REF! is a row gone wrong.
+		if strings.TrimSpace(strings.Join(record, "")) == "" || strings.HasPrefix(record[0], "# ") {
 			continue
 		}
 		r, replicas, err := parseRow(cell, &first)
@@ -115,7 +116,7 @@ func decode(text []byte) string {
 func findHeader(text string) (*csv.Reader, map[string]int, error) {
 	for _, separator := range ",;\t|" {
 		in := csv.NewReader(strings.NewReader(text))
-		in.Comma, in.FieldsPerRecord, in.Comment, in.TrimLeadingSpace = separator, -1, '#', separator != '\t'
+		in.Comma, in.FieldsPerRecord, in.TrimLeadingSpace = separator, -1, separator != '\t'
 		for range 20 {
 			record, _ := in.Read() // What is not the header is a title, however it is written.
 			at := map[string]int{}

@@ -12,6 +12,7 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/httpjson"
+	"stoke.dev/stoke/internal/metrics"
 )
 
 // Limits on a request.
@@ -28,6 +29,7 @@ const (
 func (s *Service) Register(mux *http.ServeMux, guard func(http.Handler) http.Handler) {
 	mux.HandleFunc("GET /healthz", httpjson.OK)
 	mux.HandleFunc("GET /readyz", httpjson.OK)
+	mux.Handle(metrics.Route, metrics.Hints(s.liveNodes))
 	mux.Handle("GET /v1/locality", guard(httpjson.Get(s.locality)))
 	mux.Handle("POST /v1/place", guard(httpjson.Post(s.place)))
 	mux.Handle("POST /v1/prewarm", guard(httpjson.Post(s.prewarm)))
@@ -57,6 +59,12 @@ func checkRevision(revision string) error {
 }
 
 func isSize(n int64) bool { return n >= 0 && n <= maxSize }
+
+func (s *Service) liveNodes() int {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return len(s.fleet.Locality("", 0, time.Now()).Nodes)
+}
 
 func (s *Service) locality(r *http.Request) (api.Locality, error) {
 	query := r.URL.Query()

@@ -44,23 +44,23 @@ func (d *daemon) gpus() []api.GPU {
 	for _, device := range d.inventory.Devices() {
 		g := api.GPU{
 			UUID: device.UUID, Name: device.Name, Kind: api.GPUWhole, TotalBytes: device.TotalBytes,
-			FreeBytes: device.FreeBytes, Processes: device.Processes, Utilization: device.Utilization,
+			FreeBytes: device.FreeBytes, PIDs: device.Processes, Utilization: device.Utilization,
 		}
 		if device.Slice {
 			g.Kind = api.GPUSlice
 		} else if d.GPUSlots > 1 {
 			g.Kind, g.Slots = api.GPUShared, d.GPUSlots
 		}
-		hasContext := false
+		own := 0 // The daemon is one of the processes, and no replica.
 		for _, r := range residents {
 			if gpuload.SameDevice(r.Device, g.UUID) && !r.External {
-				if hasContext, g.Resident = true, append(g.Resident, r.Model+"@"+r.Revision); r.Leases == 0 {
+				if own, g.Resident = 1, append(g.Resident, r.Model+"@"+r.Revision); r.Leases == 0 {
 					g.IdleBytes += r.Bytes
 				}
 			}
 		}
-		if hasContext && g.Processes != nil { // The daemon is not a replica.
-			g.Processes = new(max(0, *g.Processes-1))
+		if device.Processes != nil {
+			g.Processes = new(max(0, len(device.Processes)-own))
 		}
 		list = append(list, g)
 	}

@@ -3,11 +3,16 @@ package nodeapi
 // What the cluster's side of a daemon needs of the store.
 
 import (
+	"cmp"
 	"context"
 	"path/filepath"
+	"slices"
 
 	"stoke.dev/stoke/api"
 )
+
+// maxHoldings keeps a report within its size limit. The largest models count.
+const maxHoldings = 5000
 
 // Holdings lists the revisions known here, and counts the bytes still to be fetched.
 func (s *Server) Holdings() (holdings []api.Holding, queued int64) {
@@ -21,7 +26,10 @@ func (s *Server) Holdings() (holdings []api.Holding, queued int64) {
 			queued += m.TotalBytes - m.CachedBytes
 		}
 	}
-	return holdings, queued
+	if len(holdings) > maxHoldings {
+		slices.SortStableFunc(holdings, func(a, b api.Holding) int { return cmp.Compare(b.CachedBytes, a.CachedBytes) })
+	}
+	return holdings[:min(len(holdings), maxHoldings)], queued
 }
 
 // Prefetch starts to pull a model that the hint service named.

@@ -14,6 +14,7 @@ import (
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/gpuload"
 	"stoke.dev/stoke/internal/httpjson"
+	"stoke.dev/stoke/internal/metrics"
 	"stoke.dev/stoke/internal/store"
 )
 
@@ -28,12 +29,13 @@ type Server struct {
 }
 
 // Public gives the routes that may also be served over TCP. All but the health
-// checks go through guard.
+// checks and metrics go through guard.
 func (s *Server) Public(guard func(http.Handler) http.Handler) *http.ServeMux {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /healthz", httpjson.OK)
 	mux.HandleFunc("GET /readyz", httpjson.OK)
-	mux.Handle("GET /v1/status", guard(httpjson.Get(s.status)))
+	mux.Handle(metrics.Route, metrics.Node(s.status))
+	mux.Handle("GET /v1/status", guard(httpjson.Get(func(*http.Request) (api.Status, error) { return s.status(), nil })))
 	mux.Handle("GET /v1/models", guard(httpjson.Get(s.models)))
 	return mux
 }
@@ -107,7 +109,7 @@ func (s *Server) wire(m store.Model) api.Model {
 	}
 }
 
-func (s *Server) status(*http.Request) (api.Status, error) {
+func (s *Server) status() api.Status {
 	status := s.Status()
 	status.Transfers, status.Residents = []api.Model{}, wireResidents(s.Memory.Residents())
 	for _, m := range s.Store.Models() {
@@ -118,7 +120,7 @@ func (s *Server) status(*http.Request) (api.Status, error) {
 			status.Transfers = append(status.Transfers, s.wire(m))
 		}
 	}
-	return status, nil
+	return status
 }
 
 func (s *Server) models(r *http.Request) (api.Models, error) {

@@ -25,7 +25,7 @@ func (s *Server) request(ctx context.Context, req api.ResidentRequest) (gpuload.
 	c, err := s.Store.Checkpoint(ctx, name)
 	out := gpuload.Request{
 		Device: cmp.Or(req.Device, "cuda"), Variant: req.Variant, Priority: req.Priority, Slicing: gpuload.Slicing{Rank: req.Rank, Ranks: req.Ranks},
-		Checkpoint: gpuload.Checkpoint{Model: c.Name, Revision: c.Revision, Name: c.Model.Checkpoint, Bytes: c.TotalBytes},
+		Checkpoint: gpuload.Checkpoint{Model: c.Name, Revision: c.Revision, Name: c.Checkpoint, Bytes: c.TotalBytes},
 	}
 	if req.Rules != nil {
 		out.Slicing.Rules = []gpuload.Rule{}

@@ -20,6 +20,7 @@ const (
 
 var (
 	errNotYet  = errors.New("not reached yet")
+	errMoved   = errors.New("the service has another address now")
 	errNews    = errors.New("there is a newer report")
 	errNoReply = errors.New("it does not answer; check that it is not hung")
 )
@@ -44,7 +45,7 @@ func (r *Reporter) runLink(ctx context.Context, base, address string, node Node)
 	r.mu.Lock()
 	r.links[l.name] = l
 	r.mu.Unlock()
-	defer r.leave(l)
+	defer func() { r.leave(l, !errors.Is(context.Cause(ctx), errMoved)) }()
 
 	var known string // The digest that the service is thought to have.
 	var lastOrder int64
@@ -113,12 +114,13 @@ func (r *Reporter) note(l *link, err error) {
 	l.err = err
 }
 
-func (r *Reporter) leave(l *link) {
+// leave ends a link, and with stopping tells the service that the node is gone.
+func (r *Reporter) leave(l *link, stopping bool) {
 	r.mu.Lock()
 	delete(r.links, l.name)
 	name, healthy := r.report.Node, l.err == nil
 	r.mu.Unlock()
-	if healthy {
+	if healthy && stopping {
 		ctx, cancel := context.WithTimeout(context.Background(), leaveLimit)
 		defer cancel()
 		_, _ = l.hints.Report(ctx, api.Report{Node: name, Leaving: true}) // Silence says the same, later.

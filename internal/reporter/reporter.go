@@ -95,7 +95,7 @@ func (r *Reporter) follow(ctx context.Context, base string, node Node) {
 	var running sync.WaitGroup
 	defer running.Wait()
 	u, _ := url.Parse(base) // The flag has checked it.
-	stops := map[string]context.CancelFunc{}
+	stops := map[string]context.CancelCauseFunc{}
 	for tick := time.Tick(resolveEvery); ; {
 		addresses := resolve(ctx, u.Hostname())
 		if len(addresses) == 0 && len(stops) == 0 {
@@ -103,14 +103,14 @@ func (r *Reporter) follow(ctx context.Context, base string, node Node) {
 		}
 		for _, address := range addresses {
 			if stops[address] == nil {
-				linkCtx, stop := context.WithCancel(ctx)
+				linkCtx, stop := context.WithCancelCause(ctx)
 				stops[address] = stop
 				running.Go(func() { r.runLink(linkCtx, base, address, node) })
 			}
 		}
 		for address, stop := range stops {
 			if len(addresses) > 0 && !slices.Contains(addresses, address) {
-				stop()
+				stop(errMoved)
 				delete(stops, address)
 			}
 		}
