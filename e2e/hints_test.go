@@ -64,7 +64,7 @@ func (s *service) join(origin *s3stub.Server, names string, flags ...string) (no
 		n := newNode(s.t, origin.URL, append([]string{"--node", name, "--listen", "127.0.0.1:0"}, flags...)...)
 		n.env = append(n.env, "STOKE_HINTS="+s.url, "STOKE_TOKEN_FILE="+s.tokenFile)
 		nodes = append(nodes, n.start())
-		eventually(s.t, name+" has reported", func() bool { return n.status().Hints[0].Error == "" })
+		eventually(s.t, name+" has reported", n.reporting)
 	}
 	return nodes
 }
@@ -136,7 +136,6 @@ func TestHintsFollowWhatNodesHold(t *testing.T) {
 }
 
 func TestPrewarmAndPlace(t *testing.T) {
-	t.Parallel()
 	origin, hints := newOrigin(t), startHints(t)
 	origin.Put("m/w", synth.Noise(8*MiB, 1))
 	nodes := hints.join(origin, "a b c")

@@ -83,7 +83,6 @@ func TestALostPeerFailsNoReader(t *testing.T) {
 }
 
 func TestADamagedPeerIsCaught(t *testing.T) {
-	t.Parallel()
 	origin, hints, file := newOrigin(t), startHints(t), synth.Noise(24*MiB, 1)
 	origin.Put("m/w", file)
 	nodes := hints.join(origin, "a b", "--prefetch", "off")
@@ -114,7 +113,6 @@ func selfSigned(t testing.TB, addresses ...string) (cert, key string) {
 
 // Two hosts are network namespaces joined by a cable, and reach nothing else.
 func TestPeersOnSeparateHostsOverTLS(t *testing.T) {
-	t.Parallel()
 	needRoot(t)
 	needProgram(t, "ip", "the iproute2 package")
 	one, two := fmt.Sprint("stoke-one-", os.Getpid()), fmt.Sprint("stoke-two-", os.Getpid())
@@ -143,7 +141,7 @@ func TestPeersOnSeparateHostsOverTLS(t *testing.T) {
 	nodes[1].run("pull", "w")
 	eventually(t, "both have reported", func() bool {
 		out, _, _ := nodes[0].try("where", "w")
-		return strings.Contains(out, "100%") && nodes[0].status().Hints[0].Error == ""
+		return strings.Contains(out, "100%") && nodes[0].reporting()
 	})
 	nodes[0].mustRead("w", file)
 	if s := nodes[0].status(); s.Peers.Bytes != file.Size || s.Origin.Bytes != 0 {

@@ -46,7 +46,7 @@ func TestNothingCachedIsFetchedAgain(t *testing.T) {
 	n.start()
 	n.mustReadModel("m", files)
 	n.mustRead("half/w", half)
-	if _, sent := origin.Sent(""); cached == 0 || sent != half.Size-cached {
+	if _, sent := origin.Sent(""); cached == 0 || !n.sentOnce(sent, half.Size-cached) {
 		t.Errorf("with %d of %d bytes cached, the origin sent %d", cached, half.Size, sent)
 	}
 }
@@ -198,7 +198,7 @@ func TestVerifyRepairs(t *testing.T) {
 	rot()
 	origin.Reset()
 	n.runJSON(&v, "verify", "m")
-	if _, sent := origin.Sent(""); !v.Sound || v.Models[0].DamagedBytes != MiB || sent != MiB {
+	if _, sent := origin.Sent(""); !v.Sound || v.Models[0].DamagedBytes != MiB || !n.sentOnce(sent, MiB) {
 		t.Errorf("got %+v, for %d bytes", v, sent)
 	}
 	n.mustRead("m/w", file)
