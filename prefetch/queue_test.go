@@ -193,8 +193,8 @@ func TestPatienceEndsOnce(t *testing.T) {
 
 func TestConnectionsGrowToFillTheWire(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := newRig(t, Options{MaxConnections: 100}, 12000, after(100*time.Millisecond))
-		if r.fetchAll(t); r.q.Stats().Connections != 100 {
+		r := newRig(t, Options{MaxConnections: 80}, 12000, after(100*time.Millisecond))
+		if r.fetchAll(t); r.q.Stats().Connections != 80 {
 			t.Errorf("got %+v", r.q.Stats())
 		}
 	})

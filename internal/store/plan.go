@@ -3,6 +3,7 @@ package store
 import (
 	"cmp"
 	"context"
+	"maps"
 	"path"
 	"slices"
 	"time"
@@ -183,6 +184,9 @@ func (s *Store) readIndexes(ctx context.Context, e *entry, match func(model.File
 // it has the model read through a sliding window.
 func (s *Store) admit(e *entry, l *load, files []model.File) bool {
 	if !slices.ContainsFunc(files, func(f model.File) bool { return !s.cache.Info(e.ids[f.Path]).Sealable }) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		maps.Copy(e.promised, s.footprints(e, files)) // It has its room already, and keeps it while it is open.
 		return false
 	}
 	err := s.promise(e, l, files)

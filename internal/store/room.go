@@ -175,7 +175,7 @@ func (s *Store) fits(e *entry, files []model.File) error {
 		}
 	}
 	for _, id := range s.survey().active {
-		if info := s.cache.Info(id); info.Sealed && wanted[id] == 0 {
+		if info := s.cache.Info(id); (info.Sealed || info.Sealable) && wanted[id] == 0 {
 			taken += info.DiskBytes
 		}
 	}
