@@ -56,7 +56,7 @@ linters:
         store:
           list-mode: lax
           files: ["${config-path}/internal/store/**", "!$test"]
-          allow: [stoke.dev/stoke/cache, stoke.dev/stoke/prefetch, stoke.dev/stoke/internal/catalog, stoke.dev/stoke/internal/evict, stoke.dev/stoke/internal/kvfile, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/units, stoke.dev/stoke/internal/weights]
+          allow: [stoke.dev/stoke/cache, stoke.dev/stoke/prefetch, stoke.dev/stoke/internal/catalog, stoke.dev/stoke/internal/evict, stoke.dev/stoke/internal/kvfile, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/tenant, stoke.dev/stoke/internal/units, stoke.dev/stoke/internal/weights]
           deny: *project
         fusefs:
           list-mode: lax
@@ -65,7 +65,32 @@ linters:
         nodeapi:
           list-mode: lax
           files: ["${config-path}/internal/nodeapi/**", "!$test"]
-          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/store, stoke.dev/stoke/internal/httpjson, stoke.dev/stoke/internal/metrics, stoke.dev/stoke/internal/model, stoke.dev/stoke/gpuload]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/store, stoke.dev/stoke/internal/httpjson, stoke.dev/stoke/internal/metrics, stoke.dev/stoke/internal/model, stoke.dev/stoke/gpuload, stoke.dev/stoke/internal/access, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/statuspage, stoke.dev/stoke/internal/tenant, stoke.dev/stoke/internal/usage]
+          deny: *project
+        keeper:
+          list-mode: lax
+          files: ["${config-path}/internal/keeper/**", "!$test"]
+          allow: [stoke.dev/stoke/fusefs]
+          deny: *project
+        tenant:
+          list-mode: lax
+          files: ["${config-path}/internal/tenant/**", "!$test"]
+          allow: [stoke.dev/stoke/internal/config, stoke.dev/stoke/internal/secure, stoke.dev/stoke/internal/units]
+          deny: *project
+        access:
+          list-mode: lax
+          files: ["${config-path}/internal/access/**", "!$test"]
+          allow: [stoke.dev/stoke/internal/httpjson, stoke.dev/stoke/internal/tenant]
+          deny: *project
+        usage:
+          list-mode: lax
+          files: ["${config-path}/internal/usage/**", "!$test"]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/kvfile]
+          deny: *project
+        hubserver:
+          list-mode: lax
+          files: ["${config-path}/internal/hubserver/**", "!$test"]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/access, stoke.dev/stoke/internal/httpjson, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/store, stoke.dev/stoke/internal/tenant]
           deny: *project
         placement:
           list-mode: lax

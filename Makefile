@@ -3,6 +3,9 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 # go-nvml wraps deprecated functions too, and the compiler would list them all.
 export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
+# No binary should hold the paths of the machine that built it.
+export GOFLAGS += -trimpath
+
 # $(call with,GROUPS) puts those tools on PATH for one command, installing them first.
 with = tools=$$(scripts/tools $(1)) && PATH="$$tools:$$PATH"
 

@@ -153,3 +153,20 @@ type Peer struct {
 	Complete bool   `json:"complete,omitempty"`
 	Fetching bool   `json:"fetching,omitempty"`
 }
+
+// Fleet answers GET /v1/fleet: the most widely held models, on the first nodes by name.
+type Fleet struct {
+	Nodes       []string     `json:"nodes"`
+	Models      []FleetModel `json:"models"`
+	TotalNodes  int          `json:"total_nodes"` // That match the query, shown or not.
+	TotalModels int          `json:"total_models"`
+}
+
+// A FleetModel is where a model's current revision is.
+type FleetModel struct {
+	Model      string `json:"model"`
+	Revision   string `json:"revision"`
+	TotalBytes int64  `json:"total_bytes"`
+	Holders    int    `json:"holders"` // Live nodes that have any of it.
+	Tiers      []Tier `json:"tiers"`   // On each of Nodes.
+}

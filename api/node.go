@@ -24,6 +24,8 @@ type Model struct {
 	TotalBytes  int64     `json:"total_bytes"`
 	CachedBytes int64     `json:"cached_bytes"`
 	Pinned      bool      `json:"pinned"`
+	Tenant      string    `json:"tenant,omitempty"`
+	Blocks      string    `json:"blocks,omitempty"`     // On request: a digit for each 128th of it, from 0, empty, to 9, full.
 	Checkpoint  string    `json:"checkpoint,omitempty"` // Absent for the whole folder.
 	Volumes     int       `json:"volumes,omitempty"`    // CSI volumes that hold it.
 	OpenFiles   int       `json:"open_files,omitempty"`
@@ -84,6 +86,7 @@ type Status struct {
 	Cache     CacheStatus   `json:"cache"`
 	Origin    OriginStatus  `json:"origin"`
 	Peers     PeerStatus    `json:"peers"`
+	Activity  Activity      `json:"activity"`
 	Hints     []HintsStatus `json:"hints,omitempty"`
 	GPUs      []GPU         `json:"gpus"`
 	Residents []Resident    `json:"residents"`
@@ -108,6 +111,19 @@ type MountStatus struct {
 	Path   string `json:"path"`
 	Mode   string `json:"mode"`
 	Reason string `json:"reason,omitempty"` // Why the mode is not passthrough.
+	Keeper string `json:"keeper,omitempty"` // The socket of the keeper that serves it, if one does.
+}
+
+// Activity counts what has happened since the daemon started.
+type Activity struct {
+	Opens            map[Tier]int64 `json:"opens"`           // Of files, and attaches, by where the bytes were.
+	BlockedSeconds   float64        `json:"blocked_seconds"` // For each model, the time that any reader of it waited.
+	ReadErrors       int64          `json:"read_errors"`
+	Evictions        int64          `json:"evictions"` // Of models, to make room.
+	EvictedBytes     int64          `json:"evicted_bytes"`
+	ScrubbedBytes    int64          `json:"scrubbed_bytes"`
+	DamagedBytes     int64          `json:"damaged_bytes"` // Withdrawn as cut, unreadable or wrong.
+	ChecksumFailures int64          `json:"checksum_failures"`
 }
 
 // CacheStatus gives the cache's totals.

@@ -42,6 +42,7 @@ type Resident struct {
 	Model    string    `json:"model"`
 	Revision string    `json:"revision"`
 	Variant  string    `json:"variant,omitempty"`
+	Tenant   string    `json:"tenant,omitempty"`
 	Device   string    `json:"device"`
 	Bytes    int64     `json:"bytes"`
 	Leases   int       `json:"leases"`

@@ -46,8 +46,9 @@ type Setup struct {
 	StallEvery    int           `json:"stall_every,omitempty"` // One request in this many stalls,
 	StallFor      time.Duration `json:"stall_ns,omitempty"`    // for this long.
 
-	Dir        string `json:"-"` // On the disk to measure.
-	StokeFlags string `json:"-"` // More flags for `stoke serve`.
+	Keeper     bool   `json:"keeper,omitempty"` // Stoke is read through a keeper.
+	Dir        string `json:"-"`                // On the disk to measure.
+	StokeFlags string `json:"-"`                // More flags for `stoke serve`.
 	Peers      []Peer `json:"-"`
 }
 
@@ -76,6 +77,9 @@ func Compare(ctx context.Context, setup Setup, opts Options) (_ *Report, err err
 	c := &comparison{Options: opts, Setup: setup}
 	c.tools = append([]Peer{{Name: stokeName, Mount: strings.TrimSpace("{stoke} serve --source s3://{bucket} --s3-endpoint {endpoint}" +
 		" --mount {mount} --cache-dir {cache} --socket {socket} " + setup.StokeFlags)}}, setup.Peers...)
+	if setup.Keeper {
+		c.tools[0].Mount = "{stoke} keep --mount {mount} --keeper {socket}.keeper & " + c.tools[0].Mount + " --keeper {socket}.keeper"
+	}
 	if c.origin, err = s3stub.Start(); err != nil {
 		return nil, err
 	}
@@ -90,7 +94,7 @@ func Compare(ctx context.Context, setup Setup, opts Options) (_ *Report, err err
 	c.report = newReport(opts, modelName, c.workload)
 	c.report.Setup = &setup
 	for _, p := range c.tools {
-		c.report.Subjects = append(c.report.Subjects, Subject{p.Name, strings.TrimSpace(strings.Join(p.Env, " ") + " " + strings.Replace(p.command(), "{stoke}", stokeName, 1))})
+		c.report.Subjects = append(c.report.Subjects, Subject{p.Name, strings.TrimSpace(strings.Join(p.Env, " ") + " " + strings.ReplaceAll(p.command(), "{stoke}", stokeName))})
 	}
 	if opts.wants(Cold) {
 		err = c.cold(ctx)

@@ -1,7 +1,6 @@
 package cache
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -43,10 +42,12 @@ type Blob struct {
 	cachedBytes int64
 	diskBytes   int64
 	lostBytes   int64
-	repairs     int
-	cuts        int   // How often the file was found cut short while open.
-	stamp       stamp // The file's, when Stoke last left it alone.
+	cuts        int      // How often the file was found changed from outside.
+	changing    int      // Writers and punches under way. While there are none,
+	stamp       stamp    // this is the file's.
+	sums        *os.File // See Sums.
 	syncing     bool
+	vetted      bool // These very bytes have been held against the source's checksum.
 	sealed      bool // It may be mapped, so it is never punched.
 	window      bool // It must stay punchable, so it is never sealed.
 }
@@ -75,11 +76,9 @@ func (c *Cache) Blob(id ID, size int64) (*Blob, error) {
 	if b == nil {
 		b = c.newBlob(id, size)
 	}
-	if b.refs == 0 || b.complete() {
-		if err := b.openFile(); err != nil {
-			b.closeIfIdle()
-			return nil, fmt.Errorf("open a cache file: %w", err)
-		}
+	if err := b.openFile(); err != nil {
+		b.closeIfIdle()
+		return nil, fmt.Errorf("open a cache file: %w; check the disk under --cache-dir", err)
 	}
 	c.blobs[id] = b
 	b.refs++
@@ -88,35 +87,14 @@ func (c *Cache) Blob(id ID, size int64) (*Blob, error) {
 
 func (b *Blob) openFile() (err error) {
 	if b.file == nil {
-		if b.file, err = os.OpenFile(b.c.path(b.id), os.O_RDWR|os.O_CREATE, 0o600); err != nil {
+		if b.file, err = b.c.create(b.id); err != nil {
 			return err
 		}
 	}
-	now, size, err := stampOf(b.file)
-	if err != nil || now == b.stamp && size == b.size {
+	if err := b.inspect(); !errors.Is(err, errDamaged) {
 		return err
 	}
-	return b.distrust(size)
-}
-
-// distrust makes every block prove itself again, in a file that now has this size.
-func (b *Blob) distrust(size int64) (err error) {
-	clear(b.landed)
-	for i, blk := range b.blocks {
-		if off, n := b.extent(i); off+n > size && blk.state >= unchecked {
-			b.set(i, reserved)
-			b.lostBytes += n
-		} else if blk.state == readable {
-			b.set(i, unchecked)
-		}
-	}
-	if size != b.size {
-		if err := b.file.Truncate(b.size); err != nil {
-			return err
-		}
-	}
-	b.stamp, _, err = stampOf(b.file)
-	return err
+	return nil
 }
 
 // Close ends one use of the blob.
@@ -126,9 +104,8 @@ func (b *Blob) Close() {
 	if b.refs--; b.refs > 0 {
 		return
 	}
-	if !b.complete() {
-		b.stamp, _, _ = stampOf(b.file) // On an error the next open distrusts it.
-	}
+	b.sums.Close()
+	b.sums = nil
 	b.closeIfIdle()
 }
 
@@ -151,8 +128,7 @@ func (b *Blob) inUse() bool {
 		}
 		defer f.Close()
 	}
-	open, _ := openElsewhere(f)
-	return open
+	return openElsewhere(f)
 }
 
 // set is the one place where a block changes state, and the totals with it.
@@ -177,18 +153,19 @@ func (b *Blob) set(i int, to state) {
 	if from >= unchecked || to >= unchecked {
 		b.c.dirty[b.id] = true
 	}
+	if from >= unchecked && to < unchecked {
+		b.shareSum(i, 0)
+		b.vetted = false
+	}
 }
 
 // vouch makes block i readable.
 func (b *Blob) vouch(i int, sum uint64) {
-	was := b.complete()
 	b.set(i, readable)
 	b.c.clock++
 	b.blocks[i] = block{sum: sum, used: b.c.clock, state: readable}
 	delete(b.landed, i)
-	if b.complete() && !was {
-		b.stamp, _, _ = stampOf(b.file)
-	}
+	b.shareSum(i, sum)
 }
 
 func (b *Blob) extent(i int) (off, n int64) {
@@ -240,25 +217,20 @@ func (b *Blob) Sum(i int) uint64 {
 	return b.blocks[i].sum
 }
 
+// MarkVetted records that the complete file has passed its owner's check. That lasts,
+// across restarts, until any block is withdrawn.
+func (b *Blob) MarkVetted() {
+	b.c.mu.Lock()
+	defer b.c.mu.Unlock()
+	b.vetted, b.c.dirty[b.id] = b.cachedBytes == b.size, true
+}
+
 // Seal reports whether the whole file may be read and mapped without holds, by
 // anyone and for ever. If so it will never be trimmed.
 func (b *Blob) Seal() bool {
 	b.c.mu.Lock()
 	defer b.c.mu.Unlock()
-	ok := b.sealable()
+	ok := b.sealable() && b.inspect() == nil && b.mark() == nil
 	b.sealed = b.sealed || ok
 	return ok
-}
-
-var errDamaged = errors.New("the cache file was cut short from outside; its blocks will be checked and fetched again")
-
-// checkSize notices a file that was cut while it was open, and withdraws what it lost.
-func (b *Blob) checkSize() error {
-	_, size, err := stampOf(b.file)
-	if err != nil || size == b.size {
-		return err
-	}
-	b.repairs++
-	b.cuts++
-	return cmp.Or(b.distrust(size), errDamaged)
 }

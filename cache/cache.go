@@ -69,7 +69,10 @@ type Cache struct {
 	used      int64       // Disk bytes that blobs occupy or have reserved.
 	unwritten int64       // The part of used that the filesystem has not seen yet.
 	overhead  int64       // Disk bytes of everything else in the folder.
-	clock     uint32      // Ticks at each use of a block.
+	epochs    map[ID]int
+	lastEpoch int
+	damaged   int64  // Bytes found damaged since Open.
+	clock     uint32 // Ticks at each use of a block.
 }
 
 // Open takes the cache folder dir for this process, and makes it if need be.
@@ -80,7 +83,7 @@ func Open(dir string, opts Options) (*Cache, error) {
 	}
 	c := &Cache{
 		dir: dir, blockSize: cmp.Or(opts.BlockSize, defaultBlockSize), log: cmp.Or(opts.Log, slog.Default()), lock: lock,
-		stop: make(chan struct{}), stopped: make(chan struct{}), blobs: map[ID]*Blob{}, dirty: map[ID]bool{},
+		stop: make(chan struct{}), stopped: make(chan struct{}), blobs: map[ID]*Blob{}, dirty: map[ID]bool{}, epochs: map[ID]int{},
 	}
 	total, _ := c.disk()
 	c.limit = opts.Limit(total)
@@ -102,7 +105,7 @@ func (c *Cache) Close() error {
 
 func (c *Cache) path(id ID) string { return filepath.Join(c.dir, blobDir, string(id)+blobSuffix) }
 
-// Info is a blob's state at one moment. An unknown blob has the zero Info.
+// Info is a blob's state at one moment. An unknown blob has only an Epoch.
 type Info struct {
 	CachedBytes int64 // Of the object.
 	DiskBytes   int64 // Occupied or reserved.
@@ -111,7 +114,8 @@ type Info struct {
 	Sealable    bool  // Complete, and not a window.
 	Sealed      bool
 	Open        bool
-	Repairs     int // How often a block failed its hash; copies made earlier may be bad.
+	Vetted      bool // See MarkVetted.
+	Epoch       int  // It rises when the blob is removed or found damaged; copies made earlier should go.
 }
 
 // Info describes a blob without opening it.
@@ -120,11 +124,43 @@ func (c *Cache) Info(id ID) Info {
 	defer c.mu.Unlock()
 	b := c.blobs[id]
 	if b == nil {
-		return Info{}
+		return Info{Epoch: c.epochs[id]}
 	}
 	return Info{
 		CachedBytes: b.cachedBytes, DiskBytes: b.diskBytes, Complete: b.complete(), Sealable: b.sealable(),
-		LostBytes: b.lostBytes, Sealed: b.sealed, Open: b.refs > 0, Repairs: b.repairs,
+		LostBytes: b.lostBytes, Sealed: b.sealed, Open: b.refs > 0, Vetted: b.vetted, Epoch: c.epochs[id],
+	}
+}
+
+// newEpoch keeps only the latest epochs, to bound memory. c.mu is held.
+func (c *Cache) newEpoch(id ID) {
+	const kept = 50_000
+	c.lastEpoch++
+	if c.epochs[id] = c.lastEpoch; len(c.epochs) > 2*kept {
+		maps.DeleteFunc(c.epochs, func(_ ID, epoch int) bool { return epoch < c.lastEpoch-kept })
+	}
+}
+
+// Damaged counts the bytes that have been withdrawn as cut, unreadable or wrong.
+func (c *Cache) Damaged() int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.damaged
+}
+
+// Extents calls f for each run of a blob's bytes that is cached. f must not call the cache.
+func (c *Cache) Extents(id ID, f func(off, n int64)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	b := c.blobs[id]
+	if b != nil && b.cachedBytes == b.size {
+		f(0, b.size)
+	} else if b != nil {
+		for i, blk := range b.blocks {
+			if blk.state >= unchecked {
+				f(b.extent(i))
+			}
+		}
 	}
 }
 
@@ -172,7 +208,9 @@ func (c *Cache) Remove(id ID) error {
 		c.mu.Unlock()
 		return err
 	}
-	delete(c.blobs, id)
+	if delete(c.blobs, id); b.diskBytes > 0 {
+		c.newEpoch(id)
+	}
 	c.dirty[id], b.file = true, nil
 	c.mu.Unlock()
 

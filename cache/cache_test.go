@@ -87,7 +87,7 @@ func TestAFilledHoldIsNeverWrong(t *testing.T) {
 				off := rng.Int64N(size)
 				got := make([]byte, 1+rng.Int64N(min(9, size-off)))
 				hold := b.Hold(off, int64(len(got)))
-				if _, _ = b.File().ReadAt(got, off); hold.Ready() && hold.Intact() {
+				if _, _ = b.File().ReadAt(got, off); hold.Ready() && hold.Intact(nil) {
 					if served++; !want.Matches(got, off) {
 						t.Fatalf("%d bytes at %d are %x", len(got), off, got)
 					}

@@ -32,12 +32,17 @@ func (h *Hold) Ready() bool {
 	}
 }
 
-// Intact reports whether the file was spared from outside cuts while it was held.
-// Ask after reading and before trusting the bytes; if not, hold them again.
-func (h *Hold) Intact() bool {
+// Intact is asked after reading, with the read's error, and before trusting the
+// bytes. If it says no, the file was changed from outside or the disk lost a block,
+// and the damage is withdrawn: hold the bytes again.
+func (h *Hold) Intact(readErr error) bool {
 	h.b.c.mu.Lock()
-	defer h.b.c.mu.Unlock()
-	return h.b.checkSize() == nil && h.b.cuts == h.cuts
+	ok := h.b.inspect() == nil && h.b.cuts == h.cuts
+	h.b.c.mu.Unlock()
+	for i, hi := h.blocks(); ok && readErr != nil && i < hi; i++ {
+		ok = !h.b.Check(i)
+	}
+	return ok
 }
 
 // Release ends the hold.

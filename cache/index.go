@@ -2,7 +2,7 @@ package cache
 
 // The index maps a blob's ID to its record, all little-endian:
 //
-//	| size: 8 | block size: 8 | inode: 8 | change time: 8 | xxhash of each block: 8, or 0 |
+//	| size: 8 | block size: 8 | inode: 8 | change time: 8 | vetted: 8 | xxhash of each block: 8, or 0 |
 //
 // The inode and change time are set only for a file that can be sealed. While they
 // still match, it is believed. In every other case each block must match its
@@ -10,6 +10,8 @@ package cache
 
 import (
 	"encoding/binary"
+	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"time"
@@ -21,7 +23,7 @@ import (
 
 const (
 	commitEvery = time.Second
-	recordHead  = 32
+	recordHead  = 40
 
 	// While bytes land this fast, a commit is put off for a few turns: write-back
 	// takes CPU and locks from the load, and a crash would cost only seconds.
@@ -34,8 +36,12 @@ func (b *Blob) encode() []byte {
 	if b.sealable() {
 		s = b.stamp
 	}
+	var vetted uint64
+	if b.vetted {
+		vetted = 1
+	}
 	out := make([]byte, 0, recordHead+8*len(b.blocks))
-	for _, n := range []uint64{uint64(b.size), uint64(b.c.blockSize), s.inode, uint64(s.changed)} {
+	for _, n := range []uint64{uint64(b.size), uint64(b.c.blockSize), s.inode, uint64(s.changed), vetted} {
 		out = binary.LittleEndian.AppendUint64(out, n)
 	}
 	for _, blk := range b.blocks {
@@ -60,11 +66,12 @@ func (c *Cache) decode(id ID, record []byte) *Blob {
 	b := c.newBlob(id, size)
 	b.stamp = stamp{word(2), int64(word(3))}
 	for i := range b.blocks {
-		if b.blocks[i].sum = word(4 + i); b.blocks[i].sum != 0 {
+		if b.blocks[i].sum = word(recordHead/8 + i); b.blocks[i].sum != 0 {
 			b.set(i, unchecked)
 			b.blocks[i].drained = true
 		}
 	}
+	b.vetted = word(4) == 1 && b.cachedBytes == size
 	return b
 }
 
@@ -84,15 +91,17 @@ func (c *Cache) load() error {
 			continue
 		}
 		id := ID(m[1])
-		if b := c.decode(id, records[m[1]]); b == nil {
+		if b := c.decode(id, records[m[1]]); b == nil || !e.Type().IsRegular() {
 			err = os.Remove(c.path(id))
 		} else {
 			err = b.adopt()
 			c.blobs[id] = b
 		}
-		if err != nil {
+		if errors.Is(err, fs.ErrPermission) {
 			c.index.Close()
 			return err
+		} else if err != nil { // Its blocks stay unchecked, and the other files are still good.
+			c.log.Error("cannot open a cache file; check the disk under --cache-dir", "cause", err)
 		}
 	}
 	clear(c.dirty)
@@ -126,9 +135,8 @@ func (b *Blob) adopt() error {
 	}
 	// The file may hold more than the index says, and may even have been
 	// completed and mapped in the second before a crash.
-	open, known := openElsewhere(f)
-	hole, err := unix.Seek(int(f.Fd()), 0, unix.SEEK_HOLE)
-	b.sealed = open || !known && (err != nil || hole >= b.size)
+	info, err := f.Stat()
+	b.sealed = err != nil || info.Mode()&mayBeMapped != 0
 	for lo := 0; lo < len(b.blocks); lo++ {
 		hi := lo
 		for hi < len(b.blocks) && b.blocks[hi].state == absent {
@@ -202,6 +210,11 @@ func (c *Cache) Commit() error {
 		defer c.mu.Unlock()
 		for id := range records {
 			c.dirty[ID(id)] = true
+		}
+		for id := range c.blobs {
+			if errors.Is(err, kvfile.ErrReplaced) {
+				c.dirty[id] = true
+			}
 		}
 	}
 	return err

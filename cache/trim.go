@@ -68,6 +68,8 @@ func (b *Blob) drop(i int) (freed int64) {
 	if open != b || b.sealed || b.blocks[i].state < unchecked || b.held(i) {
 		return 0
 	}
+	b.beginChange()
+	defer b.endChange()
 	b.set(i, reserved)
 	file := b.file
 	off, _ := b.extent(i)

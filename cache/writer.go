@@ -27,6 +27,7 @@ func (b *Blob) Fill(lo, hi int, overdraw bool) (*Writer, error) {
 	c := b.c
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	b.beginChange()
 	w := &Writer{b: b, file: b.file, off: int64(lo) * c.blockSize, end: min(int64(hi)*c.blockSize, b.size), fresh: map[int]bool{}, cuts: b.cuts}
 	w.hash.Reset()
 	var need int64
@@ -37,6 +38,7 @@ func (b *Blob) Fill(lo, hi int, overdraw bool) (*Writer, error) {
 		}
 	}
 	if err := c.checkRoom(need, overdraw); err != nil {
+		b.endChange()
 		return nil, err
 	}
 	c.unwritten += need
@@ -65,7 +67,7 @@ func (w *Writer) Write(p []byte) (written int, err error) {
 		part := p[written:min(int64(len(p)), int64(written)+start+n-w.off)]
 		if w.off+int64(len(part)) == w.b.size { // This write would hide a cut.
 			w.b.c.mu.Lock()
-			err := w.b.checkSize()
+			err := w.b.inspect()
 			w.b.c.mu.Unlock()
 			if err != nil {
 				return written, err
@@ -99,7 +101,7 @@ func (w *Writer) land(i int, have, n int64, writeErr error) error {
 	if writeErr != nil {
 		return fmt.Errorf("write to the cache: %w; check the disk under --cache-dir", writeErr)
 	}
-	if err := b.checkSize(); err != nil {
+	if err := b.inspect(); err != nil {
 		return err
 	}
 	if b.cuts != w.cuts { // The start of this block may have been cut away.
@@ -107,7 +109,9 @@ func (w *Writer) land(i int, have, n int64, writeErr error) error {
 	}
 	if have == n {
 		b.vouch(i, nonZero(w.hash.Sum64()))
-		w.hash.Reset()
+		if w.hash.Reset(); b.complete() {
+			b.completed()
+		}
 	} else {
 		b.landed[i] = max(b.landed[i], have)
 	}
@@ -127,5 +131,8 @@ func (w *Writer) Close() {
 		b.c.unwritten -= b.footprint(i)
 		b.set(i, absent)
 	}
-	clear(w.fresh)
+	if w.fresh != nil {
+		w.fresh = nil
+		b.endChange()
+	}
 }

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"strconv"
 
 	"stoke.dev/stoke/api"
 )
@@ -34,6 +35,19 @@ func NewNode(socket string) *Node {
 			return fmt.Errorf("no daemon answers at %s (%w); start `stoke serve`, or pass its --socket", socket, err)
 		},
 	}}
+}
+
+// WithToken returns a client that calls with a bearer token, and not as this process's user.
+func (n *Node) WithToken(token string) *Node {
+	other := *n
+	other.token = token
+	return &other
+}
+
+// Usage gives what each tenant has used of the node.
+func (n *Node) Usage(ctx context.Context, req api.UsageRequest) (api.Usage, error) {
+	query := url.Values{"since": {req.Since}, "until": {req.Until}, "daily": {strconv.FormatBool(req.Daily)}}
+	return call[api.Usage](ctx, &n.conn, "/v1/usage?"+query.Encode(), nil)
 }
 
 // Status gives the node's totals and transfers.

@@ -61,6 +61,9 @@ func (n *Node) Attach(ctx context.Context, req api.ResidentRequest) (_ *Attachme
 	}()
 	body, _ := json.Marshal(req) // Strings and numbers always encode.
 	post, _ := http.NewRequest(http.MethodPost, n.base+"/v1/attach", bytes.NewReader(body))
+	if n.token != "" {
+		post.Header.Set("Authorization", "Bearer "+n.token)
+	}
 	if err := post.Write(conn); err != nil {
 		return nil, err
 	}

@@ -29,7 +29,7 @@ type Backend interface {
 	Lookup(ctx context.Context, path string) (Attr, error)
 	// List needs to fill in only Name and Dir.
 	List(ctx context.Context, dir string) ([]Attr, error)
-	Open(ctx context.Context, path, version string) (File, error)
+	Open(ctx context.Context, req OpenRequest) (File, error)
 	// Space gives the totals that df shows.
 	Space() (total, free int64)
 }
@@ -41,18 +41,21 @@ type Attr struct {
 	Size    int64
 	ModTime time.Time
 	Version string
-	Whole   bool // Seal is expected to succeed.
-	Repairs int  // When it changes, the kernel's copy of the bytes is not used again.
+	Whole   bool // A sealed open is expected to succeed.
+	Epoch   int  // When it changes, the kernel's copy of the bytes is not used again.
+}
+
+// An OpenRequest names one version of a file.
+type OpenRequest struct {
+	Path, Version string
+	Sealed        bool // All of Local must be there, and stay so for ever; else ErrStale.
+	Warm          bool // The sealed file may soon be read through the page cache.
 }
 
 // A File is one open of one version.
 type File interface {
 	// Local holds the bytes at their own offsets, and holes where they are missing.
 	Local() *os.File
-	// Seal reports whether all of Local is there, and will stay so for ever.
-	Seal() bool
-	// Warm says that the sealed file may soon be read through the page cache.
-	Warm()
 	// Await returns once bytes [off, off+n) can be read from Local.
 	Await(ctx context.Context, off, n int64) (Hold, error)
 	Close()
@@ -60,7 +63,17 @@ type File interface {
 
 // A Hold keeps awaited bytes in place until it is released.
 type Hold interface {
-	// Intact says, after the bytes were read, whether they can be trusted.
-	Intact() bool
+	// Intact is asked after the bytes were read, with the read's error. If it says
+	// no, they cannot be trusted, and awaiting them again may help.
+	Intact(readErr error) bool
 	Release()
 }
+
+// A Copy is a Hold that carries its bytes, so Local is not read.
+type Copy []byte
+
+// Intact implements Hold.
+func (Copy) Intact(error) bool { return true }
+
+// Release implements Hold.
+func (Copy) Release() {}

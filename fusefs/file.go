@@ -21,19 +21,12 @@ func (k *kernel) Open(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	n := k.node(in.NodeId)
 	ctx := k.request(cancel, &in.InHeader)
 	defer ctx.end()
-	file, err := k.backend.Open(ctx, n.path, n.version)
+	file, err := k.backend.Open(ctx, OpenRequest{n.path, n.version, n.whole, n.whole && in.Flags&syscall.O_DIRECT == 0})
 	if err != nil {
 		return k.errno("open", n.path, err)
 	}
-	if n.whole && !file.Seal() { // Evicted, or changed from outside, since the lookup.
-		err = ErrStale
-	} else {
-		err = k.attach(n, file, out)
-	}
-	if err != nil {
+	if err = k.attach(n, file, out); err != nil {
 		file.Close()
-	} else if n.whole && in.Flags&syscall.O_DIRECT == 0 {
-		file.Warm()
 	}
 	return k.errno("open", n.path, err)
 }
@@ -94,7 +87,7 @@ func (k *kernel) retire(n *node) {
 	}
 }
 
-var errUnstable = errors.New("the cache file keeps being cut short; find what else writes to --cache-dir")
+var errUnstable = errors.New("the cache file keeps being damaged; check the disk under --cache-dir, and what else writes there")
 
 // Read answers in full or with an error. The kernel takes a short reply for the
 // end of the file, and serves zeros after it.
@@ -108,13 +101,13 @@ func (k *kernel) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse
 	ctx := k.request(cancel, &in.InHeader)
 	defer ctx.end()
 	defer k.reading(h.node, off, n)()
-	for range 3 {
+	for range 5 {
 		hold, err := h.file.Await(ctx, off, n)
 		if err != nil {
 			return nil, k.errno("read", h.node.path, err)
 		}
 		result, err := load(h.file.Local(), off, buf[:n], hold)
-		intact := hold.Intact()
+		intact := hold.Intact(err)
 		if err == nil && intact {
 			if int(in.Size) == os.Getpagesize() && in.Flags&syscall.O_DIRECT == 0 {
 				k.pushAhead(ctx, h, off)
@@ -166,6 +159,9 @@ const minSplice = 32 << 10
 // because go-fuse would send a short reply for a short file. The result needs its
 // Done even after an error.
 func load(f *os.File, off int64, buf []byte, hold Hold) (fuse.ReadResult, error) {
+	if bytes, ok := hold.(Copy); ok {
+		return &reply{bytes, hold}, nil
+	}
 	if len(buf) >= minSplice {
 		if pipe, err := splice.Get(); err == nil {
 			if pipe.Grow(len(buf)+os.Getpagesize()) == nil {

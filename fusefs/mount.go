@@ -31,12 +31,19 @@ const (
 
 // Options configure a Mount.
 type Options struct {
+	// CacheDir is where the Backend's local files will be, or empty if that is not
+	// known yet. Unless it is a plain disk, the mount cannot be a layer of an overlay.
+	CacheDir string
+	Log      *slog.Logger
+}
+
+// Settings are what may change while a mount lives.
+type Settings struct {
 	// Sample is a file on the same filesystem as the Backend's local files, for a
-	// trial of passthrough. Empty switches passthrough off.
-	Sample string
+	// trial of passthrough. Nil switches passthrough off.
+	Sample *os.File
 	// FolderTTL is how long the kernel may remember a folder's name.
 	FolderTTL time.Duration
-	Log       *slog.Logger
 }
 
 // A Mount is a mounted Backend.
@@ -54,6 +61,7 @@ type Mount struct {
 	pushing   sync.RWMutex // Shared by the pushes under way.
 	endPushes sync.Once
 	features  Features
+	folderTTL atomic.Int64
 	fallback  atomic.Pointer[string] // Why there is no passthrough, or nil.
 
 	mu      sync.Mutex // Guards the fields below, and every node.
@@ -89,8 +97,13 @@ func New(dir string, backend Backend, opts Options) (*Mount, error) {
 		return nil, errors.Join(fmt.Errorf("mount %s: %w", dir, err), m.Unmount())
 	}
 	m.features.ReadAhead = m.raiseReadAhead()
-	m.fallback.Store(m.tryPassthrough())
 	return m, nil
+}
+
+// Configure applies settings to what is looked up from now on.
+func (m *Mount) Configure(s Settings) {
+	m.folderTTL.Store(int64(s.FolderTTL))
+	m.fallback.Store(m.tryPassthrough(s.Sample))
 }
 
 func (m *Mount) mount() (err error) {
@@ -99,7 +112,7 @@ func (m *Mount) mount() (err error) {
 		AllowOther:  os.Geteuid() == 0 || othersAllowed(),
 		DirectMount: true, DirectMountFlags: unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV,
 		MaxWrite: maxRead, MaxBackground: maxBackground, CongestionThreshold: maxBackground,
-		ExplicitDataCacheControl: true, DisableReadDirPlus: true, MaxStackDepth: stackDepth(m.opts.Sample),
+		ExplicitDataCacheControl: true, DisableReadDirPlus: true, MaxStackDepth: stackDepth(m.opts.CacheDir),
 		Logger: slog.NewLogLogger(m.log.Handler(), slog.LevelDebug),
 		PanicHandler: func(cause any) fuse.Status {
 			m.log.Error("answered EIO after a panic; please report it", "cause", cause)
@@ -113,15 +126,16 @@ func (m *Mount) mount() (err error) {
 	return err
 }
 
-// stackDepth is 2 only if the cache is itself on a stacked filesystem, as a
-// container's root is. At 2 the mount cannot be a layer of an overlay.
-func stackDepth(sample string) int {
+// stackDepth is 2 only if the cache may itself be on a stacked filesystem, as a
+// container's root is.
+func stackDepth(cacheDir string) int {
 	var st unix.Statfs_t
-	if unix.Statfs(sample, &st) == nil {
-		switch st.Type {
-		case unix.OVERLAYFS_SUPER_MAGIC, unix.ECRYPTFS_SUPER_MAGIC, unix.FUSE_SUPER_MAGIC:
-			return 2
-		}
+	if unix.Statfs(cacheDir, &st) != nil {
+		return 2
+	}
+	switch st.Type {
+	case unix.OVERLAYFS_SUPER_MAGIC, unix.ECRYPTFS_SUPER_MAGIC, unix.FUSE_SUPER_MAGIC:
+		return 2
 	}
 	return 1
 }
@@ -142,19 +156,14 @@ func (m *Mount) raiseReadAhead() bool {
 
 // tryPassthrough registers a real file: INIT can agree to passthrough that the
 // daemon then lacks the privilege to use. It returns why that failed, or nil.
-func (m *Mount) tryPassthrough() *string {
-	if m.opts.Sample == "" {
+func (m *Mount) tryPassthrough(sample *os.File) *string {
+	if sample == nil {
 		return new("it is switched off")
 	}
 	if m.server.KernelSettings().Flags64()&fuse.CAP_PASSTHROUGH == 0 {
 		return new("the kernel lacks it; it needs Linux 6.9 or later with CONFIG_FUSE_PASSTHROUGH")
 	}
-	f, err := os.Open(m.opts.Sample)
-	if err != nil {
-		return new(err.Error())
-	}
-	defer f.Close()
-	id, errno := m.server.RegisterBackingFd(&fuse.BackingMap{Fd: int32(f.Fd())})
+	id, errno := m.server.RegisterBackingFd(&fuse.BackingMap{Fd: int32(sample.Fd())})
 	if errno != 0 {
 		return new(explainBacking(errno))
 	}

@@ -21,11 +21,7 @@ const fsType = "fuse.stoke"
 // links. It clears the dead mount of a Stoke that was killed, and refuses a folder
 // that is otherwise in use.
 func Prepare(dir string) (string, error) {
-	dir, err := filepath.Abs(dir)
-	if err != nil {
-		return "", err
-	}
-	dir = resolveLinks(dir)
+	dir = Resolve(dir)
 	for mountedAs(dir) == fsType && isDead(dir) {
 		if err := detach(dir); err != nil {
 			return "", err
@@ -48,9 +44,11 @@ func Prepare(dir string) (string, error) {
 	return dir, nil
 }
 
-// resolveLinks is filepath.EvalSymlinks for a path whose end may be missing, or a
-// dead mount.
-func resolveLinks(dir string) string {
+// Resolve gives dir's absolute path without links. Its end may be missing, or a dead mount.
+func Resolve(dir string) string {
+	if abs, err := filepath.Abs(dir); err == nil {
+		dir = abs
+	}
 	for range 40 { // The kernel's own limit on links.
 		if parent, err := filepath.EvalSymlinks(filepath.Dir(dir)); err == nil {
 			dir = filepath.Join(parent, filepath.Base(dir))

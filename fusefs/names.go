@@ -24,7 +24,7 @@ type nodeKey struct {
 	path    string
 	dir     bool
 	version string
-	repairs int
+	epoch   int
 	whole   bool // Opened by passthrough, and in no other way.
 }
 
@@ -68,7 +68,7 @@ func (k *kernel) keyOf(p string, a Attr) nodeKey {
 	if a.Dir {
 		return nodeKey{path: p, dir: true}
 	}
-	return nodeKey{path: p, version: a.Version, repairs: a.Repairs, whole: a.Whole && a.Size > 0 && k.fallback.Load() == nil}
+	return nodeKey{path: p, version: a.Version, epoch: a.Epoch, whole: a.Whole && a.Size > 0 && k.fallback.Load() == nil}
 }
 
 func (k *kernel) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
@@ -96,7 +96,7 @@ func (k *kernel) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name string, 
 	k.fill(n, &out.Attr)
 	out.SetAttrTimeout(attrTTL)
 	if n.dir {
-		out.SetEntryTimeout(k.opts.FolderTTL)
+		out.SetEntryTimeout(time.Duration(k.folderTTL.Load()))
 	}
 	return fuse.OK
 }

@@ -89,7 +89,9 @@ func (k *kernel) pushAhead(ctx context.Context, h *handle, off int64) {
 	defer hold.Release()
 	buf := pushBuffers.Get().(*[pushBytes]byte)
 	defer pushBuffers.Put(buf)
-	if _, err := h.file.Local().ReadAt(buf[:to-from], from); err != nil || !hold.Intact() {
+	if bytes, ok := hold.(Copy); ok {
+		copy(buf[:], bytes)
+	} else if _, err := h.file.Local().ReadAt(buf[:to-from], from); !hold.Intact(err) || err != nil {
 		return
 	}
 	k.mu.Lock()

@@ -16,32 +16,17 @@ func (m *Manager) allocate(r *resident, t *tier) (err error) {
 	return m.allocateLocked(r, t)
 }
 
-func (m *Manager) allocateLocked(r *resident, t *tier) (err error) {
+func (m *Manager) allocateLocked(r *resident, t *tier) error {
 	need := max(r.table.size, alignment)
 	m.mu.Lock()
-	var idle []*resident
-	var used, held int64
-	counted := map[Key]bool{} // Clients that outlived a daemon each declare the arena that they share.
-	for _, other := range m.residents {
-		if other.Device != t.name || other.External && counted[other.Key] {
-			continue
-		}
-		if used += other.Bytes; other.Leases == 0 {
-			idle = append(idle, other)
-		} else {
-			held += other.Bytes
-		}
-		counted[other.Key] = counted[other.Key] || other.External
+	victims, err := m.victims(r, t, need)
+	if err == nil {
+		r.Bytes = need
 	}
-	if need > t.budget-held {
-		m.mu.Unlock()
-		flag := map[bool]string{true: "--memory-size", false: "--gpu-memory"}[t == m.host]
-		return &Error{NoRoom, fmt.Sprintf("%s needs %s on %s, whose budget is %s with %s in use; end a replica, or raise %s",
-			r.Model, units.Size(need), t.name, units.Size(t.budget), units.Size(held), flag)}
-	}
-	victims := m.take(idle, used+need-t.budget)
-	r.Bytes = need
 	m.mu.Unlock()
+	if err != nil {
+		return err
+	}
 	m.demote(victims)
 	a, err := t.alloc(need)
 	if err == nil {
@@ -50,6 +35,65 @@ func (m *Manager) allocateLocked(r *resident, t *tier) (err error) {
 		m.mu.Unlock()
 	}
 	return err
+}
+
+func (m *Manager) quota(tenant string, t *tier) int64 {
+	if t == m.host || m.opts.GPUQuota == nil {
+		return 0
+	}
+	return m.opts.GPUQuota(tenant)
+}
+
+// tally sums the arenas that count, and sorts out those that are idle and not spared. m.mu is held.
+func (m *Manager) tally(counts, spared func(*resident) bool) (idle []*resident, used, held int64) {
+	counted := map[Key]bool{} // Clients that outlived a daemon each declare the arena that they share.
+	for _, r := range m.residents {
+		if !counts(r) || r.External && counted[r.Key] {
+			continue
+		}
+		if used += r.Bytes; r.Leases == 0 && !spared(r) {
+			idle = append(idle, r)
+		} else {
+			held += r.Bytes
+		}
+		counted[r.Key] = counted[r.Key] || r.External
+	}
+	return idle, used, held
+}
+
+// victims unlists what must go for r to fit its tenant's quota and the tier's budget.
+// If it cannot fit, nothing does. m.mu is held.
+func (m *Manager) victims(r *resident, t *tier, need int64) (victims []*resident, err error) {
+	onTier := func(other *resident) bool { return other.Device == t.name }
+	spared := func(other *resident) bool { return other.Tenant != r.Tenant && m.quota(other.Tenant, t) > 0 }
+	if _, _, held := m.tally(onTier, spared); need > t.budget-held {
+		flag := map[bool]string{true: "--memory-size", false: "--gpu-memory"}[t == m.host]
+		return nil, &Error{NoRoom, fmt.Sprintf("%s needs %s on %s, whose budget is %s with %s in use; end a replica, or raise %s",
+			r.Model, units.Size(need), t.name, units.Size(t.budget), units.Size(held), flag)}
+	}
+	if quota := m.quota(r.Tenant, t); quota > 0 {
+		idle, used, held := m.tally(func(other *resident) bool { return other.Tenant == r.Tenant && other.Device != Host }, spared)
+		if need > quota-held {
+			return nil, &Error{NoRoom, fmt.Sprintf("%s needs %s, and the GPU quota of %s is %s with %s in use; end a replica, or raise the quota",
+				r.Model, units.Size(need), r.Tenant, units.Size(quota), units.Size(held))}
+		}
+		victims = m.take(idle, used+need-quota)
+	}
+	idle, used, _ := m.tally(onTier, spared)
+	return append(victims, m.take(idle, used+need-t.budget)...), nil
+}
+
+// GPUBytes gives the GPU memory that each tenant holds.
+func (m *Manager) GPUBytes() map[string]int64 {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	bytes := map[string]int64{}
+	for _, r := range m.residents {
+		if r.Device != Host {
+			_, bytes[r.Tenant], _ = m.tally(func(other *resident) bool { return other.Tenant == r.Tenant && other.Device != Host }, func(*resident) bool { return true })
+		}
+	}
+	return bytes
 }
 
 // take unlists idle arenas, by priority and then age, until they make up bytes. m.mu is held.
@@ -72,7 +116,7 @@ func (m *Manager) demote(victims []*resident) {
 		m.mu.Lock()
 		var lower *resident
 		if v.Device != Host && m.find(v.Key, Host) == nil {
-			lower = m.begin(v.Key, m.host, &v.Priority)
+			lower = m.begin(v.Key, m.host, v.Priority)
 			lower.table = v.table
 		}
 		m.mu.Unlock()

@@ -63,7 +63,8 @@ type File interface {
 type Options struct {
 	HostBudget int64
 	GPUBudget  func(deviceBytes int64) int64
-	Changed    func() // Called when Residents would differ. It must not block.
+	GPUQuota   func(tenant string) int64 // Over all GPUs, or 0. It is a cap, and spared by other tenants. May be nil.
+	Changed    func()                    // Called when Residents would differ. It must not block.
 	Log        *slog.Logger
 }
 
@@ -72,6 +73,7 @@ type Key struct {
 	Model, Revision string
 	Checkpoint      string // Empty for what a client published.
 	Variant         string // Empty for the whole checkpoint.
+	Tenant          string // No two share an arena.
 }
 
 // A Resident is one arena.
@@ -170,15 +172,20 @@ type Request struct {
 	Device     string
 	Variant    string
 	Slicing    Slicing
-	Priority   *int // Higher is evicted later. Nil leaves it as it is.
+	Priority   *int // Higher is evicted later. Nil leaves it as it is,
+
+	DefaultPriority int // or gives a new arena this.
+	Tenant          string
 }
+
+func (req Request) priority() int { return *cmp.Or(req.Priority, &req.DefaultPriority) }
 
 func (req Request) key() Key {
 	c := req.Checkpoint
 	if req.Variant != "" {
-		return Key{Model: c.Model, Revision: c.Revision, Variant: req.Variant}
+		return Key{Model: c.Model, Revision: c.Revision, Variant: req.Variant, Tenant: req.Tenant}
 	}
-	return Key{c.Model, c.Revision, c.Name, req.Slicing.variant()}
+	return Key{c.Model, c.Revision, c.Name, req.Slicing.variant(), req.Tenant}
 }
 
 // A Lease keeps an arena from eviction.
@@ -187,9 +194,9 @@ type Lease struct {
 	Tensors  []Tensor
 	File     *os.File // The manager's own; valid until Release.
 	MapBytes int64
-
-	m *Manager
-	r *resident
+	Warm     bool // It came from memory, and no file was read.
+	m        *Manager
+	r        *resident
 }
 
 // lease is called with m.mu held, for a resident whose Leases count it.
@@ -250,8 +257,8 @@ func (m *Manager) find(key Key, device string) *resident {
 }
 
 // begin lists a new arena, leased and loading. m.mu is held.
-func (m *Manager) begin(key Key, t *tier, priority *int) *resident {
-	r := &resident{Resident: Resident{Key: key, Device: t.name, Leases: 1, Priority: *cmp.Or(priority, new(0)), LastUsed: time.Now(), Loading: true}, loaded: make(chan struct{})}
+func (m *Manager) begin(key Key, t *tier, priority int) *resident {
+	r := &resident{Resident: Resident{Key: key, Device: t.name, Leases: 1, Priority: priority, LastUsed: time.Now(), Loading: true}, loaded: make(chan struct{})}
 	m.residents = append(m.residents, r)
 	return r
 }
@@ -281,7 +288,9 @@ func (m *Manager) Attach(ctx context.Context, req Request) (*Lease, error) {
 	if r != nil {
 		defer m.mu.Unlock()
 		r.Leases, r.LastUsed, r.Priority = r.Leases+1, time.Now(), *cmp.Or(req.Priority, &r.Priority)
-		return m.lease(r), nil
+		l := m.lease(r)
+		l.Warm = true
+		return l, nil
 	}
 	from := m.find(req.key(), "")
 	if from != nil {
@@ -289,7 +298,7 @@ func (m *Manager) Attach(ctx context.Context, req Request) (*Lease, error) {
 		defer m.release(from)
 		req.Priority = cmp.Or(req.Priority, new(from.Priority))
 	}
-	r = m.begin(req.key(), t, req.Priority)
+	r = m.begin(req.key(), t, req.priority())
 	m.mu.Unlock()
 
 	if err := m.load(ctx, r, t, from, req); err != nil {
@@ -299,7 +308,9 @@ func (m *Manager) Attach(ctx context.Context, req Request) (*Lease, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	r.endLoading()
-	return m.lease(r), nil
+	l := m.lease(r)
+	l.Warm = from != nil
+	return l, nil
 }
 
 // load reads the headers before it makes room, so that a bad file evicts nothing.

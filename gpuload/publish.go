@@ -36,7 +36,7 @@ func (m *Manager) Publish(req Request, tensors []Tensor) (*Lease, error) {
 		m.mu.Unlock()
 		return nil, &Error{Conflict, fmt.Sprintf("%q is already published for %s; attach to it, or unload it first", req.Variant, req.Checkpoint.Model)}
 	}
-	r := m.begin(req.key(), t, req.Priority)
+	r := m.begin(req.key(), t, req.priority())
 	r.table = layout
 	m.mu.Unlock()
 	if err := m.allocate(r, t); err != nil {
@@ -72,7 +72,7 @@ func (m *Manager) Declare(req Request, bytes int64) (*Lease, error) {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	r := m.begin(req.key(), t, req.Priority)
+	r := m.begin(req.key(), t, req.priority())
 	r.External, r.Bytes = true, bytes
 	r.endLoading()
 	return m.lease(r), nil

@@ -220,7 +220,7 @@ func (f *Fleet) relative(name string) string {
 // resolve also takes the path of a file in a known model, and NAME@REVISION.
 func (f *Fleet) resolve(given string) subject {
 	name, id := f.relative(given), ""
-	if at := strings.LastIndexByte(name, '@'); at > 0 {
+	if at := strings.LastIndexByte(name, '@'); at > 0 && f.models[name] == nil { // A Hub's commit is part of a model's name.
 		if hex, _, _ := strings.Cut(name[at+1:], "/"); len(hex) == 40 && strings.Trim(hex, "0123456789abcdef") == "" {
 			name, id = name[:at], hex
 		}

@@ -10,6 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"stoke.dev/stoke/client"
+	"stoke.dev/stoke/internal/config"
+	"stoke.dev/stoke/internal/secure"
 )
 
 const (
@@ -37,7 +39,7 @@ func defaultCacheDir() string {
 // A remote is a command that talks to a daemon.
 type remote struct {
 	*reporter
-	socket string
+	socket, token string
 }
 
 func newRemote(cmd *cobra.Command) *remote {
@@ -48,6 +50,7 @@ func newRemote(cmd *cobra.Command) *remote {
 		socket = systemSocket
 	}
 	cmd.Flags().StringVar(&r.socket, "socket", socket, "the daemon's control socket")
+	config.Var(cmd.Flags(), &r.token, "token-file", "file", "", secure.ReadToken, "call with this token, and not as your user")
 	cmd.ValidArgsFunction = r.completeModel
 	return r
 }
@@ -57,7 +60,7 @@ func exists(path string) bool {
 	return err == nil
 }
 
-func (r *remote) node() *client.Node { return client.NewNode(r.socket) }
+func (r *remote) node() *client.Node { return client.NewNode(r.socket).WithToken(r.token) }
 
 func (r *remote) completeModel(cmd *cobra.Command, args []string, _ string) (names []string, _ cobra.ShellCompDirective) {
 	ctx, cancel := context.WithTimeout(cmd.Context(), time.Second)

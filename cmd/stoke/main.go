@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"regexp"
 	"strings"
 	"syscall"
 
@@ -23,6 +24,9 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 // noEnvironment marks a command whose flags only share their names with the
 // daemon's, so that STOKE_ settings meant for that must not reach it.
 const noEnvironment = "no-environment"
+
+// userInfo matches the credentials in a URL. The flag parser quotes what it refuses.
+var userInfo = regexp.MustCompile(`://[^\s"/@]*(:[^\s"]*)?@`)
 
 func main() { os.Exit(run()) }
 
@@ -48,7 +52,7 @@ func run() int {
 	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
 		err = errors.New("interrupted")
 	}
-	line := strings.Join(strings.Fields(err.Error()), " ")
+	line := userInfo.ReplaceAllString(strings.Join(strings.Fields(err.Error()), " "), "://…@")
 	if _, misused := errors.AsType[usageError](err); misused || !accepted {
 		fmt.Fprintf(os.Stderr, "stoke: %s (see `%s --help`)\n", line, cmd.CommandPath())
 		return 2
@@ -70,9 +74,9 @@ through a lazy read-only mount. To see it work, run "stoke demo".`,
 	root.CompletionOptions.DisableDefaultCmd = true
 	cobra.EnableCommandSorting = false
 	root.AddCommand(
-		demoCommand(), serveCommand(), lsCommand(), statusCommand(), pullCommand(), pinCommand(), unpinCommand(),
+		demoCommand(), serveCommand(), keepCommand(), lsCommand(), statusCommand(), pullCommand(), pinCommand(), unpinCommand(),
 		evictCommand(), verifyCommand(), inspectCommand(), gpuCommand(), hintsCommand(), whereCommand(), prewarmCommand(),
-		benchCommand(), doctorCommand(), versionCommand(), completionCommand(),
+		usageCommand(), benchCommand(), doctorCommand(), versionCommand(), completionCommand(),
 	)
 	return root
 }

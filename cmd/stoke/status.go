@@ -31,10 +31,20 @@ func printStatus(w io.Writer, s api.Status) {
 	for _, source := range s.Sources {
 		fmt.Fprintf(w, "Source\t%s at %s\n", source.URL, path.Join(s.Mount.Path, source.Name))
 	}
-	if s.Mount.Reason == "" {
+	switch {
+	case s.Mount.Reason == "":
 		fmt.Fprintf(w, "Mode\t%s\n", s.Mount.Mode)
-	} else {
+	case s.Mount.Mode == api.ModeNone:
+		fmt.Fprintf(w, "Mode\t%s (%s)\n", s.Mount.Mode, s.Mount.Reason)
+	default:
 		fmt.Fprintf(w, "Mode\t%s (no passthrough: %s)\n", s.Mount.Mode, s.Mount.Reason)
+	}
+	if s.Mount.Keeper != "" {
+		fmt.Fprintf(w, "Keeper\t%s\n", s.Mount.Keeper)
+	}
+	if a := s.Activity; a.ReadErrors+a.DamagedBytes+a.ChecksumFailures > 0 {
+		fmt.Fprintf(w, "Faults\t%s, %s damaged, %s; the log has the causes\n",
+			count(int(a.ReadErrors), "failed read"), units.Size(a.DamagedBytes), count(int(a.ChecksumFailures), "checksum failure"))
 	}
 	fmt.Fprintf(w, "Cache\t%s of %s in %s; %s, %d pinned\n",
 		units.Size(s.Cache.UsedBytes), units.Size(s.Cache.LimitBytes), s.Cache.Dir, count(s.Cache.Models, "model"), s.Cache.Pinned)

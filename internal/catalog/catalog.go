@@ -6,6 +6,7 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -114,6 +115,9 @@ func (c *Catalog) Locate(p string) (origin.Source, string) {
 // and its cached models must still be served.
 func (c *Catalog) Check(ctx context.Context) error {
 	for _, root := range c.opts.Roots {
+		if _, onHub := root.Source.(origin.Hub); onHub {
+			continue // It has nothing to list.
+		}
 		c.mu.Lock()
 		known := false
 		for p, f := range c.folders {
@@ -142,6 +146,9 @@ func (c *Catalog) Check(ctx context.Context) error {
 
 // List gives a folder's children.
 func (c *Catalog) List(ctx context.Context, dir string) (*Listing, error) {
+	if root, onHub := c.repo(dir); onHub {
+		return c.hubListing(ctx, root, dir)
+	}
 	return c.listing(ctx, dir, fresh)
 }
 
@@ -154,6 +161,9 @@ func (c *Catalog) Lookup(ctx context.Context, p string) (origin.Entry, error) {
 	}
 	if !validName(name) {
 		return origin.Entry{}, fs.ErrNotExist
+	}
+	if root, onHub := c.repo(p); onHub {
+		return c.hubLookup(ctx, root, p)
 	}
 	if c.isFolder(ctx, dir, p) {
 		return folder, nil
@@ -200,26 +210,30 @@ func (c *Catalog) isFolder(ctx context.Context, dir, p string) bool {
 }
 
 // Changed says that the source no longer has this version of the file at p, so
-// that the next lookup asks again.
-func (c *Catalog) Changed(p, version string) {
+// that the next lookup asks again. With force, the answer need not settle.
+func (c *Catalog) Changed(p, version string, force bool) {
+	root, _ := c.repo(p)
+	dir := cmp.Or(root, model.Parent(p))
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if f := c.folders[model.Parent(p)]; f != nil && f.listing != nil {
-		if e, _ := f.listing.Find(path.Base(p)); e.Version == version {
-			f.expire()
+	if f := c.folders[dir]; f != nil && f.listing != nil {
+		if e, _ := cmp.Or(f.listing.below(model.Parent(p)[len(dir):]), &Listing{}).Find(path.Base(p)); e.Version == version {
+			f.expire(force)
 			src, _ := c.Locate(p)
 			delete(c.hung, src)
 		}
 	}
 }
 
-// Expire makes the next use of p, and of all that is above and below it, ask the source.
-func (c *Catalog) Expire(p string) {
+// Expire makes the next use of p, and of all that is above and below it, ask the
+// source. With force, the answer need not settle.
+func (c *Catalog) Expire(p string, force bool) {
+	root, _ := c.repo(p)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for dir, f := range c.folders {
-		if dir == p || dir == model.Parent(p) || strings.HasPrefix(dir, p+"/") {
-			f.expire()
+		if dir == p || dir == cmp.Or(root, model.Parent(p)) || strings.HasPrefix(dir, p+"/") {
+			f.expire(force)
 		}
 	}
 }

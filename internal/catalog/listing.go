@@ -36,6 +36,10 @@ func newListing(entries []origin.Entry) (*Listing, oddities) {
 		case !validName(e.Name):
 			odd.invalid = append(odd.invalid, e.Name)
 		case n == 0 || kept[n-1].Name != e.Name:
+			if e.Inside != nil {
+				inside, more := newListing(e.Inside)
+				e.Inside, odd.invalid = inside.Entries, append(odd.invalid, more.invalid...)
+			}
 			kept = append(kept, e)
 		case kept[n-1].Dir && !e.Dir:
 			odd.hidden = append(odd.hidden, e.Name)
@@ -57,6 +61,12 @@ func (l *Listing) Find(name string) (origin.Entry, bool) {
 	return l.Entries[i], true
 }
 
+func (l *Listing) equal(other *Listing) bool {
+	return other != nil && slices.EqualFunc(l.Entries, other.Entries, func(a, b origin.Entry) bool {
+		return a.Name == b.Name && a.Dir == b.Dir && a.Size == b.Size && a.Version == b.Version && a.ModTime == b.ModTime
+	})
+}
+
 func (l *Listing) hasFile(name string) bool {
 	e, ok := l.Find(name)
 	return ok && !e.Dir
@@ -67,5 +77,11 @@ func (l *Listing) weight() int {
 	if l == nil {
 		return 0
 	}
-	return 4 + len(l.Entries)
+	n := 4 + len(l.Entries)
+	for _, e := range l.Entries {
+		if e.Inside != nil {
+			n += (&Listing{e.Inside}).weight()
+		}
+	}
+	return n
 }

@@ -38,6 +38,9 @@ func (c *Catalog) Model(ctx context.Context, p string) (*Manifest, string, error
 	if src == nil || key == "" {
 		return nil, "", notFound(p)
 	}
+	if root, onHub := c.repo(p); onHub {
+		return c.hubModel(ctx, root, p)
+	}
 	base := strings.TrimSuffix(p, key) // The root's name and a slash, or nothing.
 	c.mu.Lock()
 	for d := model.Parent(key); d != ""; d = model.Parent(d) {
@@ -66,39 +69,54 @@ func (c *Catalog) Model(ctx context.Context, p string) (*Manifest, string, error
 	if err != nil {
 		return nil, "", err
 	}
-	m, err := c.manifest(ctx, src, root)
-	return m, strings.TrimPrefix(strings.TrimPrefix(p, root), "/"), err
+	folders, listings, err := c.walk(ctx, root)
+	if err != nil {
+		return nil, "", err
+	}
+	return c.manifestOf(src, folders, listings), strings.TrimPrefix(strings.TrimPrefix(p, root), "/"), nil
 }
 
 func fileOf(dir string, e origin.Entry) model.File {
 	return model.File{Path: path.Join(dir, e.Name), Size: e.Size, Version: e.Version, ModTime: e.ModTime}
 }
 
-func (c *Catalog) manifest(ctx context.Context, src origin.Source, root string) (*Manifest, error) {
-	folders, listings, err := c.walk(ctx, root)
-	if err != nil {
-		return nil, err
-	}
+// manifestOf gives the model at folders[0]. Unchanged listings give the same Manifest.
+func (c *Catalog) manifestOf(src origin.Source, folders []string, listings []*Listing) *Manifest {
+	root := folders[0]
 	c.mu.Lock()
 	m := c.folder(root).manifest
 	c.mu.Unlock()
 	if m != nil && slices.Equal(m.listings, listings) {
-		return m, nil
+		return m
 	}
 	m = &Manifest{Name: root, Source: src.ID(), Dir: root, Folders: folders, listings: listings}
 	for i, l := range listings {
-		for _, e := range l.Entries {
-			if !e.Dir {
-				m.Files = append(m.Files, fileOf(strings.TrimPrefix(folders[i][len(root):], "/"), e))
-			}
-		}
+		m.add(strings.TrimPrefix(folders[i][len(root):], "/"), l.Entries)
 	}
 	slices.SortFunc(m.Files, func(a, b model.File) int { return cmp.Compare(a.Path, b.Path) })
 	m.Revision = model.Revision(m.Files)
 	c.mu.Lock()
 	c.folder(root).manifest = m
 	c.mu.Unlock()
-	return m, nil
+	return m
+}
+
+func (m *Manifest) add(dir string, entries []origin.Entry) {
+	for _, e := range entries {
+		if e.Dir {
+			m.add(path.Join(dir, e.Name), e.Inside)
+		} else {
+			m.Files = append(m.Files, fileOf(dir, e))
+		}
+	}
+}
+
+// Commit is the Hub's name for the revision, or empty.
+func (m *Manifest) Commit() (commit string) {
+	if len(m.Files) > 0 {
+		_, commit = origin.SplitVersion(m.Files[0].Version)
+	}
+	return commit
 }
 
 // walk lists the folders whose files belong to the model at root, level by level.
@@ -153,16 +171,4 @@ func (c *Catalog) Listed(m *Manifest) time.Time {
 		return f.listed
 	}
 	return time.Time{}
-}
-
-// Hold keeps m's listings as they are until then, TTL or not, so that a load
-// under way sees one revision. Changed and Expire end it.
-func (c *Catalog) Hold(m *Manifest, until time.Time) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for i, l := range m.listings {
-		if f := c.folders[m.Folders[i]]; f != nil && f.listing == l && !f.listed.Before(f.expired) {
-			f.held = until
-		}
-	}
 }

@@ -31,9 +31,11 @@ type folder struct {
 	listing  *Listing
 	err      error     // Why the last refresh gave no listing.
 	listed   time.Time // When the listing was asked for.
-	due      time.Time // No refresh is needed before this,
-	held     time.Time // nor before this, since a load is under way.
-	expired  time.Time // A refresh begun before this does not count.
+	due      time.Time // No refresh is needed before this.
+	expired  time.Time // A refresh begun before this does not count,
+	forced   time.Time // and one begun after this need not settle.
+	pending  *Listing  // One that has not settled,
+	changed  time.Time // and when it last changed.
 	used     time.Time
 	flight   *flight
 	manifest *Manifest
@@ -46,7 +48,11 @@ type flight struct {
 	done     chan struct{}
 }
 
-func (f *folder) expire() { f.due, f.held, f.expired = time.Time{}, time.Time{}, time.Now() }
+func (f *folder) expire(force bool) {
+	if f.due, f.expired = (time.Time{}), time.Now(); force {
+		f.forced = f.expired
+	}
+}
 
 func (c *Catalog) folder(dir string) *folder {
 	if c.folders[dir] == nil {
@@ -59,7 +65,7 @@ func (c *Catalog) folder(dir string) *folder {
 func (c *Catalog) refresh(dir string) *folder {
 	f, now := c.folder(dir), time.Now()
 	f.used = now
-	if f.flight == nil && !now.Before(f.due) && !now.Before(f.held) && c.ctx.Err() == nil {
+	if f.flight == nil && !now.Before(f.due) && c.ctx.Err() == nil {
 		fl := &flight{began: now, stumbled: make(chan struct{}), done: make(chan struct{})}
 		f.flight = fl
 		c.running.Go(func() { c.fly(dir, f, fl) })
@@ -87,7 +93,7 @@ func (c *Catalog) listing(ctx context.Context, dir string, want freshness) (*Lis
 	f := c.refresh(dir)
 	for range 2 { // A refresh that began before the folder expired proves nothing.
 		fl := f.flight
-		if fl == nil || f.listing != nil && (want == anyAge || c.hung[src] || time.Now().Before(f.held)) {
+		if fl == nil || f.listing != nil && (want == anyAge || c.hung[src]) {
 			break
 		}
 		ended, late := fl.done, (<-chan time.Time)(nil)
@@ -146,7 +152,7 @@ func (c *Catalog) fly(dir string, f *folder, fl *flight) {
 		gone, err = false, nil // A source's root is there even when it is empty.
 	}
 	l, odd := newListing(entries)
-
+	_, onHub := src.(origin.Hub)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	defer close(fl.done)
@@ -156,7 +162,7 @@ func (c *Catalog) fly(dir string, f *folder, fl *flight) {
 		delete(c.hung, src)
 	}
 	switch {
-	case gone:
+	case gone && !onHub:
 		c.forget(dir)
 		f.listing, f.err = nil, notFound(dir)
 	case err != nil:
@@ -164,11 +170,15 @@ func (c *Catalog) fly(dir string, f *folder, fl *flight) {
 			c.opts.Log.Warn("cannot refresh a listing; the last one stands, and cached files are served", "folder", "/"+dir, "cause", err)
 		}
 		f.err, f.due = err, time.Now().Add(coolDown)
+		if onHub && (gone || origin.IsPermanent(err)) && !fl.began.Before(f.expired) {
+			c.refused(f)
+		}
+	case c.settling(f, l):
 	default:
 		if f.err, f.listed = nil, fl.began; !fl.began.Before(f.expired) {
 			f.due = fl.began.Add(c.opts.TTL)
 		}
-		if f.listing == nil || !slices.Equal(f.listing.Entries, l.Entries) {
+		if !l.equal(f.listing) {
 			c.report(dir, odd)
 			c.entries += l.weight() - f.listing.weight()
 			f.listing = l

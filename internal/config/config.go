@@ -72,31 +72,36 @@ func applyFile(flags *pflag.FlagSet, path string) error {
 	})
 	return root.Each(known, func(key string, value Node) error {
 		flag := flags.Lookup(key)
-		values, err := valuesOf(value, repeats(flag))
-		if err != nil || flag.Changed {
-			return err
+		if tree, ok := flag.Value.(interface{ setTree(Node) error }); ok && value.Kind != yaml.ScalarNode {
+			if flag.Changed {
+				return nil
+			}
+			return tree.setTree(value)
 		}
-		if err := set(flag, values); err != nil {
-			return value.Errorf("%s: %w", key, err)
+		items := []Node{value}
+		if repeats(flag) {
+			items = value.Items()
+		}
+		given := flag.Changed
+		for _, item := range items {
+			values, err := valuesOf(item, flag)
+			if err != nil {
+				return err
+			} else if given {
+				continue
+			} else if err := set(flag, values); err != nil {
+				return item.Errorf("%s: %w", key, err)
+			}
 		}
 		return nil
 	})
 }
 
-// valuesOf reads one value or, for a flag that repeats, also a list of values or
-// a map from NAME to value.
-func valuesOf(n Node, repeats bool) (values []string, err error) {
-	switch {
+// valuesOf reads one value or, for a flag that takes them, also a map from NAME to value.
+func valuesOf(n Node, flag *pflag.Flag) (values []string, err error) {
+	switch list, _ := flag.Value.(interface{ takesPairs() bool }); {
 	case n.Tag == "!!null":
-	case repeats && n.Kind == yaml.SequenceNode:
-		for _, item := range n.Items() {
-			more, err := valuesOf(item, item.Kind == yaml.MappingNode)
-			if err != nil {
-				return nil, err
-			}
-			values = append(values, more...)
-		}
-	case repeats && n.Kind == yaml.MappingNode:
+	case list != nil && list.takesPairs() && n.Kind == yaml.MappingNode:
 		err = n.Each(nil, func(name string, value Node) error {
 			text, err := value.Text()
 			values = append(values, name+"="+text)

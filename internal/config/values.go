@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/spf13/pflag"
+	"go.yaml.in/yaml/v3"
 )
 
 type value[T any] struct {
@@ -42,17 +43,23 @@ type list[T any] struct {
 	target *[]T
 	kind   string
 	parse  func(string) (T, error)
+	pairs  bool
 }
 
 // ListVar defines a flag that repeats. In the environment its values are
-// separated by commas, and in a file they are a list.
+// separated by commas, and in a file they are a list, or a map for NAME=VALUE.
 func ListVar[T any](flags *pflag.FlagSet, target *[]T, name, kind string, parse func(string) (T, error), usage string) {
-	flags.Var(&list[T]{target, kind, parse}, name, usage)
+	flags.Var(&list[T]{target, kind, parse, true}, name, usage)
 }
 
-func (l *list[T]) Type() string   { return l.kind }
-func (l *list[T]) String() string { return "" }
-func (l *list[T]) repeats()       {}
+// NamesVar is ListVar for values that are never NAME=VALUE.
+func NamesVar[T any](flags *pflag.FlagSet, target *[]T, name, kind string, parse func(string) (T, error), usage string) {
+	flags.Var(&list[T]{target, kind, parse, false}, name, usage)
+}
+
+func (l *list[T]) Type() string     { return l.kind }
+func (l *list[T]) String() string   { return "" }
+func (l *list[T]) takesPairs() bool { return l.pairs }
 
 func (l *list[T]) Set(text string) error {
 	parsed, err := l.parse(text)
@@ -63,7 +70,7 @@ func (l *list[T]) Set(text string) error {
 }
 
 func repeats(flag *pflag.Flag) bool {
-	_, ok := flag.Value.(interface{ repeats() })
+	_, ok := flag.Value.(interface{ takesPairs() bool })
 	return ok
 }
 
@@ -113,4 +120,36 @@ func Count(least, most int) func(string) (int, error) {
 		}
 		return n, nil
 	}
+}
+
+type tree[T any] struct {
+	target *T
+	read   func(Node) (T, error)
+}
+
+// TreeVar defines a flag that names a YAML file. In the config file, its key may also
+// hold that YAML itself. The file may repeat the key at its top.
+func TreeVar[T any](flags *pflag.FlagSet, target *T, name string, read func(Node) (T, error), usage string) {
+	flags.Var(&tree[T]{target, func(n Node) (T, error) {
+		if n.Kind == yaml.MappingNode && len(n.Content) == 2 && n.Content[0].Value == name {
+			n = n.at(n.Content[1])
+		}
+		return read(n)
+	}}, name, usage)
+}
+
+func (t *tree[T]) Type() string   { return "file" }
+func (t *tree[T]) String() string { return "" }
+
+func (t *tree[T]) Set(path string) error {
+	root, err := ReadYAML(path)
+	if err != nil {
+		return err
+	}
+	return t.setTree(root)
+}
+
+func (t *tree[T]) setTree(n Node) (err error) {
+	*t.target, err = t.read(n)
+	return err
 }

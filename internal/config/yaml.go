@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -68,6 +69,32 @@ func (n Node) Text() (string, error) {
 		return "", n.Errorf("expected one value, not a list or a map")
 	}
 	return strings.TrimSpace(n.Value), nil
+}
+
+// Empty reports whether a key has no value.
+func (n Node) Empty() bool { return n.Tag == "!!null" }
+
+// Path gives a file's path, which is relative to the YAML file's folder unless it is absolute.
+func (n Node) Path(name string) string {
+	if filepath.IsAbs(name) {
+		return name
+	}
+	return filepath.Join(filepath.Dir(n.path), name)
+}
+
+// EachText calls f for each value of the list called key, and puts its line on an error.
+func (n Node) EachText(key string, f func(string) error) error {
+	for _, item := range n.Items() {
+		text, err := item.Text()
+		if err != nil {
+			return err
+		} else if item.Empty() {
+			continue
+		} else if err := f(text); err != nil {
+			return item.Errorf("%s: %w", key, err)
+		}
+	}
+	return nil
 }
 
 // Items gives a list's items. Any other value is a list of one.

@@ -99,10 +99,13 @@ func checkMount(sample string) []Check {
 		return []Check{{"FUSE", Fail, err.Error(), "set TMPDIR to a folder that this user can write"}}
 	}
 	defer os.Remove(dir)
-	m, err := fusefs.New(dir, empty{}, fusefs.Options{Sample: sample, Log: slog.New(slog.DiscardHandler)})
+	m, err := fusefs.New(dir, empty{}, fusefs.Options{CacheDir: sample, Log: slog.New(slog.DiscardHandler)})
 	if err != nil {
 		return []Check{explained("FUSE", Fail, strings.TrimPrefix(err.Error(), "mount "+dir+": "))}
 	}
+	file, _ := os.Open(sample) // If it cannot be opened, the cache's own check has said so.
+	defer file.Close()
+	m.Configure(fusefs.Settings{Sample: file})
 	features := m.Features()
 	checks := []Check{
 		{"FUSE", OK, "a trial mount works", ""},
@@ -171,4 +174,6 @@ func (empty) Lookup(context.Context, string) (fusefs.Attr, error) {
 func (empty) List(context.Context, string) ([]fusefs.Attr, error) { return nil, nil }
 func (empty) Space() (total, free int64)                          { return 0, 0 }
 
-func (empty) Open(context.Context, string, string) (fusefs.File, error) { return nil, fs.ErrNotExist }
+func (empty) Open(context.Context, fusefs.OpenRequest) (fusefs.File, error) {
+	return nil, fs.ErrNotExist
+}

@@ -3,6 +3,7 @@ package evict
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"time"
 )
@@ -15,6 +16,7 @@ const provenFor = 24 * time.Hour
 type Candidate struct {
 	Name     string
 	Bytes    int64 // What evicting it frees.
+	Priority int   // Its tenant's. Lower goes first.
 	Starts   int
 	LastUsed time.Time
 	Outdated bool // A newer revision has replaced it.
@@ -35,11 +37,19 @@ func (c Candidate) rank(now time.Time) int {
 	return 1
 }
 
+// standing is the priority, which is of no help to what is outdated.
+func (c Candidate) standing() int {
+	if c.Outdated && !c.Loading {
+		return math.MinInt
+	}
+	return c.Priority
+}
+
 // Victims picks the whole models to evict to free need bytes, coldest first.
 // If all of them together free less, it returns them all and false.
 func Victims(models []Candidate, need int64, now time.Time) ([]Candidate, bool) {
 	order := slices.SortedFunc(slices.Values(models), func(a, b Candidate) int {
-		return cmp.Or(cmp.Compare(a.rank(now), b.rank(now)), a.LastUsed.Compare(b.LastUsed), cmp.Compare(a.Name, b.Name))
+		return cmp.Or(cmp.Compare(a.standing(), b.standing()), cmp.Compare(a.rank(now), b.rank(now)), a.LastUsed.Compare(b.LastUsed), cmp.Compare(a.Name, b.Name))
 	})
 	n := 0
 	for ; n < len(order) && need > 0; n++ {

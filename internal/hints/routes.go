@@ -13,6 +13,7 @@ import (
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/httpjson"
 	"stoke.dev/stoke/internal/metrics"
+	"stoke.dev/stoke/internal/statuspage"
 )
 
 // Limits on a request.
@@ -22,6 +23,7 @@ const (
 	maxReplicas    = 1000
 	maxGPUs        = 256
 	maxSize        = 1 << 50
+	maxOverview    = 100
 	defaultLimit   = 20
 )
 
@@ -30,6 +32,8 @@ func (s *Service) Register(mux *http.ServeMux, guard func(http.Handler) http.Han
 	mux.HandleFunc("GET /healthz", httpjson.OK)
 	mux.HandleFunc("GET /readyz", httpjson.OK)
 	mux.Handle(metrics.Route, metrics.Hints(s.liveNodes))
+	statuspage.Register(mux, statuspage.Hints)
+	mux.Handle("GET /v1/fleet", guard(httpjson.Get(s.overview)))
 	mux.Handle("GET /v1/locality", guard(httpjson.Get(s.locality)))
 	mux.Handle("POST /v1/place", guard(httpjson.Post(s.place)))
 	mux.Handle("POST /v1/prewarm", guard(httpjson.Post(s.prewarm)))
@@ -75,6 +79,12 @@ func (s *Service) locality(r *http.Request) (api.Locality, error) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return s.fleet.Locality(query.Get("model"), limit, time.Now()), nil
+}
+
+func (s *Service) overview(r *http.Request) (api.Fleet, error) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.fleet.Overview(r.URL.Query().Get("model"), r.URL.Query().Get("node"), maxOverview, time.Now()), nil
 }
 
 func (s *Service) place(_ *http.Request, req api.PlaceRequest) (api.Placements, error) {

@@ -7,8 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
-	"net"
 	"net/http"
 	"time"
 
@@ -105,13 +103,3 @@ func Routes(mux *http.ServeMux) http.Handler {
 
 // OK answers a health check.
 func OK(w http.ResponseWriter, _ *http.Request) { Reply(w, map[string]string{"status": "ok"}, nil) }
-
-// Serve serves in the background until the result is called.
-func Serve(listener net.Listener, handler http.Handler, log *slog.Logger) (stop func() error) {
-	server := &http.Server{
-		Handler: handler, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
-		ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
-	}
-	go func() { _ = server.Serve(listener) }() // It ends with Close.
-	return server.Close
-}

@@ -22,7 +22,7 @@ import (
 type Volumes interface {
 	// Hold binds a volume to the model's revision now, keeps that from eviction,
 	// starts to fetch it, and gives its path under the mount. model is untrusted.
-	Hold(ctx context.Context, volume, model string) (path string, err error)
+	Hold(ctx context.Context, volume, namespace, model string) (path string, err error)
 	Release(volume string) error
 }
 
@@ -102,7 +102,12 @@ func (d *Driver) begin(volume, target string) (holder string, end func(), err er
 var codeOf = map[int]codes.Code{
 	http.StatusBadRequest: codes.InvalidArgument, http.StatusNotFound: codes.NotFound,
 	http.StatusConflict: codes.AlreadyExists, http.StatusBadGateway: codes.Unavailable,
+	http.StatusForbidden: codes.PermissionDenied, http.StatusServiceUnavailable: codes.Unavailable,
 }
+
+// namespaceKey is set by the kubelet, over whatever the pod's author wrote, since the
+// CSIDriver object has podInfoOnMount.
+const namespaceKey = "csi.storage.k8s.io/pod.namespace"
 
 // NodePublishVolume implements csi.NodeServer. It returns before the weights are
 // there: the kubelet pulls the pod's image only afterwards, and the two overlap.
@@ -118,7 +123,7 @@ func (d *Driver) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolu
 	} else if model == "" {
 		return nil, status.Error(codes.InvalidArgument, "the volume names no model; add volumeAttributes: {model: llama/3.1-8b}")
 	}
-	source, err := d.Volumes.Hold(ctx, holder, model)
+	source, err := d.Volumes.Hold(ctx, holder, req.GetVolumeContext()[namespaceKey], model)
 	if refusal, ok := errors.AsType[*api.Error](err); ok && codeOf[refusal.Status] != codes.OK {
 		return nil, status.Error(codeOf[refusal.Status], refusal.Message)
 	}

@@ -15,6 +15,7 @@ import (
 	"log/slog"
 	"os"
 	"runtime/debug"
+	"sync"
 	"syscall"
 
 	"github.com/cespare/xxhash/v2"
@@ -24,7 +25,12 @@ import (
 var bucket = []byte("records")
 
 // A File is safe for concurrent use. The caller keeps other processes away.
-type File struct{ db *bolt.DB }
+type File struct {
+	path string
+
+	mu sync.Mutex // Guards db, which is nil after damage until it has been replaced.
+	db *bolt.DB
+}
 
 // Open returns the file at path and all of its records. A damaged file is set
 // aside as path.damaged, and nothing in it is believed.
@@ -54,7 +60,7 @@ func open(path string) (*File, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", path, err)
 	}
-	return &File{db}, nil
+	return &File{path: path, db: db}, nil
 }
 
 func create(path string, records map[string][]byte) (*File, error) {
@@ -67,8 +73,8 @@ func create(path string, records map[string][]byte) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err = f.Write(records); err == nil {
-		err = os.Rename(fresh, path)
+	if err = f.update(records); err == nil {
+		f.path, err = path, os.Rename(fresh, path)
 	}
 	if err != nil {
 		f.Close()
@@ -81,13 +87,7 @@ func readAll(path string) (records map[string][]byte, err error) {
 	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
-	// bbolt maps the file, so one that was cut short faults.
-	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
-	defer func() {
-		if r := recover(); r != nil {
-			err = fmt.Errorf("%v", r)
-		}
-	}()
+	defer survive(&err, debug.SetPanicOnFault(true))
 	db, err := bolt.Open(path, 0o600, &bolt.Options{ReadOnly: true})
 	if err != nil {
 		return nil, err
@@ -111,8 +111,45 @@ func readAll(path string) (records map[string][]byte, err error) {
 
 func sum(key, value []byte) uint64 { return xxhash.Sum64(key) ^ xxhash.Sum64(value) }
 
+var errPanic = errors.New("it cannot be read")
+
+// survive turns a panic into an error. bbolt panics at a bad page, and it maps the
+// file, so one that was cut short, or that the disk cannot read, faults.
+func survive(err *error, panicOnFault bool) {
+	debug.SetPanicOnFault(panicOnFault)
+	if r := recover(); r != nil {
+		*err = fmt.Errorf("%w: %v", errPanic, r)
+	}
+}
+
+// ErrReplaced means that the file was damaged while it was open. The changes were
+// stored, in a new file that lacks all earlier records.
+var ErrReplaced = errors.New("the file was damaged while in use, and has been begun again")
+
 // Write stores the changes durably, all or none. A nil value deletes its key.
 func (f *File) Write(changes map[string][]byte) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.db != nil {
+		if err := f.update(changes); !errors.Is(err, errPanic) {
+			return err
+		}
+	}
+	fresh, err := create(f.path, changes)
+	if err != nil {
+		return err
+	}
+	f.db = fresh.db
+	return fmt.Errorf("%s: %w", f.path, ErrReplaced)
+}
+
+func (f *File) update(changes map[string][]byte) (err error) {
+	defer func() {
+		if errors.Is(err, errPanic) {
+			f.db = nil // Its locks may still be held, so it cannot even be closed.
+		}
+	}()
+	defer survive(&err, debug.SetPanicOnFault(true))
 	return f.db.Update(func(tx *bolt.Tx) error {
 		b, err := tx.CreateBucketIfNotExists(bucket)
 		for k, v := range changes {
@@ -130,4 +167,11 @@ func (f *File) Write(changes map[string][]byte) error {
 }
 
 // Close closes the file.
-func (f *File) Close() error { return f.db.Close() }
+func (f *File) Close() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.db == nil {
+		return nil
+	}
+	return f.db.Close()
+}

@@ -2,6 +2,7 @@ package kvfile
 
 import (
 	"encoding/json"
+	"errors"
 	"log/slog"
 	"sync"
 	"time"
@@ -63,6 +64,10 @@ func (l *Lazy) Flush() error {
 	l.mu.Unlock()
 
 	err := l.write(batch)
+	if errors.Is(err, ErrReplaced) {
+		l.log.Warn("an index was damaged; after a restart, what it held will be listed again", "cause", err)
+		return nil
+	}
 	if err != nil {
 		l.mu.Lock()
 		defer l.mu.Unlock()

@@ -11,7 +11,7 @@ import (
 
 func TestNode(t *testing.T) {
 	w := httptest.NewRecorder()
-	Node(func() api.Status {
+	NewNode().Handler(func() api.Status {
 		return api.Status{
 			GPUs:      []api.GPU{{UUID: "a", TotalBytes: 80, FreeBytes: new(int64(30))}, {UUID: "unknown"}},
 			Residents: []api.Resident{{Model: "secret", Device: "a", Bytes: 20, Leases: 1}, {Device: "a", Bytes: 5}},

@@ -62,7 +62,7 @@ func Arrange(files []File, facts Facts) Layout {
 		if formatOf(f) == "" || indexed[f.Path] {
 			continue
 		}
-		name := setName(f.Path)
+		name := SetName(f.Path)
 		if facts.Unsplit[f.Path] {
 			name = f.Path
 		} else if read[name] != nil || sets[name] != nil && shardCount(sets[name].Weights[0].Path) != shardCount(f.Path) {

@@ -31,9 +31,9 @@ func formatOf(f File) string {
 	return format
 }
 
-// setName gives the name that all the shards of one set share:
+// SetName gives the name that all the shards of one set share:
 // "model-00001-of-00004.safetensors" is of "model.safetensors".
-func setName(p string) string {
+func SetName(p string) string {
 	dir, base := path.Split(p)
 	ext := path.Ext(base)
 	if at := shardOfN.FindStringIndex(base); at != nil {
@@ -66,7 +66,7 @@ func SameSet(a, b string) bool {
 		if set := indexedSet(p); set != "" {
 			return set
 		}
-		return setName(p)
+		return SetName(p)
 	}
 	return name(a) == name(b)
 }

@@ -3,7 +3,6 @@ package node
 import (
 	"context"
 	"errors"
-	"sync/atomic"
 	"time"
 
 	"stoke.dev/stoke/cache"
@@ -11,19 +10,19 @@ import (
 	"stoke.dev/stoke/internal/store"
 )
 
-// backend shows the store as a fusefs.Backend.
+// backend shows the store to a mount, or to a keeper.
 type backend struct {
 	store       *store.Store
 	cache       *cache.Cache
-	passthrough *atomic.Bool
+	passthrough func() bool
 }
 
 func (b backend) Lookup(ctx context.Context, path string) (fusefs.Attr, error) {
 	a, err := b.store.Lookup(ctx, path)
-	if err == nil && b.passthrough.Load() && b.store.Linger(ctx, path, a) {
+	if err == nil && b.passthrough() && b.store.Linger(ctx, path, a) {
 		a, err = b.store.Lookup(ctx, path)
 	}
-	attr := fusefs.Attr{Name: a.Name, Dir: a.Dir, Size: a.Size, Version: a.Version, Whole: a.Whole, Repairs: a.Repairs}
+	attr := fusefs.Attr{Name: a.Name, Dir: a.Dir, Size: a.Size, Version: a.Version, Whole: a.Whole, Epoch: a.Epoch}
 	if a.ModTime > 0 {
 		attr.ModTime = time.Unix(a.ModTime, 0)
 	}
@@ -39,8 +38,22 @@ func (b backend) List(ctx context.Context, dir string) ([]fusefs.Attr, error) {
 	return list, err
 }
 
-func (b backend) Open(ctx context.Context, path, version string) (fusefs.File, error) {
-	f, err := b.store.Open(ctx, path, version)
+func (b backend) Open(ctx context.Context, req fusefs.OpenRequest) (fusefs.File, error) {
+	f, err := b.store.Open(ctx, req.Path, req.Version)
+	if err == nil && req.Sealed && !f.Seal() { // Evicted, or changed from outside, since the lookup.
+		f.Close()
+		err = store.ErrStale
+	} else if err == nil && req.Warm {
+		f.Warm()
+	}
+	return opened(f, err)
+}
+
+func (b backend) Reopen(ctx context.Context, path, version string) (fusefs.File, error) {
+	return opened(b.store.Reopen(ctx, path, version))
+}
+
+func opened(f *store.File, err error) (fusefs.File, error) {
 	if errors.Is(err, store.ErrStale) {
 		return nil, fusefs.ErrStale
 	} else if err != nil {

@@ -10,6 +10,7 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/httpjson"
+	"stoke.dev/stoke/internal/hubserver"
 	"stoke.dev/stoke/internal/kube"
 	"stoke.dev/stoke/internal/nodeapi"
 	"stoke.dev/stoke/internal/peer"
@@ -55,17 +56,18 @@ func (d *daemon) prepareCluster() (err error) {
 
 func (d *daemon) startCluster(routes *nodeapi.Server) error {
 	if d.lender.Store = d.store; d.listener != nil {
-		mux := routes.Public(d.creds.Require)
+		mux := routes.Public()
 		if d.Peers {
-			mux.Handle("GET "+peer.Route, d.creds.Require(&d.lender))
+			mux.Handle("GET "+peer.Route, d.guard.RequireCluster(&d.lender))
 		}
-		d.onStop(httpjson.Serve(d.listener, httpjson.Routes(mux), d.Log))
+		hub := &hubserver.Server{Store: d.store, Guard: &d.guard, Aliases: d.HubAliases, Log: d.Log}
+		d.onStop(httpjson.Serve(d.listener, hub.Before(httpjson.Routes(mux)), maxConns, d.Log))
 	}
 	if d.CSISocket != "" {
-		if err := claimSocket(d.CSISocket); err != nil {
+		if err := claimSocket(d.CSISocket, "--csi-socket"); err != nil {
 			return err
 		}
-		listener, err := listenSocket(d.CSISocket)
+		listener, err := listenSocket(d.CSISocket, "--csi-socket", 0o600)
 		if err != nil {
 			return err
 		}

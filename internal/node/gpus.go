@@ -21,7 +21,7 @@ func (d *daemon) startMemory() {
 	var system unix.Sysinfo_t
 	_ = unix.Sysinfo(&system) // It fails only for a bad pointer.
 	d.memory = gpuload.New(gpuload.Options{
-		HostBudget: d.MemorySize.Of(int64(system.Totalram) * int64(system.Unit)), GPUBudget: d.GPUMemory.Of, Changed: d.store.Notify, Log: d.Log,
+		HostBudget: d.MemorySize.Of(int64(system.Totalram) * int64(system.Unit)), GPUBudget: d.GPUMemory.Of, GPUQuota: d.gpuQuota, Changed: d.store.Notify, Log: d.Log,
 	})
 	if d.inventory.Absent() == "" {
 		ctx, cancel := context.WithCancel(context.Background())

@@ -23,6 +23,8 @@ type HintsConfig struct {
 	Log            *slog.Logger
 }
 
+const maxHintsConns = 50_000
+
 // RunHints serves hints until ctx ends.
 func RunHints(ctx context.Context, cfg HintsConfig) error {
 	service := hints.New(ctx)
@@ -60,7 +62,7 @@ func RunHints(ctx context.Context, cfg HintsConfig) error {
 		}
 		mux := http.NewServeMux()
 		server.routes(mux, creds)
-		stop := httpjson.Serve(listener, httpjson.Routes(mux), cfg.Log)
+		stop := httpjson.Serve(listener, httpjson.Routes(mux), maxHintsConns, cfg.Log)
 		defer func() { _ = stop() }() // There is nothing to save.
 		cfg.Log.Info("serving", "url", creds.Scheme()+"://"+listener.Addr().String())
 	}

@@ -1,4 +1,4 @@
-// Package node constructs, starts and stops a daemon, or a hint service.
+// Package node constructs, starts and stops a daemon, a keeper or a hint service.
 // It has no handler and no policy.
 package node
 
@@ -12,20 +12,24 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/fusefs"
 	"stoke.dev/stoke/gpuload"
+	"stoke.dev/stoke/internal/access"
 	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/httpjson"
+	"stoke.dev/stoke/internal/hubserver"
+	"stoke.dev/stoke/internal/keeper"
+	"stoke.dev/stoke/internal/metrics"
 	"stoke.dev/stoke/internal/nodeapi"
 	"stoke.dev/stoke/internal/origin/s3"
 	"stoke.dev/stoke/internal/secure"
 	"stoke.dev/stoke/internal/store"
 	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/usage"
 	"stoke.dev/stoke/prefetch"
 )
 
@@ -52,7 +56,16 @@ type Config struct {
 	NoMount               bool
 	MemorySize, GPUMemory units.Share
 	CSISocket             string
-	Log                   *slog.Logger
+	Keeper                string
+	MountGiven            bool // Mount is not merely the default.
+	HFEndpoint            string
+	HubAliases            []hubserver.Alias
+	ReaderTokenFile       string
+	Scrub                 store.Scrub
+	Reloadable
+	Reload <-chan os.Signal // At each value, Reread is applied.
+	Reread func() (Reloadable, error)
+	Log    *slog.Logger
 }
 
 // A daemon is the parts of a running node.
@@ -66,12 +79,17 @@ type daemon struct {
 	queue     *prefetch.Queue
 	store     *store.Store
 	mount     *fusefs.Mount
+	link      *keeper.Link
+	guard     access.Guard
+	ledger    *usage.Ledger
+	metrics   *metrics.Node
+	routes    *nodeapi.Server
 	stops     []func() error // In the order started.
 }
 
 // Run serves until ctx ends or the mount is removed, then saves its state.
 func Run(ctx context.Context, cfg Config) (err error) {
-	d := &daemon{Config: cfg, started: time.Now()}
+	d := &daemon{Config: cfg, started: time.Now(), metrics: metrics.NewNode()}
 	defer func() {
 		for _, stop := range slices.Backward(d.stops) {
 			err = errors.Join(err, stop())
@@ -92,18 +110,31 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		d.Log.Info("no kernel passthrough, so reads that miss the page cache go through the daemon", "cause", mount.Reason)
 	}
 	d.Log.Info("serving", "mount", mount.Path, "mode", mount.Mode, "cache", d.CacheDir, "limit", units.Size(d.cache.Limit()), "socket", d.Socket)
-	select {
-	case <-ctx.Done():
-	case <-unmounted:
-		d.Log.Info("the mount was removed; stopping")
+	for {
+		select {
+		case <-d.Reload:
+			d.reload()
+		case <-ctx.Done():
+			return nil
+		case <-unmounted:
+			d.Log.Info("the mount was removed; stopping")
+			return nil
+		}
 	}
-	return nil
 }
+
+// maxConns bounds the connections to each of a daemon's listeners.
+const maxConns = 4096
 
 func (d *daemon) onStop(stop func() error) { d.stops = append(d.stops, stop) }
 
 // start makes the checks that cost nothing before those that need the network.
 func (d *daemon) start(ctx context.Context) error {
+	if d.Keeper != "" {
+		if err := d.joinKeeper(ctx); err != nil {
+			return err
+		}
+	}
 	given, err := filepath.Abs(d.Mount)
 	if err != nil {
 		return err
@@ -118,42 +149,54 @@ func (d *daemon) start(ctx context.Context) error {
 		return err
 	}
 	d.onStop(d.cache.Close)
-	if !d.NoMount {
+	if !d.NoMount && d.link == nil {
 		if _, err := fusefs.Prepare(d.Mount); err != nil {
 			return err
 		}
 	}
-	if err := claimSocket(d.Socket); err != nil {
+	if err := claimSocket(d.Socket, "--socket"); err != nil {
 		return err
 	}
 	if err := d.prepareCluster(); err != nil {
 		return err
 	}
-	d.inventory = gpuload.OpenInventory()
-	d.onStop(func() error { d.inventory.Close(); return nil })
+	if err := d.prepareAccess(); err != nil {
+		return err
+	}
+	d.onStop(d.ledger.Save)
 	if err := d.startStore(ctx); err != nil {
 		return err
 	}
 	if err := d.startMount(); err != nil {
 		return err
 	}
+	// After the mount, since readers wait for that, and a GPU's driver can take seconds.
+	d.inventory = gpuload.OpenInventory()
+	d.onStop(func() error { d.inventory.Close(); return nil })
 	d.startMemory()
-	routes := &nodeapi.Server{Store: d.store, Memory: d.memory, Status: d.status, Mounts: []string{given, cmp.Or(d.mountStatus().Path, given)}}
-	if err := d.startCluster(routes); err != nil {
+	d.startMeter()
+	d.routes = &nodeapi.Server{
+		Store: d.store, Memory: d.memory, Guard: &d.guard, Ledger: d.ledger, Metrics: d.metrics, Status: d.status, Mounts: []string{given, cmp.Or(d.mountStatus().Path, given)},
+	}
+	if err := d.mirror(d.Models); err != nil {
+		return err
+	}
+	if err := d.startCluster(d.routes); err != nil {
 		return err
 	}
 	// The socket comes last: whoever can connect can also read.
-	listener, err := listenSocket(d.Socket)
+	listener, err := listenSocket(d.Socket, "--socket", d.socketMode())
 	if err != nil {
 		return err
 	}
-	d.onStop(httpjson.Serve(listener, routes.Control(), d.Log))
+	d.onStop(httpjson.Serve(listener, d.routes.Control(), maxConns, d.Log))
 	return nil
 }
 
+func inside(p, dir string) bool { return strings.HasPrefix(p+"/", dir+"/") }
+
 // checkApart refuses folders that would have the daemon wait on its own mount.
 func (d *daemon) checkApart(mount string) error {
-	inside := func(p, dir string) bool { return strings.HasPrefix(p+"/", dir+"/") }
 	if inside(d.CacheDir, mount) {
 		return fmt.Errorf("the cache folder %s is inside the mount %s; choose a --cache-dir outside it", d.CacheDir, mount)
 	}
@@ -182,7 +225,10 @@ func (d *daemon) startStore(ctx context.Context) error {
 	}
 	d.queue = prefetch.New(prefetch.Options{MaxConnections: d.MaxConnections, MaxBandwidth: d.MaxBandwidth, Patience: d.ReadTimeout})
 	d.onStop(func() error { d.queue.Close(); return nil })
-	opts := store.Options{Dir: d.CacheDir, Cache: d.cache, Catalog: names, Queue: d.queue, Prefetch: d.Prefetch, Log: d.Log}
+	opts := store.Options{
+		Dir: d.CacheDir, Cache: d.cache, Catalog: names, Queue: d.queue, Prefetch: d.Prefetch, Log: d.Log,
+		Tenants: d.guard.Tenants, Observer: observer{d.metrics, d}, Scrub: d.Scrub,
+	}
 	if d.Peers && len(d.Hints) > 0 {
 		opts.Peers = d.router.Read
 	}
@@ -193,32 +239,6 @@ func (d *daemon) startStore(ctx context.Context) error {
 	return nil
 }
 
-func (d *daemon) startMount() (err error) {
-	if d.NoMount {
-		return nil
-	}
-	opts := fusefs.Options{FolderTTL: d.MetadataTTL, Log: d.Log}
-	if d.Passthrough {
-		opts.Sample = d.cache.SampleFile()
-	}
-	files := backend{d.store, d.cache, new(atomic.Bool)}
-	if d.mount, err = fusefs.New(d.Mount, files, opts); err != nil {
-		return err
-	}
-	files.passthrough.Store(d.mount.Features().NoPassthrough == "")
-	d.onStop(d.mount.Unmount)
-	return nil
-}
-
-func (d *daemon) mountStatus() api.MountStatus {
-	if d.mount == nil {
-		return api.MountStatus{Mode: api.ModeNone}
-	} else if whyNot := d.mount.Features().NoPassthrough; whyNot != "" {
-		return api.MountStatus{Path: d.mount.Dir(), Mode: api.ModeFUSE, Reason: whyNot}
-	}
-	return api.MountStatus{Path: d.mount.Dir(), Mode: api.ModePassthrough}
-}
-
 func (d *daemon) status() api.Status {
 	usage, fetched, peers := d.cache.Usage(), d.queue.Stats(), d.router.Status()
 	peers.URL, peers.ServedBytes = d.peerURL, d.lender.Served()
@@ -227,7 +247,7 @@ func (d *daemon) status() api.Status {
 		Mount: d.mountStatus(),
 		Cache: api.CacheStatus{Dir: d.CacheDir, LimitBytes: usage.Limit, UsedBytes: usage.Used},
 		Origin: api.OriginStatus{
-			Requests: max(0, fetched.Requests-peers.Requests), Bytes: max(0, fetched.Bytes-peers.Bytes), Retries: fetched.Retries, Hedges: fetched.Hedges,
+			Requests: max(0, fetched.Requests-peers.Requests), Bytes: d.store.OriginBytes(), Retries: fetched.Retries, Hedges: fetched.Hedges,
 			InFlight: fetched.InFlight, Connections: fetched.Connections, BytesPerSecond: fetched.Speed,
 		},
 	}

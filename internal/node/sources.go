@@ -1,9 +1,11 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -12,6 +14,7 @@ import (
 
 	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/origin/file"
+	"stoke.dev/stoke/internal/origin/hf"
 	"stoke.dev/stoke/internal/origin/s3"
 )
 
@@ -30,12 +33,14 @@ var (
 func ParseSource(text string) (Source, error) {
 	m := sourcePattern.FindStringSubmatch(strings.TrimSpace(text))
 	if m == nil {
-		return Source{}, fmt.Errorf("%q is not a source; write s3://bucket/prefix or file:///folder, with NAME= before it if there are several", text)
+		return Source{}, fmt.Errorf("%q is not a source; write s3://bucket/prefix, hf:// or file:///folder, with NAME= before it if there are several", text)
 	}
 	s := Source{Name: strings.TrimSpace(m[1]), URL: m[2], scheme: strings.ToLower(m[3]), host: m[4], path: m[5]}
 	switch {
-	case strings.Contains(s.host, "@"): // Not quoted, since it holds a secret.
-		return s, errors.New("a source's URL may not hold credentials; give them as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+	case strings.Contains(s.host, "@") || strings.Contains(s.host, ":") && strings.Contains(s.path, "@"): // Not quoted, since it holds a secret.
+		return s, errors.New("a source's URL may not hold credentials; give them as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or HF_TOKEN")
+	case s.scheme == "hf" && (s.host != "" && !hf.ValidName(s.host) || strings.Trim(s.path, "/") != ""):
+		return s, fmt.Errorf("%q is neither hf:// nor hf://ORG; repos are named under the mount, like /models/org/name", s.URL)
 	case s.Name == "." || s.Name == ".." || strings.Contains(s.Name, "/") || len(s.Name) > 255:
 		return s, fmt.Errorf("%q cannot name a source; it must be the name of one folder", s.Name)
 	case s.scheme == "s3" && !bucketName.MatchString(s.host):
@@ -48,8 +53,8 @@ func ParseSource(text string) (Source, error) {
 			s.path = decoded
 		}
 		s.path = filepath.Clean(s.path)
-	case s.scheme != "s3":
-		return s, fmt.Errorf("%s:// is not a kind of source; use s3://bucket/prefix (with --s3-endpoint for a server of your own) or file:///folder", s.scheme)
+	case s.scheme != "s3" && s.scheme != "hf":
+		return s, fmt.Errorf("%s:// is not a kind of source; use s3://bucket/prefix (with --s3-endpoint for a server of your own), hf:// or file:///folder", s.scheme)
 	}
 	return s, nil
 }
@@ -81,15 +86,30 @@ func openSources(ctx context.Context, cfg Config) ([]catalog.Root, error) {
 	roots := make([]catalog.Root, len(cfg.Sources))
 	for i, s := range cfg.Sources {
 		roots[i].Name = s.Name
-		if s.scheme == "file" {
+		var err error
+		switch s.scheme {
+		case "file":
 			roots[i].Source = file.New(s.path, cfg.Log)
-			continue
+		case "hf":
+			endpoint := cmp.Or(cfg.HFEndpoint, os.Getenv("HF_ENDPOINT"), hf.DefaultEndpoint)
+			if roots[i].Source, err = hf.New(endpoint, s.host); err == nil && isSelf(endpoint, cfg.Listen) {
+				err = fmt.Errorf("the Hub's endpoint %s is this daemon itself; HF_ENDPOINT is for its clients, so pass it --hf-endpoint %s", endpoint, hf.DefaultEndpoint)
+			}
+		default:
+			roots[i].Source, err = s3.New(ctx, s.host, s.path, cfg.S3)
 		}
-		source, err := s3.New(ctx, s.host, s.path, cfg.S3)
 		if err != nil {
 			return nil, err
 		}
-		roots[i].Source = source
 	}
 	return roots, nil
+}
+
+func isSelf(endpoint, listen string) bool {
+	u, _ := url.Parse(endpoint)
+	host, port, _ := net.SplitHostPort(listen)
+	name, _ := os.Hostname()
+	everywhere := host == "" || net.ParseIP(host).IsUnspecified()
+	local := func(host string) bool { return host == "localhost" || host == "127.0.0.1" || host == "::1" }
+	return port != "" && u.Port() == port && (u.Hostname() == host || local(u.Hostname()) && (everywhere || local(host)) || everywhere && u.Hostname() == name)
 }

@@ -5,10 +5,14 @@ package nodeapi
 import (
 	"cmp"
 	"context"
+	"errors"
+	"net/http"
 	"path/filepath"
 	"slices"
 
 	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/httpjson"
+	"stoke.dev/stoke/internal/tenant"
 )
 
 // maxHoldings keeps a report within its size limit. The largest models count.
@@ -34,20 +38,44 @@ func (s *Server) Holdings() (holdings []api.Holding, queued int64) {
 
 // Prefetch starts to pull a model that the hint service named.
 func (s *Server) Prefetch(model string) {
-	if name, err := s.name(model, true); err == nil {
+	if name, err := s.path(model, true); err == nil {
 		s.Store.Prefetch(name)
 	}
 }
 
-// Hold gives the absolute path of a volume's revision, as store.HoldVolume does.
-func (s *Server) Hold(ctx context.Context, volume, model string) (string, error) {
-	name, err := s.name(model, true)
+// Hold gives the absolute path of a volume's revision, as store.HoldVolume does. Where
+// there are tenants, the pod's namespace must be in one that may read the model.
+func (s *Server) Hold(ctx context.Context, volume, namespace, model string) (string, error) {
+	name, err := s.path(model, true)
 	if err != nil {
 		return "", err
 	}
+	mount, tenants := s.Status().Mount, s.Guard.Tenants()
+	if mount.Mode == api.ModeNone {
+		return "", httpjson.Errorf(http.StatusServiceUnavailable, "%s", mount.Reason)
+	}
+	refused := httpjson.Errorf(http.StatusForbidden, "pods in the namespace %q may not read %s; add the namespace to a tenant that may", namespace, name)
+	pod, open := tenants.Namespace(namespace), len(tenants.Tenants) == 0
+	if !open && s.allow(ctx, pod, tenant.Reader, name) != nil {
+		return "", refused
+	}
 	path, err := s.Store.HoldVolume(ctx, volume, name)
-	return filepath.Join(s.Mounts[0], path), translate(err)
+	if err == nil && !open && !pod.May(tenant.Reader, path) { // The model's root has just moved.
+		return "", errors.Join(refused, s.Release(volume))
+	}
+	return filepath.Join(mount.Path, path), translate(err)
 }
 
 // Release ends a volume's hold.
 func (s *Server) Release(volume string) error { return s.Store.ReleaseVolume(volume) }
+
+// Paths gives each model's path under the mount.
+func (s *Server) Paths(models []string) (names []string, err error) {
+	names = make([]string, len(models))
+	for i, model := range models {
+		if names[i], err = s.path(model, true); err != nil {
+			return nil, err
+		}
+	}
+	return names, nil
+}

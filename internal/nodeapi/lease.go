@@ -16,7 +16,10 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/gpuload"
+	"stoke.dev/stoke/internal/access"
 	"stoke.dev/stoke/internal/httpjson"
+	"stoke.dev/stoke/internal/tenant"
+	"stoke.dev/stoke/internal/usage"
 )
 
 const maxTableBytes = 32 << 20
@@ -76,13 +79,23 @@ func sendArena(conn *net.UnixConn, lease *gpuload.Lease) error {
 }
 
 func (s *Server) attach(r *http.Request, req api.ResidentRequest) (*gpuload.Lease, error) {
-	return s.leaseOf(r.Context(), req)
+	lease, err := s.leaseOf(r.Context(), req)
+	if err == nil && lease.Warm { // Otherwise the store has counted it, when its files were opened.
+		if s.Ledger.Add(time.Now(), lease.Tenant, usage.Record{Starts: 1}); lease.Device == gpuload.Host {
+			s.hostAttaches.Add(1)
+		} else {
+			s.gpuAttaches.Add(1)
+		}
+	}
+	return lease, err
 }
 
 func (s *Server) publish(r *http.Request, req api.ResidentRequest) (*gpuload.Lease, error) {
-	request, err := s.request(r.Context(), req)
+	request, err := s.request(r.Context(), tenant.Reader, req)
 	if err != nil {
 		return nil, err
+	} else if !access.Caller(r.Context()).In(tenant.Operator, request.Tenant) {
+		return nil, httpjson.Errorf(http.StatusForbidden, "only an operator of %s may publish for it", request.Tenant)
 	}
 	tensors := make([]gpuload.Tensor, len(req.Tensors))
 	for i, t := range req.Tensors {
@@ -93,9 +106,12 @@ func (s *Server) publish(r *http.Request, req api.ResidentRequest) (*gpuload.Lea
 }
 
 func (s *Server) declare(r *http.Request, req api.ResidentRequest) (*gpuload.Lease, error) {
-	request, err := s.request(r.Context(), req)
+	request, err := s.request(r.Context(), tenant.Reader, req)
 	if err != nil {
 		return nil, err
+	}
+	if !access.Caller(r.Context()).Everywhere(tenant.Operator) { // Its word counts against everyone's budget.
+		req.Bytes = min(req.Bytes, 2*request.Checkpoint.Bytes+1<<20)
 	}
 	lease, err := s.Memory.Declare(request, req.Bytes)
 	return lease, translate(err)

@@ -7,11 +7,13 @@ import (
 	"slices"
 
 	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/access"
 	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/tenant"
 )
 
 func (s *Server) files(r *http.Request) (api.Files, error) {
-	name, err := s.name(r.URL.Query().Get("model"), true)
+	name, err := s.name(r.Context(), tenant.Reader, r.URL.Query().Get("model"), true)
 	if err != nil {
 		return api.Files{}, err
 	}
@@ -29,16 +31,18 @@ func (s *Server) files(r *http.Request) (api.Files, error) {
 	return out, translate(err)
 }
 
-func (s *Server) fetches(*http.Request) (api.Fetches, error) {
+func (s *Server) fetches(r *http.Request) (api.Fetches, error) {
 	out := api.Fetches{Fetches: []api.Fetch{}}
 	for _, f := range s.Store.Fetches() {
-		out.Fetches = append(out.Fetches, api.Fetch{Path: f.Path, Offset: f.Offset, Bytes: f.Bytes, Start: f.Start, End: f.End})
+		if access.Caller(r.Context()).May(tenant.Reader, f.Path) {
+			out.Fetches = append(out.Fetches, api.Fetch{Path: f.Path, Offset: f.Offset, Bytes: f.Bytes, Start: f.Start, End: f.End})
+		}
 	}
 	return out, nil
 }
 
 func (s *Server) dropPages(r *http.Request, req api.ModelRequest) (api.Model, error) {
-	name, err := s.name(req.Model, true)
+	name, err := s.name(r.Context(), tenant.Operator, req.Model, true)
 	if err != nil {
 		return api.Model{}, err
 	}

@@ -3,66 +3,96 @@
 package nodeapi
 
 import (
-	"encoding/json"
+	"context"
 	"errors"
+	"io/fs"
 	"net/http"
 	"path"
 	"slices"
 	"strings"
-	"time"
+	"sync/atomic"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/gpuload"
+	"stoke.dev/stoke/internal/access"
 	"stoke.dev/stoke/internal/httpjson"
 	"stoke.dev/stoke/internal/metrics"
+	"stoke.dev/stoke/internal/origin"
+	"stoke.dev/stoke/internal/statuspage"
 	"stoke.dev/stoke/internal/store"
+	"stoke.dev/stoke/internal/tenant"
+	"stoke.dev/stoke/internal/usage"
 )
-
-const progressEvery = 100 * time.Millisecond
 
 // A Server answers for one daemon.
 type Server struct {
-	Store  *store.Store
-	Memory *gpuload.Manager
-	Status func() api.Status // All but what concerns models.
-	Mounts []string          // The spellings of the mount point that may begin a model's name.
+	Store   *store.Store
+	Memory  *gpuload.Manager
+	Guard   *access.Guard
+	Ledger  *usage.Ledger
+	Metrics *metrics.Node
+	Status  func() api.Status // All but what concerns models.
+	Mounts  []string          // The spellings of the mount point that may begin a model's name.
+
+	hostAttaches, gpuAttaches atomic.Int64
 }
 
-// Public gives the routes that may also be served over TCP. All but the health
-// checks and metrics go through guard.
-func (s *Server) Public(guard func(http.Handler) http.Handler) *http.ServeMux {
+// Public gives the routes that may also be served over TCP.
+func (s *Server) Public() *http.ServeMux {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /healthz", httpjson.OK)
-	mux.HandleFunc("GET /readyz", httpjson.OK)
-	mux.Handle(metrics.Route, metrics.Node(s.status))
-	mux.Handle("GET /v1/status", guard(httpjson.Get(func(*http.Request) (api.Status, error) { return s.status(), nil })))
-	mux.Handle("GET /v1/models", guard(httpjson.Get(s.models)))
+	mux.HandleFunc("GET /readyz", s.ready)
+	mux.Handle(metrics.Route, s.Metrics.Handler(func() api.Status { return s.status(tenant.Caller{{Role: tenant.Reader}}) }))
+	statuspage.Register(mux, statuspage.Node)
+	s.handle(mux, tenant.Reader, map[string]http.HandlerFunc{
+		"GET /v1/status": httpjson.Get(func(r *http.Request) (api.Status, error) { return s.status(access.Caller(r.Context())), nil }),
+		"GET /v1/models": httpjson.Get(s.models), "GET /v1/files": httpjson.Get(s.files), "GET /v1/fetches": httpjson.Get(s.fetches),
+		"GET /v1/gpu": httpjson.Get(s.residents), "GET /v1/usage": httpjson.Get(s.usage),
+	})
+	s.handle(mux, tenant.Operator, map[string]http.HandlerFunc{
+		"POST /v1/pull": s.pull, "POST /v1/pin": httpjson.Post(s.pin), "POST /v1/unpin": httpjson.Post(s.unpin),
+		"POST /v1/evict": httpjson.Post(s.evict), "POST /v1/verify": httpjson.Post(s.verify), "POST /v1/drop-pages": httpjson.Post(s.dropPages),
+		"POST /v1/gpu/load": httpjson.Post(s.load), "POST /v1/gpu/unload": httpjson.Post(s.unload),
+	})
 	return mux
 }
 
-// Control gives the routes of the Unix socket, which its permissions guard.
+func (s *Server) handle(mux *http.ServeMux, role tenant.Role, routes map[string]http.HandlerFunc) {
+	for pattern, handler := range routes {
+		mux.Handle(pattern, s.Guard.Require(role, handler))
+	}
+}
+
+// Control gives the routes of the Unix socket: also those that pass descriptors, or
+// follow a local process.
 func (s *Server) Control() http.Handler {
-	mux := s.Public(func(h http.Handler) http.Handler { return h })
-	mux.Handle("GET /v1/files", httpjson.Get(s.files))
-	mux.Handle("GET /v1/fetches", httpjson.Get(s.fetches))
-	mux.Handle("POST /v1/drop-pages", httpjson.Post(s.dropPages))
-	mux.HandleFunc("POST /v1/pull", s.pull)
-	mux.Handle("POST /v1/pin", httpjson.Post(s.pin))
-	mux.Handle("POST /v1/unpin", httpjson.Post(s.unpin))
-	mux.Handle("POST /v1/evict", httpjson.Post(s.evict))
-	mux.Handle("POST /v1/verify", httpjson.Post(s.verify))
-	mux.Handle("GET /v1/gpu", httpjson.Get(s.residents))
-	mux.Handle("POST /v1/gpu/load", httpjson.Post(s.load))
-	mux.Handle("POST /v1/gpu/unload", httpjson.Post(s.unload))
-	mux.Handle("POST /v1/gpu/declare", httpjson.Post(s.declareProcess))
-	mux.Handle("POST /v1/attach", s.leasing(s.attach))
-	mux.Handle("POST /v1/publish", s.leasing(s.publish))
-	mux.Handle("POST /v1/declare", s.leasing(s.declare))
+	mux := s.Public()
+	s.handle(mux, tenant.Reader, map[string]http.HandlerFunc{"POST /v1/attach": s.leasing(s.attach), "POST /v1/declare": s.leasing(s.declare)})
+	s.handle(mux, tenant.Operator, map[string]http.HandlerFunc{"POST /v1/publish": s.leasing(s.publish), "POST /v1/gpu/declare": httpjson.Post(s.declareProcess)})
 	return httpjson.Routes(mux)
 }
 
-// name gives a model's path under the mount, from any of the ways to write it.
-func (s *Server) name(given string, required bool) (string, error) {
+// name is path, if the request's caller has the role there.
+func (s *Server) name(ctx context.Context, role tenant.Role, given string, required bool) (string, error) {
+	name, err := s.path(given, required)
+	if err == nil && name != "" {
+		err = s.allow(ctx, access.Caller(ctx), role, name)
+	}
+	return name, err
+}
+
+// allow judges the whole model, which may reach above the name, but only after the name:
+// a stranger must not learn what exists.
+func (s *Server) allow(ctx context.Context, caller tenant.Caller, role tenant.Role, name string) error {
+	if caller.Everywhere(role) || caller.May(role, name) && caller.May(role, s.Store.ModelOf(ctx, name)) {
+		return nil
+	}
+	verb := map[tenant.Role]string{tenant.Reader: "read", tenant.Operator: "change"}[role]
+	return httpjson.Errorf(http.StatusForbidden, "this caller's tenant may not %s %s; name a model that lies wholly under its prefixes", verb, name)
+}
+
+// path gives a model's path under the mount, from any of the ways to write it.
+func (s *Server) path(given string, required bool) (string, error) {
 	if slices.Contains(strings.Split(given, "/"), "..") {
 		return "", httpjson.Errorf(http.StatusBadRequest, "the model name %q has a \"..\"; give its path under the mount", given)
 	}
@@ -82,7 +112,7 @@ func (s *Server) name(given string, required bool) (string, error) {
 
 var statusOf = map[store.Kind]int{
 	store.NotFound: http.StatusNotFound, store.Invalid: http.StatusBadRequest, store.Ambiguous: http.StatusBadRequest,
-	store.Conflict: http.StatusConflict, store.NoSpace: http.StatusInsufficientStorage,
+	store.Conflict: http.StatusConflict, store.NoSpace: http.StatusInsufficientStorage, store.Unsettled: http.StatusServiceUnavailable,
 }
 
 var statusOfMemory = map[gpuload.Kind]int{
@@ -96,148 +126,10 @@ func translate(err error) error {
 		return httpjson.Errorf(statusOf[refusal.Kind], "%s", refusal.Text)
 	} else if refusal, ok := errors.AsType[*gpuload.Error](err); ok {
 		return httpjson.Errorf(statusOfMemory[refusal.Kind], "%s", refusal.Text)
+	} else if e, ok := errors.AsType[*origin.Error](err); ok && errors.Is(e, fs.ErrNotExist) {
+		return httpjson.Errorf(http.StatusNotFound, "%v", err)
 	} else if err != nil {
 		return httpjson.Errorf(http.StatusBadGateway, "%v", err)
 	}
 	return nil
-}
-
-func (s *Server) wire(m store.Model) api.Model {
-	return api.Model{
-		Model: m.Name, Revision: m.Revision, Tier: s.tierOf(m), TotalBytes: m.TotalBytes, CachedBytes: m.CachedBytes, Pinned: m.Pinned,
-		Checkpoint: m.Checkpoint, Volumes: m.Volumes, OpenFiles: m.OpenFiles, Fetching: m.Fetching, Outdated: m.Outdated, LastUsed: m.LastUsed,
-	}
-}
-
-func (s *Server) status() api.Status {
-	status := s.Status()
-	status.Transfers, status.Residents = []api.Model{}, wireResidents(s.Memory.Residents())
-	for _, m := range s.Store.Models() {
-		if status.Cache.Models++; m.Pinned {
-			status.Cache.Pinned++
-		}
-		if m.Fetching {
-			status.Transfers = append(status.Transfers, s.wire(m))
-		}
-	}
-	return status
-}
-
-func (s *Server) models(r *http.Request) (api.Models, error) {
-	out := api.Models{Models: []api.Model{}}
-	name, err := s.name(r.URL.Query().Get("model"), false)
-	if err != nil {
-		return out, err
-	}
-	models, err := s.Store.Describe(r.Context(), name)
-	if name == "" {
-		models = s.withResidents(models)
-	}
-	for _, m := range models {
-		out.Models = append(out.Models, s.wire(m))
-	}
-	return out, translate(err)
-}
-
-var deviceOf = map[api.Tier]string{api.TierMemory: gpuload.Host, api.TierGPU: "cuda:0"}
-
-// pull refuses with a status before it starts, and then streams a line of
-// progress at a time.
-func (s *Server) pull(w http.ResponseWriter, r *http.Request) {
-	var req api.ModelRequest
-	pull, err := s.startPull(w, r, &req)
-	if err != nil {
-		httpjson.Reply(w, nil, err)
-		return
-	}
-	w.Header().Set("Content-Type", "application/x-ndjson")
-	out := json.NewEncoder(w)
-	for tick := time.Tick(progressEvery); ; {
-		// A failed write means that the caller has gone, which ends the pull.
-		_ = out.Encode(api.PullEvent{Model: s.wire(pull.Progress())})
-		_ = http.NewResponseController(w).Flush()
-		select {
-		case <-tick:
-		case <-pull.Done():
-			if err = pull.Err(); err == nil && deviceOf[req.To] != "" {
-				_, err = s.load(r, api.ResidentRequest{Model: req.Model, Device: deviceOf[req.To]})
-			}
-			last := api.PullEvent{Model: s.wire(pull.Progress()), Done: err == nil}
-			if !last.Done {
-				last.Error = err.Error()
-			}
-			_ = out.Encode(last)
-			return
-		}
-	}
-}
-
-func (s *Server) startPull(w http.ResponseWriter, r *http.Request, req *api.ModelRequest) (*store.Pull, error) {
-	if err := httpjson.Decode(w, r, req, httpjson.MaxRequest, true); err != nil {
-		return nil, err
-	}
-	if device := deviceOf[req.To]; device != "" {
-		if err := s.Memory.CheckDevice(device); err != nil {
-			return nil, translate(err)
-		}
-	} else if req.To != "" && req.To != api.TierDisk {
-		return nil, httpjson.Errorf(http.StatusBadRequest, "cannot pull to %q; name disk, memory or gpu", req.To)
-	}
-	name, err := s.name(req.Model, true)
-	if err != nil {
-		return nil, err
-	}
-	pull, err := s.Store.Pull(r.Context(), name, req.All, req.Pin)
-	return pull, translate(err)
-}
-
-func (s *Server) pin(r *http.Request, req api.ModelRequest) (api.Model, error) {
-	name, err := s.name(req.Model, true)
-	if err != nil {
-		return api.Model{}, err
-	}
-	m, err := s.Store.Pin(r.Context(), name, req.All)
-	return s.wire(m), translate(err)
-}
-
-func (s *Server) unpin(r *http.Request, req api.ModelRequest) (api.Model, error) {
-	name, err := s.name(req.Model, true)
-	if err != nil {
-		return api.Model{}, err
-	}
-	m, err := s.Store.Unpin(r.Context(), name)
-	return s.wire(m), translate(err)
-}
-
-func (s *Server) evict(r *http.Request, req api.ModelRequest) (api.Evicted, error) {
-	name, err := s.name(req.Model, true)
-	if err != nil {
-		return api.Evicted{}, err
-	}
-	named := func(r gpuload.Resident) bool { return isNamed(r, name) }
-	if slices.ContainsFunc(s.Memory.Residents(), func(r gpuload.Resident) bool { return named(r) && r.Leases > 0 }) {
-		return api.Evicted{}, httpjson.Errorf(http.StatusConflict, "%s is in use: a process is attached to it; end that process first", name)
-	}
-	m, freed, err := s.Store.Evict(r.Context(), name)
-	if err == nil {
-		_, err = s.Memory.Unload("", named)
-	}
-	return api.Evicted{Model: s.wire(m), FreedBytes: freed}, translate(err)
-}
-
-func (s *Server) verify(r *http.Request, req api.ModelRequest) (api.Verified, error) {
-	out := api.Verified{Sound: true, Models: []api.Verdict{}}
-	name, err := s.name(req.Model, false)
-	if err != nil {
-		return out, err
-	}
-	verdicts, err := s.Store.Verify(r.Context(), name)
-	for _, v := range verdicts {
-		verdict := api.Verdict{Model: v.Name, Revision: v.Revision, CheckedBytes: v.CheckedBytes, DamagedBytes: v.DamagedBytes}
-		if v.Err != nil {
-			out.Sound, verdict.Error = false, v.Err.Error()
-		}
-		out.Models = append(out.Models, verdict)
-	}
-	return out, translate(err)
 }

@@ -10,15 +10,17 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/gpuload"
+	"stoke.dev/stoke/internal/access"
 	"stoke.dev/stoke/internal/httpjson"
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/store"
+	"stoke.dev/stoke/internal/tenant"
 )
 
 // request finds the checkpoint, within the metadata TTL, so that an attach to a
 // resident model asks nothing of the source.
-func (s *Server) request(ctx context.Context, req api.ResidentRequest) (gpuload.Request, error) {
-	name, err := s.name(req.Model, true)
+func (s *Server) request(ctx context.Context, role tenant.Role, req api.ResidentRequest) (gpuload.Request, error) {
+	name, err := s.name(ctx, role, req.Model, true)
 	if err != nil {
 		return gpuload.Request{}, err
 	}
@@ -26,6 +28,17 @@ func (s *Server) request(ctx context.Context, req api.ResidentRequest) (gpuload.
 	out := gpuload.Request{
 		Device: cmp.Or(req.Device, "cuda"), Variant: req.Variant, Priority: req.Priority, Slicing: gpuload.Slicing{Rank: req.Rank, Ranks: req.Ranks},
 		Checkpoint: gpuload.Checkpoint{Model: c.Name, Revision: c.Revision, Name: c.Checkpoint, Bytes: c.TotalBytes},
+	}
+	// The kernel keeps a checkpoint in RAM from being changed, so all can share its owner's.
+	caller, payer := access.Caller(ctx), s.Guard.Tenants().Owner(c.Name)
+	if out.Device != gpuload.Host || req.Variant != "" {
+		payer = s.Guard.Tenants().Acting(caller, c.Name)
+	}
+	out.Tenant, out.DefaultPriority = payer.Name, payer.Priority
+	if req.Priority != nil && !caller.Everywhere(tenant.Operator) {
+		if out.Priority = new(min(*req.Priority, payer.Priority)); !caller.In(tenant.Reader, payer.Name) {
+			out.Priority = nil
+		}
 	}
 	if req.Rules != nil {
 		out.Slicing.Rules = []gpuload.Rule{}
@@ -47,21 +60,24 @@ func (s *Server) request(ctx context.Context, req api.ResidentRequest) (gpuload.
 
 func wireResident(r gpuload.Resident) api.Resident {
 	return api.Resident{
-		Model: r.Model, Revision: r.Revision, Variant: r.Variant, Device: r.Device, Bytes: r.Bytes, Leases: r.Leases,
+		Model: r.Model, Revision: r.Revision, Variant: r.Variant, Tenant: shown(r.Tenant), Device: r.Device, Bytes: r.Bytes, Leases: r.Leases,
 		Priority: r.Priority, LastUsed: r.LastUsed, Loading: r.Loading, External: r.External,
 	}
 }
 
-func wireResidents(list []gpuload.Resident) []api.Resident {
+func wireResidents(caller tenant.Caller, list []gpuload.Resident) []api.Resident {
 	out := []api.Resident{}
 	for _, r := range list {
-		out = append(out, wireResident(r))
+		if caller.May(tenant.Reader, r.Model) {
+			out = append(out, wireResident(r))
+		}
 	}
 	return out
 }
 
-func (s *Server) residents(*http.Request) (api.Residents, error) {
-	return api.Residents{GPUs: s.Status().GPUs, Residents: wireResidents(s.Memory.Residents())}, nil
+func (s *Server) residents(r *http.Request) (api.Residents, error) {
+	status := s.status(access.Caller(r.Context()))
+	return api.Residents{GPUs: status.GPUs, Residents: status.Residents}, nil
 }
 
 func (s *Server) load(r *http.Request, req api.ResidentRequest) (api.Resident, error) {
@@ -75,7 +91,7 @@ func (s *Server) load(r *http.Request, req api.ResidentRequest) (api.Resident, e
 }
 
 func (s *Server) leaseOf(ctx context.Context, req api.ResidentRequest) (*gpuload.Lease, error) {
-	request, err := s.request(ctx, req)
+	request, err := s.request(ctx, tenant.Reader, req)
 	if err != nil {
 		return nil, err
 	}
@@ -83,18 +99,19 @@ func (s *Server) leaseOf(ctx context.Context, req api.ResidentRequest) (*gpuload
 	return lease, translate(err)
 }
 
-func (s *Server) unload(_ *http.Request, req api.ResidentRequest) (api.Residents, error) {
-	name, err := s.name(req.Model, true)
+func (s *Server) unload(from *http.Request, req api.ResidentRequest) (api.Residents, error) {
+	caller := access.Caller(from.Context())
+	name, err := s.name(from.Context(), tenant.Reader, req.Model, true)
 	if err != nil {
 		return api.Residents{}, err
 	}
 	freed, err := s.Memory.Unload(req.Device, func(r gpuload.Resident) bool {
-		return isNamed(r, name) && (req.Variant == "" || r.Variant == req.Variant)
+		return isNamed(r, name) && caller.In(tenant.Operator, r.Tenant) && (req.Variant == "" || r.Variant == req.Variant)
 	})
 	if err == nil && freed == nil {
 		return api.Residents{}, httpjson.Errorf(http.StatusNotFound, "%s is not resident there; `stoke gpu ls` shows what is", name)
 	}
-	return api.Residents{GPUs: s.Status().GPUs, Residents: wireResidents(freed)}, translate(err)
+	return api.Residents{GPUs: s.status(caller).GPUs, Residents: wireResidents(caller, freed)}, translate(err)
 }
 
 // isNamed takes a model, a revision, or a file of a checkpoint. It needs no source.

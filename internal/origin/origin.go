@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"io/fs"
 	"iter"
 	"time"
 )
@@ -30,6 +31,17 @@ type Source interface {
 	// ErrChanged. The range is not empty and lies inside the object. A body that
 	// ends early gives io.ErrUnexpectedEOF; the bytes before that are good.
 	Read(ctx context.Context, obj Object, off, n int64) (io.ReadCloser, error)
+
+	// Checksum gives the source's checksum of all of obj, or nil if it has none.
+	Checksum(ctx context.Context, obj Object) (*Checksum, error)
+}
+
+// A Hub is a Source of repos. Each changes as a whole, so its folders come with
+// all that is Inside them. The folders above the repos list as empty.
+type Hub interface {
+	Source
+	// Repo gives the start of key that names a repo, or "" if key ends above them.
+	Repo(key string) string
 }
 
 // An Entry is one child of a folder.
@@ -39,6 +51,8 @@ type Entry struct {
 	Size    int64  `json:"s,omitempty"`
 	Version string `json:"v,omitempty"` // Opaque; differs whenever the bytes do.
 	ModTime int64  `json:"t,omitempty"` // Unix seconds.
+
+	Inside []Entry `json:"in,omitempty"` // Of a Hub's folder, whose Version changes with it.
 }
 
 // An Object is one version of one key.
@@ -54,12 +68,25 @@ var ErrChanged error = &Error{Cause: "the object changed at the source; open it 
 // An Error is a failure that the source could explain.
 type Error struct {
 	Cause string        // What happened and what to do, on one line.
+	Code  string        // A Hub's name for it, if it is one of those below.
 	Final bool          // Asking again now cannot help.
 	Busy  bool          // The source asks for fewer requests,
 	After time.Duration // and perhaps for none until this has passed.
 }
 
+// The codes.
+const (
+	RepoNotFound     = "RepoNotFound" // Or it is private.
+	RevisionNotFound = "RevisionNotFound"
+	GatedRepo        = "GatedRepo"
+)
+
 func (e *Error) Error() string { return e.Cause }
+
+// Is makes a missing repo or revision an fs.ErrNotExist.
+func (e *Error) Is(target error) bool {
+	return target == fs.ErrNotExist && (e.Code == RepoNotFound || e.Code == RevisionNotFound)
+}
 
 // Permanent reports whether a retry is pointless.
 func (e *Error) Permanent() bool { return e.Final }

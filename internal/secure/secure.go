@@ -8,6 +8,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"os"
@@ -32,13 +33,9 @@ type Credentials struct {
 func Load(files Files) (*Credentials, error) {
 	c := &Credentials{}
 	if files.Token != "" {
-		text, err := os.ReadFile(files.Token)
-		if err != nil {
-			return nil, fmt.Errorf("%w; check --token-file", err)
-		}
-		c.Token = strings.TrimSpace(strings.TrimPrefix(string(text), "\uFEFF"))
-		if c.Token == "" || strings.ContainsFunc(c.Token, func(r rune) bool { return r <= ' ' || r > '~' }) {
-			return nil, fmt.Errorf("%s does not hold one word of ASCII; make a token with `openssl rand -hex 32`", files.Token)
+		var err error
+		if c.Token, err = ReadToken(files.Token); err != nil {
+			return nil, fmt.Errorf("--token-file: %w", err)
 		}
 	}
 	if files.Cert != "" || files.Key != "" {
@@ -55,6 +52,25 @@ func Load(files Files) (*Credentials, error) {
 		}
 	}
 	return c, nil
+}
+
+// ReadToken reads a bearer token. Its errors quote neither the content nor a path
+// that is missing, which may be the token itself.
+func ReadToken(path string) (string, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		if !strings.Contains(path, "/") {
+			err = errors.Unwrap(err)
+		}
+		return "", fmt.Errorf("%w; give the path of a file that holds the token", err)
+	}
+	defer f.Close()
+	text, _ := io.ReadAll(io.LimitReader(f, 4096)) // What cannot be read is empty.
+	token := strings.TrimSpace(strings.TrimPrefix(string(text), "\uFEFF"))
+	if token == "" || strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+		return "", fmt.Errorf("%s does not hold one word of ASCII; make a token with `openssl rand -hex 32`", path)
+	}
+	return token, nil
 }
 
 // A keyPair is read again now and then, so that a renewed certificate needs no restart.

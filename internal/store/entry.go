@@ -7,16 +7,14 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/origin"
 )
-
-// loadGap is how long a loader may go without progress before its load counts as
-// over, and the model may switch to a new revision.
-const loadGap = 3 * time.Second
 
 // A choice picks one of a model's checkpoints. The zero choice is the default one.
 type choice struct {
@@ -31,6 +29,7 @@ type history struct {
 	Starts    int         `json:"starts"`
 	LastUsed  time.Time   `json:"last_used"`
 	Confirmed time.Time   `json:"confirmed,omitzero"` // When the source last showed this revision.
+	Scrubbed  time.Time   `json:"scrubbed,omitzero"`  // When its bytes were last read back from the disk.
 	Outdated  bool        `json:"outdated,omitempty"`
 	Windowed  bool        `json:"windowed,omitempty"` // It did not fit when last loaded.
 }
@@ -55,6 +54,17 @@ type entry struct {
 	loadEnds time.Time
 	opened   map[string]bool
 	index    string // A shard index that was opened, and no shard yet.
+
+	uncounted bool      // Its start has not reached the weights yet.
+	vetAfter  time.Time // Its checksums are not asked for again before this.
+	broken    time.Time // When a reader last found that the source had lost it.
+
+	// What cold starts are measured by.
+	cold, loadSeen                   bool
+	waiters                          int
+	waitedTo                         time.Time
+	blocked                          time.Duration
+	originBytes, peerBytes, lastByte atomic.Int64
 }
 
 func entryKey(m *catalog.Manifest) string { return m.Name + "@" + m.Revision }
@@ -66,22 +76,35 @@ func (s *Store) newEntry(m *catalog.Manifest) *entry {
 	}
 	for _, f := range m.Files {
 		_, key := s.catalog.Locate(e.pathOf(f))
-		e.ids[f.Path] = cache.NewID(m.Source, key, f.Version, f.Size)
+		e.ids[f.Path] = blobID(m.Source, key, f.Version, f.Size)
 	}
 	return e
 }
 
+// blobID leaves the commit out of a Hub's version, so that revisions share what has not
+// changed. What a SHA-256 names is one blob in whichever repo, and is checked against it.
+func blobID(source, key, version string, size int64) cache.ID {
+	if content, commit := origin.SplitVersion(version); commit != "" && content.Algorithm != origin.Opaque {
+		if version = content.At(""); content.Algorithm == origin.SHA256 {
+			key = ""
+		}
+	}
+	return cache.NewID(source, key, version, size)
+}
+
 func (e *entry) pathOf(f model.File) string { return path.Join(e.Dir, f.Path) }
 
-// busy reports whether anything but read-ahead from the disk is using the entry.
-func (e *entry) busy() bool {
+// fetching reports whether a load is at work on more than the disk.
+func (e *entry) fetching() bool {
 	for l := range e.loads {
 		if !l.warms {
 			return true
 		}
 	}
-	return e.opens > 0
+	return false
 }
+
+func (e *entry) busy() bool { return e.fetching() || e.opens > 0 }
 
 // settle lets go of what an idle entry was promised.
 func (e *entry) settle() {
@@ -135,8 +158,8 @@ func (s *Store) entryFor(m *catalog.Manifest) *entry {
 	e, old := s.entries[entryKey(m)], s.current[m.Name]
 	if e == nil {
 		e = s.newEntry(m)
-		if old != nil {
-			e.Choice, e.Starts = old.Choice, old.Starts
+		if e.Scrubbed = e.made; old != nil {
+			e.Choice, e.Starts, e.Scrubbed = old.Choice, old.Starts, old.Scrubbed
 		}
 		s.entries[entryKey(m)] = e
 		s.saved.Set(manifestKey+entryKey(m), m)
@@ -221,17 +244,16 @@ func (s *Store) manifests() []*catalog.Manifest {
 }
 
 // resolve gives the entry that p belongs to, and p relative to its folder. A path
-// that names a revision gives that one or fs.ErrNotExist. live is the catalog's
-// manifest, or nil for such a path.
-func (s *Store) resolve(ctx context.Context, p string) (e *entry, rel string, live *catalog.Manifest, err error) {
+// that names a revision is exact, and gives that one or fs.ErrNotExist.
+func (s *Store) resolve(ctx context.Context, p string) (e *entry, rel string, exact bool, err error) {
 	if e, rel := s.resolveRevision(ctx, p); e != nil {
-		return e, rel, nil, nil
+		return e, rel, true, nil
 	}
 	m, rel, err := s.catalog.Model(ctx, p)
 	if err != nil {
-		return nil, "", nil, err
+		return nil, "", false, err
 	}
-	return s.confirm(m), rel, m, nil
+	return s.confirm(m), rel, false, nil
 }
 
 // confirm is entryFor, and notes when the source showed the manifest.
@@ -248,7 +270,7 @@ func (s *Store) confirm(m *catalog.Manifest) *entry {
 }
 
 // resolveRevision gives nil unless p is in a MODEL@REVISION that is known here,
-// or current at the source.
+// or current at the source. On a Hub, the commit names a revision too.
 func (s *Store) resolveRevision(ctx context.Context, p string) (e *entry, rel string) {
 	parts := strings.Split(p, "/")
 	at := slices.IndexFunc(parts, func(part string) bool { _, revision := model.CutRevision(part); return revision != "" })
@@ -257,12 +279,22 @@ func (s *Store) resolveRevision(ctx context.Context, p string) (e *entry, rel st
 	}
 	key := path.Join(parts[:at+1]...)
 	s.mu.Lock()
+	name, revision := model.CutRevision(key)
 	e = s.entries[key]
+	for _, other := range s.entries {
+		if e != nil {
+			break
+		} else if other.Name == name && other.Commit() == revision {
+			e = other
+		}
+	}
+	ownModel := s.current[key] != nil // A commit that was asked of the Hub by its id.
 	s.mu.Unlock()
-	if e == nil {
-		name, _ := model.CutRevision(key)
+	if e == nil && ownModel {
+		return nil, ""
+	} else if e == nil {
 		m, _, err := s.catalog.Model(ctx, name)
-		if err != nil || entryKey(m) != key {
+		if err != nil || m.Name != name || m.Revision != revision && m.Commit() != revision {
 			return nil, ""
 		}
 		e = s.confirm(m)

@@ -88,6 +88,9 @@ func (s *Store) claim(named *entry, rel string, exact bool) (ids []cache.ID, wai
 			if p.Volume != "" {
 				return nil, false, &Refusal{Conflict, fmt.Sprintf("%s is in use: a pod has it as a volume; delete that pod first", e.Name)}
 			}
+			if p.Listed != "" && rel == "" {
+				return nil, false, errListed(p)
+			}
 			if slices.ContainsFunc(e.selection(p.choice), func(f model.File) bool { return rel == "" || slices.Contains(files, f) }) {
 				return nil, false, &Refusal{Conflict, fmt.Sprintf("%s is pinned; run `stoke unpin %s` first", e.Name, p.path())}
 			}
@@ -97,8 +100,18 @@ func (s *Store) claim(named *entry, rel string, exact bool) (ids []cache.ID, wai
 				return nil, true, errInUse(e)
 			}
 			doomed[e.ids[f.Path]] = true
+			delete(s.suspects, suspectKey(e.pathOf(f), f.Version))
 		}
 		entries = append(entries, e)
+	}
+	for _, other := range s.entries { // What another repo shares stays, if that has more than this.
+		ids := slices.Collect(maps.Values(other.ids))
+		if other.Name != named.Name && other.Commit() != "" && slices.ContainsFunc(ids, func(id cache.ID) bool { return doomed[id] }) &&
+			(len(s.pinsOf(other)) > 0 || slices.ContainsFunc(ids, func(id cache.ID) bool { return !doomed[id] && s.cache.Info(id).CachedBytes > 0 })) {
+			for _, id := range ids {
+				spared[id] = true
+			}
+		}
 	}
 	maps.DeleteFunc(doomed, func(id cache.ID, _ bool) bool { return spared[id] })
 	for _, e := range entries {
@@ -109,6 +122,7 @@ func (s *Store) claim(named *entry, rel string, exact bool) (ids []cache.ID, wai
 			}
 		}
 		e.loadEnds, e.index = time.Time{}, ""
+		delete(s.underWay, e.Name)
 	}
 	for id := range doomed {
 		if o := s.objects[id]; o != nil {

@@ -6,11 +6,12 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"strings"
 	"time"
 
 	"stoke.dev/stoke/cache"
-	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/origin"
 )
 
 // ErrStale means that a path no longer names the version that was looked up.
@@ -18,116 +19,167 @@ var ErrStale = errors.New("the file has changed since it was looked up")
 
 // A File is one open of one version of a file. It is safe for concurrent use.
 type File struct {
-	s    *Store
-	e    *entry
-	o    *object
-	live *catalog.Manifest // Nil when the path named a revision.
+	use
+	s        *Store
+	o        *object
+	shared   bool // Its path named no revision.
+	failures int  // Of its checksum, before it was opened.
 }
 
 // Open opens the given version of p, or the current one if version is empty.
 // While it is open, its model is not evicted. It fetches nothing by itself,
 // unless it shows that a checkpoint is being loaded.
 func (s *Store) Open(ctx context.Context, p, version string) (*File, error) {
-	e, rel, live, err := s.resolve(ctx, p)
-	if version != "" && errors.Is(err, fs.ErrNotExist) {
-		return nil, ErrStale
-	} else if err != nil {
-		return nil, err
-	}
-	file, ok := model.Find(e.Files, rel)
-	if version != "" && file.Version != version {
-		return nil, ErrStale
-	} else if !ok {
-		return nil, fs.ErrNotExist
-	}
-
-	s.mu.Lock()
-	e = s.adopt(e)
-	o, err := s.acquire(e, file)
+	u, shared, err := s.locate(ctx, p, version)
 	if err != nil {
-		s.mu.Unlock()
 		return nil, err
 	}
-	f := &File{s, e, o, live}
-	o.readers++
-	e.opens++
-	progress := s.noteOpen(e, rel)
-	s.opened(e, o)
-	s.mu.Unlock()
-	if progress {
-		f.progress()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f, err := s.open(u, shared)
+	if err == nil {
+		s.noteOpen(f)
+		s.noteTier(f.e, f.o)
+		s.opened(f)
 	}
-	return f, nil
+	return f, err
 }
 
-// noteOpen counts starts, and reports whether the open moves a load on. Opening
-// one file again and again does not, or a poller would hold an old revision for ever.
-func (s *Store) noteOpen(e *entry, rel string) bool {
-	now := time.Now()
-	if now.After(e.loadEnds) {
-		clear(e.opened)
-		// A slow loader pauses between shards; that is still one start.
-		if e.Starts == 0 || e.opens == 1 && now.Sub(e.LastUsed) > loadGap {
-			e.Starts++
+// Reopen opens a version that an earlier daemon opened, and which may be outdated by
+// now. It is no new start, and needs no source for a revision that is known here.
+func (s *Store) Reopen(ctx context.Context, p, version string) (*File, error) {
+	u, shared := s.recordedFile(p, version)
+	if u.e == nil {
+		var err error
+		if u, shared, err = s.locate(ctx, p, version); err != nil {
+			return nil, err
 		}
 	}
-	first := !e.opened[rel]
-	e.opened[rel], e.LastUsed = true, now
-	if first {
-		e.loadEnds = now.Add(loadGap)
-		s.save(e)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f, err := s.open(u, shared)
+	if err == nil {
+		f.e.opened[f.file.Path] = true
+		s.progress(f)
 	}
-	return first
+	return f, err
 }
 
-// progress keeps the model at its revision for a while longer.
-func (f *File) progress() {
-	until := time.Now().Add(loadGap)
-	f.s.mu.Lock()
-	f.e.loadEnds = until
-	f.s.mu.Unlock()
-	if f.live != nil {
-		f.s.catalog.Hold(f.live, until)
+func (s *Store) recordedFile(p, version string) (found use, shared bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for key, e := range s.entries {
+		for _, root := range []string{e.Name, key, e.Name + "@" + e.Commit()} {
+			rel, inside := strings.CutPrefix(p, root+"/")
+			if e.Dir != e.Name && p == root {
+				rel, inside = e.Files[0].Path, true
+			}
+			if f, ok := model.Find(e.Files, rel); inside && ok && f.Version == version && (found.e == nil || !e.Outdated) {
+				found, shared = use{e, f}, root == e.Name
+			}
+		}
 	}
+	return found, shared
+}
+
+func (s *Store) locate(ctx context.Context, p, version string) (u use, shared bool, err error) {
+	if e, f := s.heldFile(p); e != nil && (version == "" || version == f.Version) {
+		return use{e, f}, true, nil
+	}
+	e, rel, exact, err := s.resolve(ctx, p)
+	if version != "" && errors.Is(err, fs.ErrNotExist) {
+		return u, false, ErrStale
+	} else if err != nil {
+		return u, false, err
+	}
+	f, ok := model.Find(e.Files, rel)
+	if version != "" && f.Version != version {
+		return u, false, ErrStale
+	} else if !ok {
+		return u, false, fs.ErrNotExist
+	}
+	return use{e, f}, !exact, nil
+}
+
+// open is called with s.mu held.
+func (s *Store) open(u use, shared bool) (*File, error) {
+	u.e = s.adopt(u.e)
+	o, err := s.acquire(u.e, u.file)
+	if err != nil {
+		return nil, err
+	}
+	o.readers++
+	u.e.opens++
+	return &File{u, s, o, shared, s.failuresLocked(u.path(), u.file.Version)}, nil
 }
 
 // Size is the file's size.
-func (f *File) Size() int64 { return f.o.file.Size }
+func (f *File) Size() int64 { return f.o.size }
 
 // Local is the cache file, at the object's own offsets, until Close. Read only
 // what Await has returned, unless Seal has succeeded.
 func (f *File) Local() *os.File { return f.o.blob.File() }
 
+// Sums is cache.Blob.Sums.
+func (f *File) Sums() (sums *os.File, blockSize int64, err error) {
+	sums, err = f.o.blob.Sums()
+	return sums, f.o.blob.BlockSize(), err
+}
+
 // Seal reports whether all of Local may be read and mapped, by anyone, for ever.
-func (f *File) Seal() bool { return f.o.blob.Seal() }
+func (f *File) Seal() bool { return !f.mustVet(f.o.size) && f.o.blob.Seal() }
 
 // Await returns once bytes [off, off+n), which lie inside the file, can be read
 // from Local. They stay so until the hold is released.
-func (f *File) Await(ctx context.Context, off, n int64) (*cache.Hold, error) {
-	waited := false
-	hold, err := f.s.await(ctx, f.o, off, n, func(blocked bool) {
-		waited = blocked
-		f.s.read(f.e, f.o, off, off+n)
-	})
-	if waited && err == nil {
-		f.progress()
+func (f *File) Await(ctx context.Context, off, n int64) (hold *cache.Hold, err error) {
+	s := f.s
+	var waited func()
+	if f.mustVet(off + n) {
+		waited = s.waiting(f.e)
+		err = s.vet(ctx, f.o, f.use)
+	}
+	if err == nil {
+		hold, err = s.await(ctx, f.o, off, n, func(blocked bool) {
+			if blocked && waited == nil {
+				waited = s.waiting(f.e)
+			}
+			s.read(f, off, off+n)
+		})
+	}
+	if waited == nil {
+		return hold, err
+	}
+	waited()
+	changed := errors.Is(err, origin.ErrChanged)
+	if changed && f.shared {
+		s.catalog.Changed(f.path(), f.file.Version, true)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err == nil {
+		s.progress(f)
+	} else if ctx.Err() == nil {
+		if s.activity.ReadErrors++; changed && f.shared {
+			s.letGo(f.e)
+		}
 	}
 	return hold, err
 }
 
 // ReadAt fills p, which lies inside the file, once its bytes are there.
 func (f *File) ReadAt(ctx context.Context, p []byte, off int64) error {
-	for {
+	for range 5 {
 		hold, err := f.Await(ctx, off, int64(len(p)))
 		if err != nil {
 			return err
 		}
 		_, err = f.Local().ReadAt(p, off)
-		intact := hold.Intact()
+		intact := hold.Intact(err)
 		if hold.Release(); intact || ctx.Err() != nil {
 			return cmp.Or(context.Cause(ctx), err)
 		}
 	}
+	return errors.New("the cache file of " + f.path() + " keeps being damaged; check the disk under --cache-dir")
 }
 
 // Close ends the open. Fetches that it started carry on.

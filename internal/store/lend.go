@@ -64,7 +64,7 @@ func (l *Loan) BlockSize() int64 { return l.o.blob.BlockSize() }
 
 // Hold holds the block at off. Its bytes can be read from Local once the hold is filled.
 func (l *Loan) Hold(off int64) *cache.Hold {
-	return l.o.blob.Hold(off, min(l.BlockSize(), l.o.file.Size-off))
+	return l.o.blob.Hold(off, min(l.BlockSize(), l.o.size-off))
 }
 
 // Ended is closed when no more blocks will arrive.

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/prefetch"
 )
 
@@ -26,7 +25,7 @@ func (s *Store) Linger(ctx context.Context, p string, a Attr) bool {
 		return false
 	}
 	s.mu.Lock()
-	o := s.objects[cache.NewID(src.ID(), key, a.Version, a.Size)]
+	o := s.objects[blobID(src.ID(), key, a.Version, a.Size)]
 	if o == nil || !s.worthWaitingFor(o) {
 		s.mu.Unlock()
 		return false
@@ -43,14 +42,14 @@ func (s *Store) Linger(ctx context.Context, p string, a Attr) bool {
 // time. The first is never held, since it has the first tensor. The last has no
 // next one to catch up behind, so it is held only if the wire outruns FUSE.
 func (s *Store) worthWaitingFor(o *object) bool {
-	e := o.first
-	checkpoint, _ := e.arranged().Containing(o.file.Path)
-	i := slices.Index(checkpoint.Weights, o.file)
+	e, f := o.use().e, o.use().file
+	checkpoint, _ := e.arranged().Containing(f.Path)
+	i := slices.Index(checkpoint.Weights, f)
 	if i < 1 || o.readers > 0 || !s.prefetch || e.Windowed || e.promised[o.id] == 0 {
 		return false
 	}
 	previous, speed := checkpoint.Weights[i-1].Path, s.queue.Stats().Speed
-	missing := float64(o.file.Size - s.cache.Info(o.id).CachedBytes)
+	missing := float64(o.size - s.cache.Info(o.id).CachedBytes)
 	return e.opened[previous] && time.Now().Before(e.loadEnds) && s.cache.Info(e.ids[previous]).Complete &&
 		missing < speed*maxLinger.Seconds()*3/4 && (i < len(checkpoint.Weights)-1 || speed > fuseSpeed)
 }

@@ -14,32 +14,35 @@ import (
 // An Attr is a name's entry, and the state of its bytes.
 type Attr struct {
 	origin.Entry
-	Whole   bool // File.Seal would succeed.
-	Repairs int  // Changes when bytes that were handed out may have been bad.
+	Whole bool // File.Seal would succeed.
+	Epoch int  // Changes when copies of its bytes should be dropped.
 }
 
 // Lookup describes p, or gives fs.ErrNotExist. It reads no object bytes.
 func (s *Store) Lookup(ctx context.Context, p string) (Attr, error) {
 	if e, rel := s.resolveRevision(ctx, p); e != nil {
 		if f, ok := model.Find(e.Files, rel); ok {
-			return s.attr(entryOf(f), e.ids[rel]), nil
+			return s.attr(e.pathOf(f), entryOf(f), e.ids[rel]), nil
 		}
 		if len(children(e.Files, rel)) == 0 {
 			return Attr{}, fs.ErrNotExist
 		}
 		return Attr{Entry: origin.Entry{Name: path.Base(p), Dir: true}}, nil
 	}
+	if e, f := s.heldFile(p); e != nil {
+		return s.attr(p, entryOf(f), e.ids[f.Path]), nil
+	}
 	found, err := s.catalog.Lookup(ctx, p)
 	if err != nil || found.Dir {
 		return Attr{Entry: found}, err
 	}
 	src, key := s.catalog.Locate(p)
-	return s.attr(found, cache.NewID(src.ID(), key, found.Version, found.Size)), nil
+	return s.attr(p, found, blobID(src.ID(), key, found.Version, found.Size)), nil
 }
 
-func (s *Store) attr(e origin.Entry, id cache.ID) Attr {
+func (s *Store) attr(p string, e origin.Entry, id cache.ID) Attr {
 	info := s.cache.Info(id)
-	return Attr{e, info.Sealable, info.Repairs}
+	return Attr{e, info.Sealable && (info.Vetted || !s.checkedFirst(p, e.Version, e.Size, e.Size)), info.Epoch}
 }
 
 // List gives a folder's children, sorted. The caller must not change them.
@@ -51,7 +54,7 @@ func (s *Store) List(ctx context.Context, dir string) ([]origin.Entry, error) {
 	if err != nil {
 		return nil, err
 	}
-	return l.Entries, nil
+	return s.heldListing(dir, l.Entries), nil
 }
 
 func entryOf(f model.File) origin.Entry {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync/atomic"
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/model"
@@ -15,16 +16,50 @@ import (
 // An object is one version of one file while anyone reads or fetches it. All of
 // them share its blob and its job, which is how each byte is fetched once.
 type object struct {
-	id    cache.ID
-	path  string
-	file  model.File
-	blob  *cache.Blob
-	job   *prefetch.Job
-	first *entry // The revision that opened it. Others may share it.
-
+	id      cache.ID
+	size    int64
+	blob    *cache.Blob
+	job     *prefetch.Job
+	latest  atomic.Pointer[use] // Where it is fetched from, and who pays.
+	vetting chan struct{}       // Held while it is checked against its checksum.
 	refs    int
 	readers int      // The refs that are Files.
 	reading *reading // From the first read until the last File closes.
+}
+
+// A use is an object as one revision has it. Several may share one, under other names.
+type use struct {
+	e    *entry
+	file model.File
+}
+
+func (u use) path() string { return u.e.pathOf(u.file) }
+
+func (o *object) use() use { return *o.latest.Load() }
+
+// source gives where u comes from.
+func (s *Store) source(u use) (origin.Source, origin.Object) {
+	src, key := s.catalog.Locate(u.path())
+	return src, origin.Object{Key: key, Version: u.file.Version, Size: u.file.Size}
+}
+
+// stream makes one attempt at a range: from a peer if there is one, unless a copy of
+// the file has failed its checksum.
+func (s *Store) stream(ctx context.Context, u use, r prefetch.Request) (io.ReadCloser, error) {
+	if s.peers != nil && s.failures(u.path(), u.file.Version) == 0 {
+		if body := s.peers(ctx, Ref{u.e.Name, u.e.Revision, u.file.Path, u.file.Size}, r); body != nil {
+			return peerMeter{meter{body, s, u.e, true}}, nil
+		}
+	}
+	src, obj := s.source(u)
+	body, err := src.Read(ctx, obj, r.Offset, r.Bytes)
+	if errors.Is(err, origin.ErrChanged) {
+		s.catalog.Changed(u.path(), u.file.Version, false)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return meter{body, s, u.e, false}, nil
 }
 
 // acquire opens f for one user, who must call release. s.mu is held.
@@ -39,23 +74,16 @@ func (s *Store) acquire(e *entry, f model.File) (*object, error) {
 	if o != nil {
 		blob.Close()
 	} else {
-		o = &object{id: id, path: e.pathOf(f), file: f, blob: blob, first: e}
-		src, key := s.catalog.Locate(o.path)
+		o = &object{id: id, size: f.Size, blob: blob, vetting: make(chan struct{}, 1)}
 		o.job = s.queue.NewJob(blob, prefetch.Source{
-			Origin: src.ID(),
-			Read: func(ctx context.Context, r prefetch.Request) (io.ReadCloser, error) {
-				if s.peers != nil {
-					if body := s.peers(ctx, Ref{e.Name, e.Revision, f.Path, f.Size}, r); body != nil {
-						return body, nil
-					}
-				}
-				return src.Read(ctx, origin.Object{Key: key, Version: f.Version, Size: f.Size}, r.Offset, r.Bytes)
-			},
+			Origin:  e.Source,
+			Read:    func(ctx context.Context, r prefetch.Request) (io.ReadCloser, error) { return s.stream(ctx, o.use(), r) },
 			Fill:    func(lo, hi int, class prefetch.Class) (*cache.Writer, error) { return s.fill(o, lo, hi, class) },
-			Fetched: func(t prefetch.Transfer) { s.fetched.add(Fetch{o.path, t}) },
+			Fetched: func(t prefetch.Transfer) { s.fetched.add(Fetch{o.use().path(), t}) },
 		})
 		s.objects[id] = o
 	}
+	o.latest.Store(&use{e, f})
 	o.blob.SetWindow(e.Windowed)
 	o.refs++
 	return o, nil
@@ -110,20 +138,13 @@ func (s *Store) await(ctx context.Context, o *object, off, n int64, asked func(b
 		}
 		if err != nil {
 			hold.Release()
-			return nil, s.failed(o, err)
+			return nil, o.failed(err)
 		}
 		// Blocks landed and were withdrawn again as damaged.
 	}
 }
 
-// failed names the file in err. If the version has gone, the very next open must
-// see the new one.
-func (s *Store) failed(o *object, err error) error {
-	if errors.Is(err, origin.ErrChanged) {
-		s.catalog.Changed(o.path, o.file.Version)
-	}
-	return fmt.Errorf("read %s: %w", o.path, err)
-}
+func (o *object) failed(err error) error { return fmt.Errorf("read %s: %w", o.use().path(), err) }
 
 // A scanner reads an object from its start for the store's own parsers, and
 // keeps a little ahead of them.
@@ -141,7 +162,7 @@ type scanner struct {
 const scanAhead = 4 << 20
 
 func (r *scanner) Read(p []byte) (int, error) {
-	n := min(int64(len(p)), r.o.file.Size-r.off)
+	n := min(int64(len(p)), r.o.size-r.off)
 	if n == 0 {
 		return 0, io.EOF
 	}
@@ -153,7 +174,7 @@ func (r *scanner) Read(p []byte) (int, error) {
 	})
 	if err == nil {
 		defer hold.Release()
-		if _, err = r.o.blob.File().ReadAt(p[:n], r.off); !hold.Intact() {
+		if _, err = r.o.blob.File().ReadAt(p[:n], r.off); !hold.Intact(err) {
 			return 0, nil // The next call fetches them again.
 		}
 	}

@@ -12,9 +12,10 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"slices"
 	"time"
+
+	"stoke.dev/stoke/internal/kvfile"
 )
 
 // A pin protects one checkpoint from eviction.
@@ -23,6 +24,7 @@ type pin struct {
 	Revision string `json:"revision,omitempty"` // Empty follows the current one.
 	choice
 	Volume string `json:"volume,omitempty"` // Set if a CSI volume made it, and only that can release it.
+	Listed string `json:"listed,omitempty"` // The same for an entry of --models.
 	Loose  bool   `json:"loose,omitempty"`  // It keeps the revision's name, but no room for its bytes.
 }
 
@@ -81,11 +83,7 @@ func (s *Store) findPinned() {
 
 // setPins replaces the pins, on disk first. s.room is held.
 func (s *Store) setPins(pins []pin) error {
-	text, err := json.MarshalIndent(pinsFile{append([]pin{}, pins...)}, "", "  ")
-	if err == nil {
-		err = replaceFile(s.pinsFile, append(text, '\n'))
-	}
-	if err != nil {
+	if err := kvfile.ReplaceJSON(s.pinsFile, pinsFile{append([]pin{}, pins...)}); err != nil {
 		return fmt.Errorf("save the pins: %w; check the disk under --cache-dir", err)
 	}
 	s.mu.Lock()
@@ -95,32 +93,23 @@ func (s *Store) setPins(pins []pin) error {
 	return nil
 }
 
-// replaceFile leaves either the old content or the new, whenever power fails.
-func replaceFile(path string, content []byte) error {
-	f, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
+func (s *Store) dropPins(match func(pin) bool) error {
+	s.room.Lock()
+	defer s.room.Unlock()
+	s.mu.Lock()
+	pins := slices.DeleteFunc(slices.Clone(s.pins), match)
+	changed := len(pins) < len(s.pins)
+	s.mu.Unlock()
+	if !changed {
+		return nil
 	}
-	defer os.Remove(f.Name())
-	_, err = f.Write(content)
-	if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
-		return err
-	}
-	if err := os.Rename(f.Name(), path); err != nil {
-		return err
-	}
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return dir.Sync()
+	return s.setPins(pins)
 }
 
 // Pin protects the named checkpoint, or with all its whole folder, from eviction.
 // It fetches no weights, and refuses a pin that the cache could not honour.
 func (s *Store) Pin(ctx context.Context, name string, all bool) (Model, error) {
-	t, err := s.target(ctx, name, all)
+	t, err := s.target(ctx, name, all, forced)
 	if err != nil {
 		return Model{}, err
 	}
@@ -135,7 +124,7 @@ func (s *Store) pin(t target, p pin) error {
 	s.room.Lock()
 	defer s.room.Unlock()
 	if !p.Loose {
-		if err := s.fits(t.e, t.files); err != nil {
+		if err := s.fits(t.e, t.files, true); err != nil {
 			return err
 		}
 	}
@@ -148,7 +137,7 @@ func (s *Store) pin(t target, p pin) error {
 	s.save(e)
 	pins := slices.Clone(s.pins)
 	s.mu.Unlock()
-	if !slices.Contains(pins, p) {
+	if pins = slices.DeleteFunc(pins, func(old pin) bool { return p.Listed != "" && old.Listed == p.Listed }); !slices.Contains(pins, p) {
 		pins = append(pins, p)
 	}
 	if err := s.setPins(pins); err != nil {
@@ -166,6 +155,11 @@ func (s *Store) Unpin(ctx context.Context, name string) (Model, error) {
 	s.mu.Lock()
 	pins := slices.DeleteFunc(slices.Clone(s.pins), func(p pin) bool {
 		if p.Volume != "" {
+			return false
+		} else if p.Listed != "" {
+			if e != nil && p.Model == e.Name {
+				findErr = errListed(p)
+			}
 			return false
 		} else if e == nil {
 			return p.Model == name || p.path() == name

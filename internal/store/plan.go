@@ -45,6 +45,15 @@ func (s *Store) begin(ctx context.Context, e *entry) (context.Context, *load, fu
 	}
 }
 
+// beginQuietly registers work on e's cached bytes, which an eviction may end.
+func (s *Store) beginQuietly(e *entry) (context.Context, func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	ctx, l, end := s.begin(s.ctx, e)
+	l.warms = true
+	return ctx, end
+}
+
 // evidence is why a file is thought to be loading.
 type evidence struct {
 	whole      bool   // Its checkpoint is, not just the file.
@@ -54,6 +63,7 @@ type evidence struct {
 
 // plan starts the rest of what f belongs to, once while e is busy. s.mu is held.
 func (s *Store) plan(e *entry, f model.File, why evidence) {
+	e.loadSeen = e.loadSeen || e.cold && e.isLoadOf(f)
 	if e.planned[f.Path] || s.ctx.Err() != nil {
 		return
 	}
@@ -171,7 +181,7 @@ func (s *Store) readIndexes(ctx context.Context, e *entry, match func(model.File
 			continue
 		}
 		if err != nil {
-			s.log.Warn("a shard index is bad; shards are grouped by their names", "file", o.path, "cause", err)
+			s.log.Warn("a shard index is bad; shards are grouped by their names", "file", e.pathOf(f), "cause", err)
 		}
 		s.mu.Lock()
 		e.learn(func(facts model.Facts) { facts.Indexes[f.Path] = names })
@@ -255,7 +265,7 @@ func (s *Store) wait(ctx context.Context, o *object, want *prefetch.Want) error 
 	select {
 	case <-want.Done():
 		if err := want.Err(); err != nil {
-			return s.failed(o, err)
+			return o.failed(err)
 		}
 		return nil
 	case <-ctx.Done():

@@ -38,8 +38,8 @@ func (r *reading) stop() {
 
 // opened starts a checkpoint on the evidence of opens alone: the kernel reports
 // no reads of a complete file. s.mu is held.
-func (s *Store) opened(e *entry, o *object) {
-	switch f := o.file; {
+func (s *Store) opened(open *File) {
+	switch e, o, f := open.e, open.o, open.file; {
 	case model.IsIndex(f.Path):
 		e.index = f.Path
 	case !model.IsWeights(f):
@@ -53,20 +53,21 @@ func (s *Store) opened(e *entry, o *object) {
 }
 
 // read fetches ahead of a read of [off, end), once it is more than a header's.
-func (s *Store) read(e *entry, o *object, off, end int64) {
+func (s *Store) read(f *File, off, end int64) {
+	e, o := f.e, f.o
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r := o.reading
 	if r == nil {
-		r = s.beginReading(e, o, off)
+		r = s.beginReading(f, off)
 		o.reading = r
 	}
 	r.furthest = max(r.furthest, end)
-	loading := s.consider(e, o, r)
+	loading := s.consider(f, r)
 
 	budget := int64(maxAhead)
 	if e.Windowed {
-		budget = s.windowBytes() / 2 / int64(s.windowReaders())
+		budget = s.windowBytes(s.tenants().Owner(e.Name)) / 2 / int64(s.windowReaders())
 	}
 	if !loading {
 		budget = 0
@@ -84,28 +85,29 @@ func (s *Store) read(e *entry, o *object, off, end int64) {
 }
 
 // consider reports whether the reads so far are of tensors, and if so starts the rest.
-func (s *Store) consider(e *entry, o *object, r *reading) bool {
-	loading := r.parsed && (r.furthest > r.dataStart+headerSlack || r.furthest == o.file.Size && r.hasTensors)
+func (s *Store) consider(f *File, r *reading) bool {
+	loading := r.parsed && (r.furthest > r.dataStart+headerSlack || r.furthest == f.o.size && r.hasTensors)
 	if loading {
-		s.plan(e, o.file, evidence{whole: r.sound})
+		s.plan(f.e, f.file, evidence{whole: r.sound})
 	}
 	return loading
 }
 
-func (s *Store) beginReading(e *entry, o *object, off int64) *reading {
+func (s *Store) beginReading(f *File, off int64) *reading {
+	e, o := f.e, f.o
 	r := &reading{tracker: prefetch.Tracker{Step: rangeBytes}, ahead: map[int]*prefetch.Want{}}
 	if off < headerSlack && !e.Windowed {
 		// Whether this is a header or a load, these bytes come next. Asking for
 		// them side by side saves the round trips of the kernel's slow start.
 		r.ahead[-1] = o.job.Want(0, headerSlack, prefetch.Ahead)
 	}
-	format := weights.FormatOf(o.path)
+	format := weights.FormatOf(f.file.Path)
 	if format == "" || s.cache.Info(o.id).Complete {
 		r.parsed, r.hasTensors, r.sound = true, true, true
 		return r
 	}
 	o.refs++
-	if !s.background(func() { defer s.release(o); s.parseHeader(e, o, r, format) }) {
+	if !s.background(func() { defer s.release(o); s.parseHeader(f, r, format) }) {
 		o.refs--
 	}
 	return r
@@ -114,25 +116,26 @@ func (s *Store) beginReading(e *entry, o *object, off int64) *reading {
 // parseHeader finds where tensor data starts. A bad header costs only the
 // knowledge of what belongs with the file. It outlives the reader, who may be
 // done with a small shard before the parse is.
-func (s *Store) parseHeader(e *entry, o *object, r *reading, format weights.Format) {
+func (s *Store) parseHeader(f *File, r *reading, format weights.Format) {
+	e, o := f.e, f.o
 	var h *weights.Header
 	fetchErr, err := s.scan(s.ctx, o, func(in *scanner) (err error) {
-		h, err = weights.Parse(format, in, o.file.Size)
+		h, err = weights.Parse(format, in, o.size)
 		return err
 	})
 	if err != nil && fetchErr == nil {
-		s.log.Warn("a weights header is bad; the file is served as it is, and its checkpoint is not prefetched", "file", o.path, "cause", err)
+		s.log.Warn("a weights header is bad; the file is served as it is, and its checkpoint is not prefetched", "file", f.path(), "cause", err)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r.parsed, r.hasTensors, r.sound = true, true, err == nil || fetchErr != nil
 	if err == nil {
 		r.dataStart, r.hasTensors = h.DataStart, len(h.Tensors) > 0
-		if format == weights.GGUF && h.Parts == 1 && !e.Facts.Unsplit[o.file.Path] {
-			e.learn(func(f model.Facts) { f.Unsplit[o.file.Path] = true })
+		if format == weights.GGUF && h.Parts == 1 && !e.Facts.Unsplit[f.file.Path] {
+			e.learn(func(facts model.Facts) { facts.Unsplit[f.file.Path] = true })
 		}
 	}
-	s.consider(e, o, r)
+	s.consider(f, r)
 }
 
 // scan runs a parser over the start of o. fetchErr is set when the parser failed
@@ -140,7 +143,7 @@ func (s *Store) parseHeader(e *entry, o *object, r *reading, format weights.Form
 func (s *Store) scan(ctx context.Context, o *object, parse func(*scanner) error) (fetchErr, err error) {
 	// Wait for the first bytes before taking a turn, so that many shards' round
 	// trips overlap.
-	hold, err := s.await(ctx, o, 0, min(o.file.Size, 64<<10), func(bool) {})
+	hold, err := s.await(ctx, o, 0, min(o.size, 64<<10), func(bool) {})
 	if err != nil {
 		return err, err
 	}

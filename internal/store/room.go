@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -10,6 +11,7 @@ import (
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/evict"
 	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/tenant"
 	"stoke.dev/stoke/internal/units"
 	"stoke.dev/stoke/prefetch"
 )
@@ -20,7 +22,9 @@ const (
 )
 
 // windowBytes is how much the models that do not fit may take from those that do.
-func (s *Store) windowBytes() int64 { return min(s.cache.Limit()/4, maxWindow) }
+func (s *Store) windowBytes(owner *tenant.Tenant) int64 {
+	return min(cmp.Or(s.quota(owner), s.cache.Limit())/4, maxWindow)
+}
 
 // windowReaders counts the files that share the window. s.mu is held.
 func (s *Store) windowReaders() int {
@@ -34,14 +38,16 @@ func (s *Store) windowReaders() int {
 }
 
 // kept gives the files that are pinned or have been promised room, with the disk
-// that each takes when whole. s.mu is held.
-func (s *Store) kept() map[cache.ID]int64 {
+// that each takes when whole. With a filter, only those of the entries that pass. s.mu is held.
+func (s *Store) kept(filter func(*entry) bool) map[cache.ID]int64 {
 	kept := map[cache.ID]int64{}
 	for _, e := range s.entries {
-		maps.Copy(kept, e.promised)
+		if filter == nil || filter(e) {
+			maps.Copy(kept, e.promised)
+		}
 	}
 	for _, p := range s.pins {
-		if e := s.pinnedEntry(p); e != nil && !p.Loose {
+		if e := s.pinnedEntry(p); e != nil && !p.Loose && (filter == nil || filter(e)) {
 			maps.Copy(kept, s.footprints(e, e.selection(p.choice)))
 		}
 	}
@@ -61,100 +67,21 @@ func (s *Store) Room() int64 {
 	room := s.cache.Usage().Capacity
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, size := range s.kept() {
+	for _, size := range s.kept(nil) {
 		room -= size
 	}
 	return max(0, room)
 }
 
-// A survey sorts the blobs that are not kept by what may be done to them.
-type survey struct {
-	kept    map[cache.ID]int64
-	idle    []evict.Candidate
-	blobsOf map[string][]cache.ID // Of each idle candidate.
-	active  []cache.ID            // Of models in use. They go only piece by piece, and last.
-	window  []cache.ID            // Those of active that are read through the window.
-}
-
-// strays names the blobs that no known model has.
-const strays = ""
-
-func (s *Store) survey() *survey {
-	v := &survey{blobsOf: map[string][]cache.ID{}}
-	unowned := map[cache.ID]bool{}
-	for _, id := range s.cache.IDs() {
-		unowned[id] = true
-	}
-	type snapshot struct {
-		evict.Candidate
-		ids            []cache.ID
-		busy, windowed bool
-	}
-	var models []*snapshot
-	s.mu.Lock()
-	v.kept = s.kept()
-	for key, e := range s.entries {
-		m := &snapshot{
-			Candidate: evict.Candidate{Name: key, Starts: e.Starts, LastUsed: e.LastUsed, Outdated: e.Outdated, Loading: time.Now().Before(e.loadEnds)},
-			busy:      e.busy(), windowed: e.Windowed,
-		}
-		for _, id := range e.ids {
-			if unowned[id] {
-				m.ids = append(m.ids, id)
-			}
-		}
-		models = append(models, m)
-	}
-	s.mu.Unlock()
-
-	// Revisions share unchanged files. Such a file goes with the one that stays longest.
-	for _, m := range models {
-		m.busy = m.busy || slices.ContainsFunc(m.ids, s.cache.InUse)
-	}
-	slices.SortFunc(models, func(a, b *snapshot) int {
-		if a.busy != b.busy {
-			return before(a.busy)
-		} else if a.Outdated != b.Outdated {
-			return before(b.Outdated)
-		}
-		return b.LastUsed.Compare(a.LastUsed)
-	})
-	for _, m := range append(models, &snapshot{Candidate: evict.Candidate{Name: strays, Outdated: true}, ids: slices.Collect(maps.Keys(unowned))}) {
-		for _, id := range m.ids {
-			_, kept := v.kept[id]
-			switch mine := unowned[id]; {
-			case !mine || kept:
-			case !m.busy:
-				v.blobsOf[m.Name] = append(v.blobsOf[m.Name], id)
-				m.Bytes += s.cache.Info(id).DiskBytes
-			case m.windowed:
-				v.window = append(v.window, id)
-				fallthrough
-			default:
-				v.active = append(v.active, id)
-			}
-			delete(unowned, id)
-		}
-		if m.Bytes > 0 {
-			v.idle = append(v.idle, m.Candidate)
-		}
-	}
-	return v
-}
-
-func before(first bool) int {
-	if first {
-		return -1
-	}
-	return 1
-}
-
 // fits refuses files unless they can be whole beside all that is pinned, promised
 // or mapped. It evicts nothing, so a refusal costs nobody their cache. s.room is held.
-func (s *Store) fits(e *entry, files []model.File) error {
+func (s *Store) fits(e *entry, files []model.File, pinning bool) error {
 	wanted := s.footprints(e, files)
+	if err := s.fitsShare(e, wanted, pinning); err != nil {
+		return err
+	}
 	s.mu.Lock()
-	all := s.kept()
+	all := s.kept(nil)
 	s.mu.Unlock()
 	maps.Copy(all, wanted)
 	var missing int64
@@ -174,7 +101,9 @@ func (s *Store) fits(e *entry, files []model.File) error {
 			taken += size
 		}
 	}
-	for _, id := range s.survey().active {
+	v := s.survey(claimant{Tenant: s.tenants().Owner(e.Name)})
+	taken += v.spared
+	for _, id := range v.active {
 		if info := s.cache.Info(id); (info.Sealed || info.Sealable) && wanted[id] == 0 {
 			taken += info.DiskBytes
 		}
@@ -184,7 +113,7 @@ func (s *Store) fits(e *entry, files []model.File) error {
 	}
 	text := fmt.Sprintf("%s needs %s, and the cache has room for %s: its limit is %s", e.Name, units.Size(need), units.Size(max(0, usage.Capacity-taken)), units.Size(usage.Limit))
 	if taken > 0 {
-		text += fmt.Sprintf(", of which %s is pinned or in use; unpin a model or", units.Size(taken))
+		text += fmt.Sprintf(", of which %s is pinned, in use or other tenants'; unpin a model or", units.Size(taken))
 	} else {
 		text += ";"
 	}
@@ -199,7 +128,7 @@ func (s *Store) fits(e *entry, files []model.File) error {
 func (s *Store) promise(e *entry, l *load, files []model.File) error {
 	s.room.Lock()
 	defer s.room.Unlock()
-	if err := s.fits(e, files); err != nil {
+	if err := s.fits(e, files, false); err != nil {
 		return err
 	}
 	s.mu.Lock()
@@ -215,28 +144,34 @@ func (s *Store) promise(e *entry, l *load, files []model.File) error {
 
 // fill reserves blocks for a fetch, and makes room for them if need be.
 func (s *Store) fill(o *object, lo, hi int, class prefetch.Class) (*cache.Writer, error) {
-	w, err := o.blob.Fill(lo, hi, false)
-	if err == nil {
-		return w, nil
+	owner := s.tenants().Owner(o.use().e.Name)
+	if s.quota(owner) == 0 {
+		if w, err := o.blob.Fill(lo, hi, false); err == nil {
+			return w, nil
+		}
 	}
 	s.room.Lock()
 	defer s.room.Unlock()
+	size := o.blob.BlockSize()
+	if err := s.keepToQuota(owner, s.cache.Footprint(min(int64(hi)*size, o.size)-int64(lo)*size), o.id, class); err != nil {
+		return nil, err
+	}
 	for freed := true; ; {
-		w, err = o.blob.Fill(lo, hi, !freed && class == prefetch.Blocked)
+		w, err := o.blob.Fill(lo, hi, !freed && class == prefetch.Blocked)
 		full, isFull := errors.AsType[*cache.FullError](err)
 		if !isFull || !freed {
 			return w, err
 		}
-		freed = s.makeRoom(full.Short, o.id, class != prefetch.Ahead)
+		freed = s.makeRoom(full.Short, o.id, class != prefetch.Ahead, claimant{Tenant: owner})
 	}
 }
 
 // makeRoom tries to free need bytes for a blob, by the least harmful means, and
 // reports whether it freed any. Only if urgent does it take read-ahead that has
 // not been read yet. s.room is held.
-func (s *Store) makeRoom(need int64, blob cache.ID, urgent bool) bool {
-	v := s.survey()
-	batch := max(need, s.windowBytes()/4) // A survey for each range would cost more than the fetch.
+func (s *Store) makeRoom(need int64, blob cache.ID, urgent bool, c claimant) bool {
+	v, window := s.survey(c), s.windowBytes(c.Tenant)
+	batch := max(need, window/4) // A survey for each range would cost more than the fetch.
 
 	// A model that cannot fit is a scan. Past its window it pushes out only itself.
 	if slices.Contains(v.window, blob) {
@@ -244,8 +179,8 @@ func (s *Store) makeRoom(need int64, blob cache.ID, urgent bool) bool {
 		for _, id := range v.window {
 			taken += s.cache.Info(id).DiskBytes
 		}
-		if taken >= s.windowBytes() && s.cache.Trim(v.window, batch, false) > 0 ||
-			taken >= 2*s.windowBytes() && s.cache.Trim(v.window, batch, true) > 0 { // Read-ahead that nobody came for.
+		if taken >= window && s.cache.Trim(v.window, batch, false) > 0 ||
+			taken >= 2*window && s.cache.Trim(v.window, batch, true) > 0 { // Read-ahead that nobody came for.
 			return true
 		}
 	}
@@ -255,6 +190,7 @@ func (s *Store) makeRoom(need int64, blob cache.ID, urgent bool) bool {
 		n := s.remove(v.blobsOf[victim.Name], victim.Bytes)
 		if freed += n; n > 0 && victim.Name != strays {
 			s.log.Info("evicted a model to make room", "model", victim.Name, "freed", units.Size(n))
+			s.count(func(a *Activity) { a.Evictions, a.EvictedBytes = a.Evictions+1, a.EvictedBytes+n })
 		}
 	}
 	return freed > 0 ||
@@ -286,8 +222,15 @@ func (s *Store) remove(ids []cache.ID, enough int64) (freed int64) {
 func (s *Store) tidy() {
 	s.room.Lock()
 	defer s.room.Unlock()
-	for free := s.cache.Usage().Free; free < 0 && s.makeRoom(-free, "", false); {
-		free = s.cache.Usage().Free
+	for _, t := range s.tenants().Tenants {
+		_ = s.keepToQuota(t, 0, "", prefetch.Ahead) // The rest is pinned or in use.
+	}
+	for {
+		// An overdraft is its reader's own, and no reason to take from a tenant's share.
+		short := -s.cache.Usage().Free
+		if short <= 0 || !s.makeRoom(short, "", false, claimant{Tenant: tenant.Default}) && (short <= cache.Overdraft || !s.makeRoom(short, "", false, claimant{})) {
+			break
+		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

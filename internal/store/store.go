@@ -13,6 +13,7 @@ import (
 	"errors"
 	"log/slog"
 	"path/filepath"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,6 +21,7 @@ import (
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/kvfile"
+	"stoke.dev/stoke/internal/tenant"
 	"stoke.dev/stoke/prefetch"
 )
 
@@ -31,26 +33,33 @@ type Options struct {
 	Queue    *prefetch.Queue
 	Prefetch bool       // Fetch the rest of a checkpoint once it is being loaded.
 	Peers    PeerReader // May be nil.
+	Tenants  func() *tenant.Table
+	Observer Observer
+	Scrub    Scrub
 	Log      *slog.Logger
 }
 
 // A Store is safe for concurrent use. Its paths are the catalog's.
 type Store struct {
-	cache     *cache.Cache
-	catalog   *catalog.Catalog
-	queue     *prefetch.Queue
-	prefetch  bool
-	peers     PeerReader
-	changed   chan struct{}
-	diskSpeed atomic.Int64
-	log       *slog.Logger
-	saved     *kvfile.Lazy
-	pinsFile  string
-	fetched   fetchLog
-	parsing   chan struct{} // Bounds the headers being parsed, and so their memory.
-	ctx       context.Context
-	cancel    context.CancelFunc
-	running   sync.WaitGroup
+	cache       *cache.Cache
+	catalog     *catalog.Catalog
+	queue       *prefetch.Queue
+	prefetch    bool
+	peers       PeerReader
+	tenants     func() *tenant.Table
+	observer    Observer
+	hashing     chan struct{} // Bounds the files being held against their checksums.
+	changed     chan struct{}
+	diskSpeed   atomic.Int64
+	originBytes atomic.Int64
+	log         *slog.Logger
+	saved       *kvfile.Lazy
+	pinsFile    string
+	fetched     fetchLog
+	parsing     chan struct{} // Bounds the headers being parsed, and so their memory.
+	ctx         context.Context
+	cancel      context.CancelFunc
+	running     sync.WaitGroup
 
 	// room is held to evict and to promise space, and before mu.
 	room sync.Mutex
@@ -62,13 +71,19 @@ type Store struct {
 	current map[string]*entry // By name: the revision last seen at the source.
 	objects map[cache.ID]*object
 	pins    []pin
+
+	underWay map[string]heldLoad // By name.
+	suspects map[string]*suspect // By path and version.
+	mirrors  map[string]context.CancelFunc
+	activity Activity
 }
 
 // Open loads the record of models and pins, and brings the cache within its limit.
 func Open(opts Options) (*Store, error) {
 	s := &Store{
 		cache: opts.Cache, catalog: opts.Catalog, queue: opts.Queue, prefetch: opts.Prefetch, peers: opts.Peers, log: opts.Log,
-		changed:  make(chan struct{}, 1),
+		tenants: opts.Tenants, observer: opts.Observer, hashing: make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/2)), changed: make(chan struct{}, 1),
+		underWay: map[string]heldLoad{}, suspects: map[string]*suspect{}, mirrors: map[string]context.CancelFunc{},
 		pinsFile: filepath.Join(opts.Dir, "pins.json"), parsing: make(chan struct{}, 2),
 		entries: map[string]*entry{}, current: map[string]*entry{}, objects: map[cache.ID]*object{},
 	}
@@ -85,16 +100,29 @@ func Open(opts Options) (*Store, error) {
 	s.catalog.Protect(s.manifests)
 	s.findPinned()
 	s.tidy()
-	s.background(func() {
-		for tick := time.Tick(tidyEvery); ; s.tidy() {
-			select {
-			case <-tick:
-			case <-s.ctx.Done():
-				return
-			}
+	s.every(tidyEvery, s.tidy)
+	s.every(time.Second, s.vetCompleted)
+	if opts.Scrub.Every > 0 {
+		s.every(min(opts.Scrub.Every, time.Minute), func() { s.scrubDue(opts.Scrub) })
+	}
+	return s, nil
+}
+
+func (s *Store) every(interval time.Duration, work func()) {
+	s.running.Go(func() {
+		for sleep(s.ctx, interval) {
+			work()
 		}
 	})
-	return s, nil
+}
+
+// sleep reports whether ctx has lasted.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
 }
 
 // Close stops all background work and saves the record.
@@ -145,6 +173,7 @@ const (
 	Ambiguous
 	Conflict
 	NoSpace
+	Unsettled
 )
 
 // A Refusal is an error that the one who asked can put right.

@@ -2,6 +2,7 @@ package store
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"flag"
 	"fmt"
@@ -21,6 +22,7 @@ import (
 	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/tenant"
 	"stoke.dev/stoke/prefetch"
 )
 
@@ -75,6 +77,20 @@ func (s *flakySource) Read(_ context.Context, obj origin.Object, off, n int64) (
 	return origin.Exactly(io.NopCloser(io.NewSectionReader(c, off, sent)), n), nil
 }
 
+func (s *flakySource) Checksum(_ context.Context, obj origin.Object) (*origin.Checksum, error) {
+	var seed uint64
+	_, _ = fmt.Sscan(obj.Version, &seed)
+	hash := sha256.New()
+	_, _ = io.Copy(hash, synth.Noise(obj.Size, seed).Reader())
+	return &origin.Checksum{Algorithm: origin.SHA256, Hex: fmt.Sprintf("%x", hash.Sum(nil))}, nil
+}
+
+type nobody struct{}
+
+func (nobody) Fetched(string, int64, bool) {}
+func (nobody) Started(string)              {}
+func (nobody) ColdStarted(time.Duration)   {}
+
 type handle struct {
 	*File
 	key  string
@@ -109,7 +125,8 @@ func (w *world) start() {
 	names, err := catalog.Open(catalog.Options{Roots: []catalog.Root{{Source: w.source}}, TTL: time.Hour, Patience: time.Minute, File: w.dir + "/catalog.db", Log: log})
 	w.check(err)
 	queue := prefetch.New(prefetch.Options{})
-	w.Store, err = Open(Options{Dir: w.dir, Cache: c, Catalog: names, Queue: queue, Prefetch: true, Log: log})
+	w.Store, err = Open(Options{Dir: w.dir, Cache: c, Catalog: names, Queue: queue, Prefetch: true, Log: log,
+		Tenants: func() *tenant.Table { return &tenant.Table{} }, Observer: nobody{}, Scrub: Scrub{Every: 50 * time.Millisecond, Speed: 1e9}})
 	w.check(err)
 	w.stop = func() {
 		for _, h := range w.open {
@@ -142,7 +159,7 @@ func (w *world) step() {
 	case op < 12:
 		f, err := w.Open(ctx, key, "")
 		w.check(err)
-		w.open = append(w.open, handle{f, key, w.versions[f.o.file.Version]})
+		w.open = append(w.open, handle{f, key, w.versions[f.file.Version]})
 	case op < 28 && len(w.open) > 0:
 		w.open[0].Close()
 		w.open = w.open[1:]

@@ -93,13 +93,16 @@ func (s *Store) verifyFile(ctx context.Context, e *entry, f model.File, before c
 		}
 	}
 	if damaged > 0 {
-		s.log.Error("cached bytes were damaged, and are being fetched again; check the disk under --cache-dir", "file", o.path, "bytes", damaged)
+		s.log.Error("cached bytes were damaged, and are being fetched again; check the disk under --cache-dir", "file", e.pathOf(f), "bytes", damaged)
 		if before.CachedBytes == f.Size {
 			repairs = append(repairs, o.job.Want(0, f.Size, prefetch.Rest))
 		}
 	}
 	for _, want := range repairs {
 		err = cmp.Or(err, s.wait(ctx, o, want))
+	}
+	if err == nil && before.CachedBytes == f.Size {
+		err = s.vetIfPossible(ctx, o, use{e, f})
 	}
 	return damaged, err
 }

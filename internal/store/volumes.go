@@ -3,25 +3,8 @@ package store
 import (
 	"context"
 	"errors"
-	"path"
 	"slices"
 )
-
-// Prefetch starts to pull a model, and does not wait. Failures are logged.
-func (s *Store) Prefetch(name string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.background(func() {
-		pull, err := s.Pull(s.ctx, name, false, false)
-		if err == nil {
-			<-pull.Done()
-			err = pull.Err()
-		}
-		if err != nil && s.ctx.Err() == nil {
-			s.log.Warn("could not prefetch a model; reads will fetch what they need", "model", name, "cause", err)
-		}
-	})
-}
 
 // HoldVolume binds a volume to a model's revision, keeps that from eviction until
 // ReleaseVolume, across restarts too, and starts to fetch it. It returns the
@@ -46,7 +29,7 @@ func (s *Store) HoldVolume(ctx context.Context, volume, name string) (string, er
 		refusal, ok := errors.AsType[*Refusal](err)
 		return ok && (refusal.Kind == Ambiguous || refusal.Kind == NoSpace)
 	}
-	t, err := s.target(ctx, name, false)
+	t, err := s.target(ctx, name, false, fresh)
 	if t.exact = true; err == nil {
 		err = s.pin(t, pin{Volume: volume})
 	}
@@ -54,11 +37,7 @@ func (s *Store) HoldVolume(ctx context.Context, volume, name string) (string, er
 		s.log.Warn("a volume's model is not prefetched, and is kept only while it is open", "volume", volume, "cause", err)
 		err = s.pin(t, pin{Volume: volume, Loose: true})
 	} else if err == nil && s.prefetch {
-		file := t.choice.File
-		if t.e.Dir != t.e.Name {
-			file = ""
-		}
-		s.Prefetch(path.Join(entryKey(t.e.Manifest), file))
+		s.Prefetch(revisionPath(t.e.Manifest, t.choice.File))
 	}
 	if err != nil {
 		return "", err
@@ -68,14 +47,5 @@ func (s *Store) HoldVolume(ctx context.Context, volume, name string) (string, er
 
 // ReleaseVolume ends a volume's hold, if it has one.
 func (s *Store) ReleaseVolume(volume string) error {
-	s.room.Lock()
-	defer s.room.Unlock()
-	s.mu.Lock()
-	pins := slices.DeleteFunc(slices.Clone(s.pins), func(p pin) bool { return p.Volume == volume })
-	changed := len(pins) < len(s.pins)
-	s.mu.Unlock()
-	if !changed {
-		return nil
-	}
-	return s.setPins(pins)
+	return s.dropPins(func(p pin) bool { return p.Volume == volume })
 }

@@ -30,7 +30,7 @@ var errDropped = errors.New("the model's pages were dropped")
 // Warm says that the file, which is sealed, may soon be read through the page cache.
 func (f *File) Warm() {
 	s, e, o := f.s, f.e, f.o
-	if !s.prefetch || !model.IsWeights(o.file) || o.file.Size <= warmChunk || s.isResident(o) {
+	if !s.prefetch || !model.IsWeights(f.file) || o.size <= warmChunk || s.isResident(o) {
 		return
 	}
 	s.mu.Lock()
@@ -43,7 +43,7 @@ func (f *File) Warm() {
 	s.background(func() {
 		defer end()
 		if s.beingRead(ctx, o) {
-			s.warm(ctx, e, o.file)
+			s.warm(ctx, e, f.file)
 		}
 	})
 }
@@ -52,7 +52,7 @@ func (f *File) Warm() {
 func (s *Store) isResident(o *object) bool {
 	const samples = 16
 	for i := range int64(samples) {
-		if n, err := s.cache.Resident(o.id, o.file.Size/samples*i, 1); err == nil && n == 0 {
+		if n, err := s.cache.Resident(o.id, o.size/samples*i, 1); err == nil && n == 0 {
 			return false
 		}
 	}
@@ -62,7 +62,7 @@ func (s *Store) isResident(o *object) bool {
 // beingRead waits until more of o has entered the page cache than a header would
 // bring. That is the only sign of its reads that passthrough leaves.
 func (s *Store) beingRead(ctx context.Context, o *object) bool {
-	before, _ := s.cache.Resident(o.id, 0, o.file.Size)
+	before, _ := s.cache.Resident(o.id, 0, o.size)
 	pause := time.Millisecond
 	for deadline := time.Now().Add(warmWatch); time.Now().Before(deadline); pause = min(pause*5/4, 100*time.Millisecond) {
 		select {
@@ -70,7 +70,7 @@ func (s *Store) beingRead(ctx context.Context, o *object) bool {
 		case <-ctx.Done():
 			return false
 		}
-		if now, _ := s.cache.Resident(o.id, 0, o.file.Size); now-before > warmChunk {
+		if now, _ := s.cache.Resident(o.id, 0, o.size); now-before > warmChunk {
 			return true
 		}
 	}

@@ -25,16 +25,27 @@ def default_socket() -> str:
     return os.environ.get("STOKE_SOCKET") or (str(own) if os.geteuid() and own.exists() else "/run/stoke/stoke.sock")
 
 
+def _authorization() -> str:
+    """The header for the token in STOKE_TOKEN_FILE. Without one, the daemon goes by this process's user."""
+    path = os.environ.get("STOKE_TOKEN_FILE")
+    if not path:
+        return ""
+    try:
+        (token,) = Path(path).read_text(encoding="utf-8-sig").split()
+    except (OSError, ValueError):
+        raise StokeError("STOKE_TOKEN_FILE does not name a readable file with one word in it") from None
+    return f"Authorization: Bearer {token}\r\n"
+
+
 def _call(path: str, route: str, request: dict[str, Any]) -> tuple[socket.socket, dict[str, Any], int]:
     body = json.dumps(request).encode()
+    head = f"POST {route} HTTP/1.1\r\nHost: stoke\r\n{_authorization()}Content-Length: {len(body)}\r\n\r\n"
     with contextlib.ExitStack() as undo:
         connection = undo.enter_context(socket.socket(socket.AF_UNIX))
         try:
             connection.settimeout(None)  # A cold load takes as long as it takes.
             connection.connect(path)
-            connection.sendall(
-                f"POST {route} HTTP/1.1\r\nHost: stoke\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
-            )
+            connection.sendall(head.encode() + body)
             # The descriptor comes with the first byte of the status line.
             _, fds, _, _ = socket.recv_fds(connection, 1, 1)
             for fd in fds:

@@ -112,6 +112,9 @@ func (s *Source) Read(_ context.Context, obj origin.Object, off, n int64) (io.Re
 	return origin.Exactly(b, n), nil
 }
 
+// Checksum implements origin.Source. A folder has none.
+func (s *Source) Checksum(context.Context, origin.Object) (*origin.Checksum, error) { return nil, nil }
+
 // explain turns a missing path into gone, and a refusal into a final error.
 func explain(err, gone error) error {
 	switch {

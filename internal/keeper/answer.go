@@ -1,0 +1,143 @@
+package keeper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"stoke.dev/stoke/fusefs"
+)
+
+// An answerer runs one keeper's calls against the daemon.
+type answerer struct {
+	*wire
+	backend Backend
+	running sync.WaitGroup
+
+	mu    sync.Mutex // Guards tasks, and their files and holds.
+	tasks map[uint64]*task
+}
+
+// A task is one call. That of an open or an await lasts until it is ended.
+type task struct {
+	cancel context.CancelFunc
+	users  sync.WaitGroup // The calls that are about it.
+	file   File
+	hold   fusefs.Hold
+}
+
+// take never waits, so calls take effect in the order that they were sent.
+func (a *answerer) take(m *message) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	of := a.tasks[m.Of]
+	if m.Op == opEnd {
+		if of != nil {
+			delete(a.tasks, m.Of)
+			of.cancel()
+		}
+		return
+	}
+	if of == nil {
+		of = &task{}
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	t, file, hold := &task{cancel: cancel}, of.file, of.hold
+	a.tasks[m.ID] = t
+	of.users.Add(1)
+	a.running.Go(func() {
+		defer of.users.Done()
+		defer cancel()
+		answer, release, err := a.run(ctx, m, t, file, hold)
+		if err != nil {
+			answer = failure(err)
+		}
+		if a.reply(m.ID, answer); release != nil {
+			<-ctx.Done()
+			t.users.Wait()
+			release()
+		}
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		delete(a.tasks, m.ID)
+	})
+}
+
+func (a *answerer) reply(id uint64, m *message) {
+	if m.ID = id; a.send(m) != nil {
+		_ = a.conn.CloseWrite() // The keeper then closes its end, and asks again over a new connection.
+	}
+}
+
+var errUnreadable = errors.New("the keeper could not read the cache file")
+
+func (a *answerer) run(ctx context.Context, m *message, t *task, file File, hold fusefs.Hold) (answer *message, release func(), err error) {
+	answer = &message{}
+	switch {
+	case m.Op == opLookup:
+		found, err := a.backend.Lookup(ctx, m.Path)
+		return &message{Attrs: []attr{attr(found)}}, nil, err
+	case m.Op == opList:
+		list, err := a.backend.List(ctx, m.Path)
+		for _, found := range list {
+			answer.Attrs = append(answer.Attrs, attr(found))
+		}
+		return answer, nil, err
+	case m.Op == opSpace:
+		answer.Size, answer.Free = a.backend.Space()
+	case m.Op == opOpen:
+		return a.open(ctx, m, t)
+	case m.Op == opAwait && file != nil && m.Off >= 0 && m.N >= 0 && m.N <= file.Size()-m.Off:
+		if hold, err = file.Await(ctx, m.Off, m.N); err != nil {
+			return nil, nil, err
+		}
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		t.hold, release = hold, hold.Release
+	case m.Op == opIntact && hold != nil:
+		var readErr error
+		if m.Failed {
+			readErr = errUnreadable
+		}
+		answer.Failed = !hold.Intact(readErr)
+	default:
+		err = fmt.Errorf("the daemon cannot answer this %q; if it is older than the keeper, upgrade it", m.Op)
+	}
+	return answer, release, err
+}
+
+func (a *answerer) open(ctx context.Context, m *message, t *task) (answer *message, release func(), err error) {
+	var opened fusefs.File
+	if m.Again {
+		opened, err = a.backend.Reopen(ctx, m.Path, m.Version)
+	} else {
+		opened, err = a.backend.Open(ctx, fusefs.OpenRequest{Path: m.Path, Version: m.Version, Sealed: m.Sealed, Warm: m.Warm})
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	file := opened.(File)
+	answer = &message{Size: file.Size(), files: []*os.File{file.Local()}}
+	if !m.Sealed {
+		if sums, block, err := file.Sums(); err == nil { // Without them, its reads wait for a daemon.
+			answer.Block, answer.files = block, append(answer.files, sums)
+		}
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	t.file = file
+	return answer, file.Close, nil
+}
+
+// close ends every call, file and hold.
+func (a *answerer) close() {
+	a.wire.close()
+	a.mu.Lock()
+	for _, t := range a.tasks {
+		t.cancel()
+	}
+	a.mu.Unlock()
+	a.running.Wait()
+}

@@ -1,0 +1,256 @@
+package keeper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"maps"
+	"net"
+	"slices"
+	"sync"
+	"time"
+	"unicode/utf8"
+
+	"golang.org/x/sync/errgroup"
+
+	"stoke.dev/stoke/fusefs"
+)
+
+const (
+	helloLimit = 10 * time.Second
+	// dyingFor is how long a new daemon waits for the last one's connection to end.
+	dyingFor = 2 * time.Second
+)
+
+// A Keeper is the Backend of a mount, served by whichever daemon is connected.
+type Keeper struct {
+	patience time.Duration
+	log      *slog.Logger
+
+	mu          sync.Mutex // Guards the fields below.
+	last        *session   // The one welcomed last.
+	serving     *session   // The same while it is ready, and otherwise nil.
+	arrived     chan struct{}
+	away        time.Time
+	files       map[*file]bool
+	total, free int64
+	// A daemon counts a file's epochs from 0, and the mount must never see one again.
+	epochs, earlierEpochs map[[2]string]int
+}
+
+// New returns a keeper whose calls fail once there has been no daemon for patience.
+func New(patience time.Duration, log *slog.Logger) *Keeper {
+	return &Keeper{patience: patience, log: log, arrived: make(chan struct{}), away: time.Now(), files: map[*file]bool{}, epochs: map[[2]string]int{}}
+}
+
+// A Mount is what the Keeper is the Backend of.
+type Mount interface {
+	Dir() string
+	Configure(fusefs.Settings)
+	Features() fusefs.Features
+}
+
+// Serve takes daemons, one at a time, until the listener is closed.
+func (k *Keeper) Serve(listener *net.UnixListener, mount Mount) {
+	for {
+		conn, err := listener.AcceptUnix()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			k.log.Error("cannot accept a daemon", "cause", err)
+			time.Sleep(100 * time.Millisecond)
+			continue
+		}
+		go k.serve(newSession(newWire(conn)), mount)
+	}
+}
+
+func (k *Keeper) serve(s *session, mount Mount) {
+	defer close(s.closed)
+	defer s.close()
+	_ = s.conn.SetReadDeadline(time.Now().Add(helloLimit))
+	hello, err := s.receive()
+	if err != nil {
+		return // A probe of whether the socket is live.
+	}
+	_ = s.conn.SetReadDeadline(time.Time{})
+	if err := k.admit(s, hello); err != nil {
+		k.log.Warn("refused a daemon", "cause", err)
+		s.post(failure(err))
+		return
+	}
+	s.post(&message{Op: opWelcome, Versions: []int{version}, Mount: mount.Dir()})
+	err = s.run(func(ready *message) {
+		settings := fusefs.Settings{FolderTTL: ready.TTL}
+		if len(ready.files) > 0 {
+			settings.Sample = ready.files[0]
+		}
+		mount.Configure(settings)
+		go k.report(s, mount)
+		k.begin(s)
+	})
+	k.mu.Lock()
+	if k.serving == s {
+		k.serving, k.arrived, k.away = nil, make(chan struct{}), time.Now()
+		k.log.Warn("the daemon has gone; open files keep their cached bytes, and other calls wait for it", "open_files", len(k.files), "cause", err)
+	}
+	k.mu.Unlock()
+	s.holds.Wait()
+}
+
+func (k *Keeper) admit(s *session, hello *message) error {
+	if hello.Op != opHello || !slices.Contains(hello.Versions, version) {
+		return fmt.Errorf("the keeper speaks protocol %d, and the daemon %v; upgrade the older of the two", version, hello.Versions)
+	}
+	for {
+		k.mu.Lock()
+		last := k.last
+		k.mu.Unlock()
+		if last != nil {
+			select {
+			case <-last.gone:
+				<-last.closed
+			case <-time.After(dyingFor):
+				return errors.New("another daemon is serving this keeper; stop that one first")
+			}
+		}
+		k.mu.Lock()
+		won := k.last == last
+		if won {
+			k.last = s
+		}
+		k.mu.Unlock()
+		if won {
+			return nil
+		}
+	}
+}
+
+// report tells the daemon the mount's mode, which can change at any open.
+func (k *Keeper) report(s *session, mount Mount) {
+	for last, tick := (*string)(nil), time.Tick(time.Second); ; {
+		if now := mount.Features().NoPassthrough; last == nil || now != *last {
+			last = &now
+			s.post(&message{Op: opMounted, NoPassthrough: now})
+		}
+		select {
+		case <-tick:
+		case <-s.gone:
+			return
+		}
+	}
+}
+
+// begin lets calls through, and opens the open files again so that they are not evicted.
+func (k *Keeper) begin(s *session) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.serving != nil {
+		return
+	}
+	k.log.Info("a daemon is serving", "waited", time.Since(k.away).Round(time.Millisecond), "open_files", len(k.files))
+	k.serving, k.earlierEpochs = s, maps.Clone(k.epochs)
+	close(k.arrived)
+	files := slices.Collect(maps.Keys(k.files))
+	go func() {
+		var group errgroup.Group
+		group.SetLimit(16)
+		for _, f := range files {
+			group.Go(func() error {
+				_, _ = f.openUnder(context.Background(), s) // A read tries again, and reports it.
+				return nil
+			})
+		}
+	}()
+}
+
+func (k *Keeper) current() *session {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.serving
+}
+
+// withDaemon repeats try until a daemon has lived to answer it.
+func (k *Keeper) withDaemon(ctx context.Context, try func(*session) error) error {
+	for {
+		k.mu.Lock()
+		s, arrived, deadline := k.serving, k.arrived, k.away.Add(k.patience)
+		k.mu.Unlock()
+		var next <-chan struct{} = arrived
+		if s != nil {
+			if err := try(s); !errors.Is(err, errGone) {
+				return err
+			}
+			next, deadline = s.closed, time.Now().Add(k.patience)
+		}
+		select {
+		case <-next:
+		case <-time.After(time.Until(deadline)):
+			return fmt.Errorf("there has been no daemon for %v; start `stoke serve --keeper`", k.patience)
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+func (k *Keeper) call(ctx context.Context, m message) (answer *message, err error) {
+	err = k.withDaemon(ctx, func(s *session) error {
+		answer, err = s.call(ctx, m)
+		return err
+	})
+	return answer, err
+}
+
+// Lookup implements fusefs.Backend.
+func (k *Keeper) Lookup(ctx context.Context, path string) (fusefs.Attr, error) {
+	if !utf8.ValidString(path) { // No name is like that, and JSON would make it another.
+		return fusefs.Attr{}, fs.ErrNotExist
+	}
+	answer, err := k.call(ctx, message{Op: opLookup, Path: path})
+	if err != nil {
+		return fusefs.Attr{}, err
+	} else if len(answer.Attrs) != 1 {
+		return fusefs.Attr{}, errBadAnswer
+	}
+	a := fusefs.Attr(answer.Attrs[0])
+	key := [2]string{path, a.Version}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if a.Epoch += k.earlierEpochs[key]; a.Epoch > 0 {
+		k.epochs[key] = a.Epoch
+	}
+	return a, nil
+}
+
+var errBadAnswer = errors.New("the daemon's answer is incomplete; please report it")
+
+// List implements fusefs.Backend.
+func (k *Keeper) List(ctx context.Context, dir string) ([]fusefs.Attr, error) {
+	answer, err := k.call(ctx, message{Op: opList, Path: dir})
+	if err != nil {
+		return nil, err
+	}
+	list := make([]fusefs.Attr, len(answer.Attrs))
+	for i, a := range answer.Attrs {
+		list[i] = fusefs.Attr(a)
+	}
+	return list, nil
+}
+
+// Space implements fusefs.Backend. It never waits for a daemon, or df would hang.
+func (k *Keeper) Space() (total, free int64) {
+	ctx, cancel := context.WithTimeout(context.Background(), lateAfter)
+	defer cancel()
+	var answer *message
+	if s := k.current(); s != nil && !s.late.Load() {
+		answer, _ = s.call(ctx, message{Op: opSpace})
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if answer != nil {
+		k.total, k.free = answer.Size, answer.Free
+	}
+	return k.total, k.free
+}

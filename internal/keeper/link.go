@@ -1,0 +1,173 @@
+package keeper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"stoke.dev/stoke/fusefs"
+)
+
+// startingFor is how long a daemon waits for a keeper that was started along with it.
+const startingFor = 3 * time.Second
+
+// A Backend is the daemon, as a keeper needs it. Its files are Files.
+type Backend interface {
+	fusefs.Backend
+	// Reopen is Open of a file that an earlier daemon opened. That version need not be current.
+	Reopen(ctx context.Context, path, version string) (fusefs.File, error)
+}
+
+// A File can also be read while the daemon is away.
+type File interface {
+	fusefs.File
+	Size() int64
+	// Sums is cache.Blob.Sums.
+	Sums() (sums *os.File, blockSize int64, err error)
+}
+
+// A Link is a daemon's connection to its keeper. It follows a keeper that is replaced.
+type Link struct {
+	socket string
+	log    *slog.Logger
+	ctx    context.Context
+	stop   context.CancelFunc
+	done   sync.WaitGroup
+
+	mu     sync.Mutex // Guards the fields below.
+	wire   *wire
+	status Status
+}
+
+// Status is the keeper's mount.
+type Status struct {
+	Mount         string
+	Connected     bool
+	NoPassthrough string
+}
+
+// Dial returns once the keeper has finished with the last daemon's holds. Call it
+// before the cache is opened.
+func Dial(ctx context.Context, socket string, log *slog.Logger) (*Link, error) {
+	l := &Link{socket: socket, log: log}
+	for deadline := time.Now().Add(startingFor); ; time.Sleep(10 * time.Millisecond) {
+		err := l.connect()
+		if err == nil {
+			l.ctx, l.stop = context.WithCancel(context.Background())
+			return l, nil
+		} else if !errors.Is(err, errNoKeeper) || time.Now().After(deadline) || ctx.Err() != nil {
+			return nil, err
+		}
+	}
+}
+
+var errNoKeeper = errors.New("no keeper answers")
+
+func (l *Link) connect() error {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: l.socket})
+	if err != nil {
+		return fmt.Errorf("%w at %s (%w); start `stoke keep --keeper %[2]s` as the same user, or drop --keeper", errNoKeeper, l.socket, errors.Unwrap(err))
+	}
+	w := newWire(conn)
+	_ = conn.SetReadDeadline(time.Now().Add(helloLimit))
+	var welcome *message
+	if err = w.send(&message{Op: opHello, Versions: []int{version}}); err == nil {
+		welcome, err = w.receive()
+	}
+	if err != nil {
+		err = fmt.Errorf("%w; check that --keeper names the socket of `stoke keep`", err)
+	} else {
+		err = welcome.err()
+	}
+	if err != nil {
+		w.close()
+		return fmt.Errorf("join the keeper at %s: %w", l.socket, err)
+	}
+	_ = conn.SetReadDeadline(time.Time{})
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.wire, l.status.Mount = w, welcome.Mount
+	return nil
+}
+
+// Status describes the mount now.
+func (l *Link) Status() Status {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.status
+}
+
+// Serve answers the keeper in the background until Close. It returns once the
+// keeper has said which mode the mount has.
+func (l *Link) Serve(backend Backend, settings fusefs.Settings) {
+	mounted := make(chan struct{})
+	heard := sync.OnceFunc(func() { close(mounted) })
+	l.done.Go(func() {
+		for {
+			err := l.serve(backend, settings, heard)
+			if heard(); l.ctx.Err() != nil {
+				return
+			}
+			l.log.Error("the keeper has gone, and the mount with it; waiting for a new one", "cause", err)
+			for l.connect() != nil {
+				select {
+				case <-time.After(50 * time.Millisecond):
+				case <-l.ctx.Done():
+					return
+				}
+			}
+			l.log.Info("joined a new keeper", "mount", l.Status().Mount)
+		}
+	})
+	select {
+	case <-mounted:
+	case <-time.After(helloLimit):
+	}
+}
+
+func (l *Link) serve(backend Backend, settings fusefs.Settings, heard func()) error {
+	l.mu.Lock()
+	w := l.wire
+	l.mu.Unlock()
+	a := &answerer{wire: w, backend: backend, tasks: map[uint64]*task{}}
+	defer a.close()
+	// The keeper takes this for a daemon that has gone, and closes its end when it has
+	// finished with its holds. Calls that the stop is about to fail are never answered.
+	defer context.AfterFunc(l.ctx, func() {
+		_ = w.conn.CloseWrite()
+		_ = w.conn.SetReadDeadline(time.Now().Add(writeLimit))
+	})()
+	ready := &message{Op: opReady, TTL: settings.FolderTTL}
+	if settings.Sample != nil {
+		ready.files = []*os.File{settings.Sample}
+	}
+	a.reply(0, ready)
+	for {
+		m, err := w.receive()
+		if err == nil && m.Op != opMounted {
+			a.take(m)
+			continue
+		}
+		l.mu.Lock()
+		if l.status.Connected = err == nil; err == nil {
+			l.status.NoPassthrough = m.NoPassthrough
+		}
+		l.mu.Unlock()
+		if heard(); err != nil {
+			return err
+		}
+	}
+}
+
+// Close leaves the keeper, and its mount, waiting for the next daemon.
+func (l *Link) Close() error {
+	l.stop()
+	l.done.Wait()
+	l.wire.close()
+	return nil
+}

@@ -1,0 +1,125 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"stoke.dev/stoke/internal/metrics"
+	"stoke.dev/stoke/internal/secure"
+	"stoke.dev/stoke/internal/tenant"
+	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/usage"
+)
+
+// Reloadable is the settings that can change while a daemon runs.
+type Reloadable struct {
+	Models  []string
+	Tenants *tenant.Table // May be nil.
+}
+
+func (d *daemon) prepareAccess() (err error) {
+	d.guard.ClusterToken = d.creds.Token
+	if d.ReaderTokenFile != "" {
+		if d.guard.ReaderToken, err = secure.ReadToken(d.ReaderTokenFile); err != nil {
+			return fmt.Errorf("--reader-token-file: %w", err)
+		} else if d.guard.ReaderToken == d.creds.Token {
+			return errors.New("the reader's token is the cluster's; make another with `openssl rand -hex 32`")
+		}
+	}
+	if d.ledger, err = usage.Open(filepath.Join(d.CacheDir, "usage"), d.Log); err != nil {
+		return err
+	}
+	return d.setTenants(d.Tenants)
+}
+
+func (d *daemon) setTenants(t *tenant.Table) error {
+	if t == nil {
+		t = &tenant.Table{}
+	}
+	if limit := d.cache.Limit(); t.Reserved(limit) > limit {
+		return fmt.Errorf("the tenants' cache quotas come to more than the cache's %s; lower them, or raise --cache-size", units.Size(limit))
+	} else if d.creds.Token != "" && t.Token(d.creds.Token) != nil {
+		return errors.New("a tenant's token is the cluster's; make another with `openssl rand -hex 32`")
+	}
+	d.guard.SetTenants(t)
+	return nil
+}
+
+// socketMode lets in the daemon's user and group. With tenants it lets in all, and the
+// guard goes by their user.
+func (d *daemon) socketMode() fs.FileMode {
+	if len(d.guard.Tenants().Tenants) > 0 {
+		return 0o666
+	}
+	return 0o660
+}
+
+func (d *daemon) mirror(models []string) error {
+	names, err := d.routes.Paths(models)
+	if err != nil {
+		return fmt.Errorf("models: %w", err)
+	}
+	return d.store.Mirror(names, max(d.MetadataTTL, time.Second))
+}
+
+// reload changes nothing unless all of the new settings are good.
+func (d *daemon) reload() {
+	next, err := d.Reread()
+	if err == nil {
+		_, err = d.routes.Paths(next.Models)
+	}
+	if err == nil {
+		err = d.setTenants(next.Tenants)
+	}
+	if err != nil {
+		d.Log.Error("did not reload the config; the last good one stands", "cause", err)
+	} else if err := errors.Join(os.Chmod(d.Socket, d.socketMode()), d.mirror(next.Models)); err != nil {
+		d.Log.Error("reloaded the config only in part", "cause", err)
+	} else {
+		d.Log.Info("reloaded the models and tenants; other settings need a restart", "models", len(next.Models), "tenants", len(d.guard.Tenants().Tenants))
+	}
+}
+
+func (d *daemon) startMeter() {
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() {
+		d.ledger.Meter(ctx, func() (cache, gpu map[string]int64) { return d.store.TenantBytes(), d.memory.GPUBytes() }, d.Log)
+	})
+	d.onStop(func() error { cancel(); running.Wait(); return nil })
+}
+
+func (d *daemon) gpuQuota(name string) int64 {
+	for _, t := range d.guard.Tenants().Tenants {
+		if t.Name == name {
+			return t.GPUQuota
+		}
+	}
+	return 0
+}
+
+// observer charges what the store does to each model's tenant.
+type observer struct {
+	*metrics.Node
+	d *daemon
+}
+
+func (o observer) add(model string, r usage.Record) {
+	o.d.ledger.Add(time.Now(), o.d.guard.Tenants().Owner(model).Name, r)
+}
+
+func (o observer) Started(model string) { o.add(model, usage.Record{Starts: 1}) }
+
+func (o observer) Fetched(model string, bytes int64, fromPeer bool) {
+	r := usage.Record{FetchedBytes: bytes}
+	if fromPeer {
+		r.PeerBytes = bytes
+	}
+	o.add(model, r)
+}

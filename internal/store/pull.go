@@ -1,0 +1,94 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"stoke.dev/stoke/prefetch"
+)
+
+// A Pull is a model on its way into the cache.
+type Pull struct {
+	s    *Store
+	t    target
+	done chan struct{}
+	err  error
+}
+
+// Pull starts to mirror the named checkpoint, or with all its whole folder, until
+// ctx ends. A pull that cannot fit is refused before anything is evicted.
+func (s *Store) Pull(ctx context.Context, name string, all, pinned bool) (*Pull, error) {
+	t, err := s.target(ctx, name, all, forced)
+	if err != nil {
+		return nil, err
+	}
+	return s.pull(ctx, t, pinned)
+}
+
+func (s *Store) pull(ctx context.Context, t target, pinned bool) (_ *Pull, err error) {
+	s.mu.Lock()
+	t.e = s.adopt(t.e)
+	ctx, l, end := s.begin(ctx, t.e)
+	s.mu.Unlock()
+	if err = s.promise(t.e, l, t.files); err == nil && pinned {
+		err = s.pin(t, pin{})
+	}
+	if err != nil {
+		end()
+		return nil, err
+	}
+	p := &Pull{s: s, t: t, done: make(chan struct{})}
+	s.mu.Lock()
+	t.e.Choice, t.e.LastUsed = t.choice, time.Now()
+	s.save(t.e)
+	started := s.background(func() {
+		defer close(p.done)
+		defer end()
+		if p.err = s.fetch(ctx, t.e, t.files, prefetch.Mirror); p.err == nil {
+			if p.err = s.vetFiles(ctx, t.e, t.files); p.err == nil || errors.Is(p.err, errNoChecksum) {
+				p.err = s.flush()
+			}
+		}
+	})
+	s.mu.Unlock()
+	if !started {
+		end()
+		return nil, prefetch.ErrClosed
+	}
+	return p, nil
+}
+
+// Done is closed when the model is on disk for good, or the pull has failed.
+func (p *Pull) Done() <-chan struct{} { return p.done }
+
+// Err says why the pull failed. Call it after Done is closed.
+func (p *Pull) Err() error { return p.err }
+
+// Progress describes the model now.
+func (p *Pull) Progress() Model { return p.s.describe(p.t.e, p.t.choice) }
+
+// pullWhole returns once t is on disk.
+func (s *Store) pullWhole(ctx context.Context, t target) error {
+	p, err := s.pull(ctx, t, false)
+	if err != nil {
+		return err
+	}
+	<-p.done
+	return p.err
+}
+
+// Prefetch starts to pull a model, and does not wait. Failures are logged.
+func (s *Store) Prefetch(name string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.background(func() {
+		t, err := s.target(s.ctx, name, false, fresh)
+		if err == nil {
+			err = s.pullWhole(s.ctx, t)
+		}
+		if err != nil && s.ctx.Err() == nil {
+			s.log.Warn("could not prefetch a model; reads will fetch what they need", "model", name, "cause", err)
+		}
+	})
+}
