@@ -23,8 +23,8 @@ import (
 // A kubelet calls a daemon's CSI driver as the real one would.
 type kubelet struct {
 	*node
-	conn            *grpc.ClientConn
-	csiSocket, pods string
+	conn                       *grpc.ClientConn
+	csiSocket, pods, namespace string
 }
 
 func newKubelet(t *testing.T, origin *s3stub.Server, flags ...string) *kubelet {
@@ -56,7 +56,7 @@ func (k *kubelet) mounts() (points []string) {
 
 func (k *kubelet) publish(volume, model string) error {
 	_, err := csi.NewNodeClient(k.conn).NodePublishVolume(k.t.Context(), &csi.NodePublishVolumeRequest{
-		VolumeId: volume, TargetPath: k.pods + "/" + volume, VolumeContext: map[string]string{"model": model},
+		VolumeId: volume, TargetPath: k.pods + "/" + volume, VolumeContext: map[string]string{"model": model, "csi.storage.k8s.io/pod.namespace": k.namespace},
 		VolumeCapability: &csi.VolumeCapability{AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}}},
 	})
 	return err
@@ -133,4 +133,38 @@ func TestVolumesOfOddModels(t *testing.T) {
 	if k.runJSON(&left, "status"); left.Cache.Pinned > 0 || len(k.mounts()) > 0 {
 		t.Errorf("left %d pins and %q", left.Cache.Pinned, k.mounts())
 	}
+}
+
+func TestAContainerSeesOnlyItsModel(t *testing.T) {
+	t.Parallel()
+	origin := newOrigin(t)
+	origin.Put("org/mine/w", text("my weights"))
+	origin.Put("org/theirs/w", text("their weights"))
+	k := newKubelet(t, origin)
+	check(t, k.publish("v", "org/mine"))
+	script := `id -u; cat /models/w; echo; ls /models; cat /models/../theirs/w /models/theirs/w "$0"/org/theirs/w 2>/dev/null; touch /models/x 2>/dev/null || echo read-only`
+	if got, err := container(t, []string{"sh", "-c", script, k.mount}, nil, k.pods+"/v:/models").CombinedOutput(); string(got) != "1000\nmy weights\nw\nread-only\n" {
+		t.Errorf("got %q, %v", got, err)
+	}
+	k.unpublish("v")
+}
+
+func TestAVolumeOutlivesTheDaemonUnderAKeeper(t *testing.T) {
+	t.Parallel()
+	origin, old := newOrigin(t), twoShards(8*MiB, 0)
+	origin.PutModel("m", old)
+	k := newKubelet(t, origin, "--metadata-ttl", "0")
+	k.stop()
+	k.keep()
+	k.start()
+	check(t, k.publish("v", "m"))
+	k.awaitDisk("m")
+	k.run("pull", "m")
+	k.kill()
+	origin.PutModel("m", twoShards(8*MiB, 1))
+	k.start()
+	for name, content := range old {
+		check(t, compareFile(k.pods+"/v/"+name, content))
+	}
+	k.unpublish("v")
 }

@@ -2,6 +2,7 @@
 package e2e
 
 import (
+	"flag"
 	"fmt"
 	"net"
 	"os"
@@ -19,6 +20,8 @@ var (
 	raceBuild bool   // It has the race detector, and its memory.
 	mountErr  error  // Why this machine cannot mount.
 )
+
+var effort = flag.Int("effort", 1, "how many times the usual number of random cases to run")
 
 func TestMain(m *testing.M) {
 	if os.Getenv(readerEnv) != "" {

@@ -58,7 +58,7 @@ func newNode(t testing.TB, endpoint string, flags ...string) *node {
 	t.Cleanup(func() {
 		if n.process != nil {
 			if t.Failed() {
-				t.Logf("the daemon's log:\n%s", n.process.Log())
+				t.Logf("the daemon's log:\n%s", tail(n.process.Log()))
 			}
 			n.stop()
 		}
@@ -83,13 +83,19 @@ func (n *node) command(ctx context.Context, args ...string) *exec.Cmd {
 
 func (n *node) start(flags ...string) *node {
 	n.t.Helper()
-	var err error
-	n.process, err = child.Start(n.command(context.Background(), slices.Concat([]string{"serve"}, n.flags, flags)...))
-	check(n.t, err)
+	n.spawn(flags...)
 	ctx, cancel := context.WithTimeout(n.t.Context(), time.Minute)
 	defer cancel()
 	check(n.t, n.process.Ready(ctx, func() bool { _, err := n.Status(ctx); return err == nil }))
 	return n
+}
+
+// spawn is start without the wait.
+func (n *node) spawn(flags ...string) {
+	n.t.Helper()
+	var err error
+	n.process, err = child.Start(n.command(context.Background(), slices.Concat([]string{"serve"}, n.flags, flags)...))
+	check(n.t, err)
 }
 
 // stop fails the test unless the daemon exits with 0, as it does not after a race.
@@ -102,7 +108,9 @@ func (n *node) stop() {
 }
 
 func (n *node) kill() {
-	n.process.Kill()
+	if n.process.Kill(); strings.Contains(n.process.Log(), "DATA RACE") || strings.Contains(n.process.Log(), "panic") {
+		n.t.Errorf("the daemon's log:\n%s", n.process.Log())
+	}
 	n.process = nil
 }
 

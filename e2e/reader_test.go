@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -27,7 +28,7 @@ import (
 // A reader is another process that maps files. A page fault stops Go's collector,
 // and with it the test's own origin, so the test may not map a file itself.
 type reader struct {
-	t       *testing.T
+	t       testing.TB
 	process *child.Process
 	in      io.Writer
 	out     *bufio.Scanner
@@ -35,10 +36,15 @@ type reader struct {
 
 const readerEnv = "E2E_READER"
 
-func newReader(t *testing.T) *reader {
+func newReader(t testing.TB) *reader {
 	t.Helper()
 	cmd := exec.Command(os.Args[0])
 	cmd.Env = append(os.Environ(), readerEnv+"=1")
+	return startReader(t, cmd)
+}
+
+func startReader(t testing.TB, cmd *exec.Cmd) *reader {
+	t.Helper()
 	in, err := cmd.StdinPipe()
 	check(t, err)
 	out, err := cmd.StdoutPipe()
@@ -99,6 +105,8 @@ func (r *reader) mustTouch(want synth.Content, off, n int64) {
 func runReader() {
 	var path string
 	var mapping []byte
+	var enough atomic.Bool
+	result := make(chan string)
 	for in := bufio.NewScanner(os.Stdin); in.Scan(); {
 		var answer any = "ok"
 		var err error
@@ -116,6 +124,11 @@ func runReader() {
 			err = touchTensors(path, mapping)
 		case "direct": // A read that the kernel will not abandon until it is answered.
 			err = readDirect(arg)
+		case "churn": // Until "result".
+			go func() { result <- churn(arg, &enough) }()
+		case "result":
+			enough.Store(true)
+			answer = <-result
 		case "timer": // A signal every millisecond, to every thread.
 			go signalThreads()
 		}
@@ -124,6 +137,31 @@ func runReader() {
 		}
 		fmt.Println(answer)
 	}
+}
+
+// churn reads DIR/N/w, which is the noise of seed N, for one N after another.
+func churn(args string, enough *atomic.Bool) string {
+	var way, dir string
+	var size int64
+	var count, first, files int
+	_, _ = fmt.Sscan(args, &way, &dir, &size, &count, &first)
+	for ; files == 0 || !enough.Load(); files++ {
+		i := (first + files) % count
+		path, want := fmt.Sprintf("%s/%d/w", dir, i), synth.Noise(size, uint64(i))
+		var err error
+		if way == "read" {
+			err = compareFile(path, want)
+		} else if mapping, mapErr := mapShared(path); mapErr != nil {
+			err = mapErr
+		} else if !want.Matches(mapping, 0) || unix.Munmap(mapping) != nil { // SIGBUS ends the process.
+			err = errWrongBytes
+		}
+		if err != nil {
+			return fmt.Sprint(path, ": ", err)
+		}
+		time.Sleep(50 * time.Millisecond) // Or the warm readers would take all of the CPU.
+	}
+	return fmt.Sprintf("read %d files", files)
 }
 
 func mapShared(path string) ([]byte, error) {

@@ -190,32 +190,3 @@ func TestRealCSISanity(t *testing.T) {
 		t.Errorf("too few specs ran:\n%s", out)
 	}
 }
-
-func TestRealContainerSeesOnlyItsModel(t *testing.T) {
-	needProgram(t, "runc", "the runc package")
-	origin := newOrigin(t)
-	origin.Put("org/mine/w", text("my weights"))
-	origin.Put("org/theirs/w", text("their weights"))
-	k, bundle := newKubelet(t, origin), scratch(t)
-	check(t, k.publish("v", "org/mine"))
-	shell(t, `cd "$1"; mkdir root; for d in bin lib lib64; do ln -s usr/$d root/$d; done`, bundle)
-	config, _ := json.Marshal(map[string]any{
-		"ociVersion": "1.0.2", "root": map[string]any{"path": "root", "readonly": true},
-		"process": map[string]any{
-			"user": map[string]int{"uid": 1000, "gid": 1000}, "cwd": "/", "env": []string{"PATH=/bin"}, "noNewPrivileges": true,
-			"args": []string{"sh", "-c", `id -u; cat /models/w; echo; ls /models; cat /models/../theirs/w /models/theirs/w "$0"/org/theirs/w 2>/dev/null; touch /models/x 2>/dev/null || echo read-only`, k.mount},
-		},
-		"mounts": []map[string]any{
-			{"destination": "/proc", "type": "proc", "source": "proc"},
-			{"destination": "/dev", "type": "tmpfs", "source": "tmpfs"},
-			{"destination": "/usr", "type": "bind", "source": "/usr", "options": []string{"bind", "ro"}},
-			{"destination": "/models", "type": "bind", "source": k.pods + "/v", "options": []string{"rbind"}},
-		},
-		"linux": map[string]any{"namespaces": []map[string]string{{"type": "pid"}, {"type": "mount"}, {"type": "network"}, {"type": "ipc"}}},
-	})
-	check(t, os.WriteFile(bundle+"/config.json", config, 0o600))
-	if got := program(t, "runc", "--root", bundle+"/state", "run", "--bundle", bundle, fmt.Sprint("stoke-test-", os.Getpid())); got != "1000\nmy weights\nw\nread-only\n" {
-		t.Errorf("got %q", got)
-	}
-	k.unpublish("v")
-}

@@ -125,10 +125,7 @@ func TestABlockedReaderCanBeKilled(t *testing.T) {
 	lookup.send("map", n.path("unlisted/w"))
 	time.Sleep(300 * time.Millisecond)
 	for _, r := range []*reader{direct, mapped, lookup} {
-		r.process.Kill()
-		select {
-		case <-r.process.Done():
-		default:
+		if r.process.Kill(); !isClosed(r.process.Done()) {
 			t.Error("a killed reader is still there")
 		}
 	}

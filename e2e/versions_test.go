@@ -8,6 +8,9 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/synth"
 )
@@ -111,4 +114,53 @@ func TestADeletedModelGoesAndCanStillBeEvicted(t *testing.T) {
 	if n.runJSON(&evicted, "evict", "m"); evicted.FreedBytes != MiB {
 		t.Errorf("got %+v", evicted)
 	}
+}
+
+func TestAnOverwriteShardByShardIsNeverAMix(t *testing.T) {
+	t.Parallel()
+	origin, old, next := newOrigin(t), twoShards(4*MiB, 0), twoShards(4*MiB, 1)
+	for _, name := range []string{"cached", "cold", "pulled"} {
+		origin.PutModel(name, old)
+	}
+	k := newKubelet(t, origin, "--metadata-ttl", "0", "--prefetch", "off")
+	k.run("pull", "cached")
+	k.run("pull", "pulled")
+
+	// A load that begins between two uploads gets the revision before them.
+	origin.Put("cached/"+shard1, next[shard1])
+	k.mustRead("cached/"+shard1, old[shard1])
+	origin.Put("cached/"+shard2, next[shard2])
+	k.mustRead("cached/"+shard2, old[shard2])
+
+	// Where that is gone, a volume waits, and a load under way fails.
+	bound := "cold@" + k.model("cold").Revision
+	origin.Put("cold/"+shard1, next[shard1])
+	if err := k.publish("v", "cold"); status.Code(err) != codes.Unavailable {
+		t.Errorf("a volume gave %v", err)
+	}
+	k.mustRead("cold/"+shard2, old[shard2])
+	origin.Put("cold/"+shard2, next[shard2])
+	k.model("cold")
+	for _, path := range []string{bound, "cold"} {
+		if _, err := os.ReadFile(k.path(path + "/" + shard1)); !errors.Is(err, syscall.EIO) {
+			t.Errorf("%s gave %v", path, err)
+		}
+	}
+	k.mustReadModel("cold", next)
+
+	// Nor does a pull switch a loader that is between shards.
+	k.mustRead("pulled/"+shard1, old[shard1])
+	origin.PutModel("pulled", next)
+	k.run("pull", "pulled")
+	k.mustRead("pulled/"+shard2, old[shard2])
+}
+
+func TestOneReplacedShardShowsOnceItHasSettled(t *testing.T) {
+	t.Parallel()
+	origin, next := newOrigin(t), twoShards(4*MiB, 1)
+	origin.PutModel("m", twoShards(4*MiB, 0))
+	n := serve(t, origin, "--metadata-ttl", "0")
+	n.run("pull", "m")
+	origin.Put("m/"+shard1, next[shard1])
+	eventually(t, "it shows", func() bool { return compareFile(n.path("m/"+shard1), next[shard1]) == nil })
 }

@@ -101,7 +101,7 @@ func (s *Store) verifyFile(ctx context.Context, e *entry, f model.File, before c
 	for _, want := range repairs {
 		err = cmp.Or(err, s.wait(ctx, o, want))
 	}
-	if err == nil && before.CachedBytes == f.Size {
+	if err == nil && s.cache.Info(o.id).Sealable {
 		err = s.vetIfPossible(ctx, o, use{e, f})
 	}
 	return damaged, err
