@@ -9,10 +9,19 @@ export GOFLAGS += -trimpath
 # $(call with,GROUPS) puts those tools on PATH for one command, installing them first.
 with = tools=$$(scripts/tools $(1)) && PATH="$$tools:$$PATH"
 
-.PHONY: build demo test test-real lint bench bench-cluster gpu-check clean
+.PHONY: build install dist demo test test-real soak lint bench bench-cluster gpu-check clean
 
 build: ## Build bin/stoke
 	go build -ldflags "-X main.release=$(VERSION)" -o bin/stoke ./cmd/stoke
+
+PREFIX ?= /usr/local
+
+install: build ## Put stoke in $(PREFIX)/bin
+	install -D bin/stoke $(DESTDIR)$(PREFIX)/bin/stoke
+
+dist: ## Archives, a .deb and the Python wheel, with checksums, in dist/
+	rm -rf dist
+	$(call with,dist) scripts/dist $(VERSION) dist
 
 demo: build ## A cold and a warm start from an embedded S3 store
 	bin/stoke demo
@@ -20,8 +29,11 @@ demo: build ## A cold and a warm start from an embedded S3 store
 test: ## Unit and mount tests, under the race detector
 	go test -race -timeout 15m -parallel 4 ./...
 
-test-real: ## The same product against real servers and loaders
+test-real: dist ## The same product against real servers, loaders and a browser, and its packages
 	$(call with,s3 loaders kube cuda) go test -count 1 -timeout 15m -tags real -run Real ./e2e ./gpuload
+
+soak: ## The seeded tests and every fuzz target, for long
+	scripts/soak $(or $(EFFORT),20) $(or $(FUZZTIME),1m)
 
 lint: ## Formatters, linters and type checkers
 	test -z "$$(gofmt -l . | tee /dev/stderr)"
@@ -40,4 +52,4 @@ gpu-check: ## Load, attach and time a model on a GPU. DEVICE=cpu does the same i
 	python3 -B python/gpu_check.py --device $(or $(DEVICE),cuda:0)
 
 clean:
-	rm -rf bin
+	rm -rf bin dist

@@ -177,3 +177,16 @@ func TestOnlyItsOwnFilesAreDeleted(t *testing.T) {
 		t.Errorf("left %q", left)
 	}
 }
+
+// A record is refused, or means a blob of which nothing is readable until it is checked.
+func FuzzRecord(f *testing.F) {
+	c := &Cache{blockSize: 4, dirty: map[ID]bool{}}
+	b := c.newBlob("id", 10)
+	b.vouch(1, 7)
+	f.Add(b.encode())
+	f.Fuzz(func(t *testing.T, record []byte) {
+		if b := c.decode("id", record); b != nil && (b.readable > 0 || b.cachedBytes > b.size || len(b.encode()) != len(record)) {
+			t.Errorf("got %+v", b)
+		}
+	})
+}

@@ -75,6 +75,15 @@ func TestBenchFailsOnARegression(t *testing.T) {
 	}
 }
 
+func TestCompareReadsThroughAKeeper(t *testing.T) {
+	t.Parallel()
+	var report bench.Report
+	newNode(t, "").runJSON(&report, strings.Fields("bench compare --keeper --size 8MiB --runs 1 --state cold --pattern safetensors --peers none")...)
+	if !report.Results[0].Checked || !strings.Contains(report.Subjects[0].Settings, "stoke keep") {
+		t.Errorf("got %+v", report)
+	}
+}
+
 func TestCompareChecksBytesAndCleansUp(t *testing.T) {
 	t.Parallel()
 	n, dir, peers := newNode(t, ""), scratch(t), scratch(t)+"/peers.yaml"

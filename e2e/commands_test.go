@@ -112,3 +112,23 @@ func TestReportsWriteOnlyJSON(t *testing.T) {
 		t.Errorf("got %s", script)
 	}
 }
+
+func TestAConfigAsPeopleWriteItMeansTheSame(t *testing.T) {
+	t.Parallel()
+	origin := newOrigin(t)
+	origin.Put("a/m/w", text("w"))
+	n := newNode(t, origin.URL, "--no-mount")
+	for _, config := range []string{
+		"cache-size: 1GiB\nmetadata-ttl: 90s\ns3-anonymous: true\nmodels: [a/m]\ntenants: {t: {prefixes: [a], cache-quota: 512MiB}}\n",
+		"\uFEFFCache_Size: 1024 mib\r\nmetadata-ttl: 1.5 min\r\ns3-anonymous: Yes\r\nscrub-interval: off\r\nmodels: a/m/\r\ntenants:\r\n  t:\r\n    prefixes: a/*\r\n    cache_quota: 50 %\r\n",
+	} {
+		n.start("--config", writeFile(t, config)).awaitDisk("a/m")
+		if m := n.model("a/m"); n.status().Cache.LimitBytes != 1<<30 || !m.Pinned || m.Tenant != "t" {
+			t.Errorf("%q gave %+v", config, m)
+		}
+		n.stop()
+	}
+	for _, second := range []string{"cache-size: 1,5G", "metadata-ttl: 90", "s3-anonymous: maybe", "scrub-speed: 5", "models: [a, ../b]", "tenants: {t: {prefix: a}}", "hub-alias: {a/b/c: x}"} {
+		n.fails(2, []string{"serve", "--config", writeFile(t, "\uFEFFnode: n\r\n"+second+"\r\n")}, "line 2")
+	}
+}

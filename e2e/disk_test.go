@@ -77,6 +77,19 @@ func TestPowerCutsLeaveOnlyRightBytes(t *testing.T) {
 	}
 }
 
+// rot damages a file's page under the filesystem, so no time changes, and the page cache
+// still has good bytes.
+func rot(t *testing.T, image string, file synth.Content, off int64) {
+	raw, err := os.ReadFile(image)
+	check(t, err)
+	mark := make([]byte, 4096)
+	_, _ = file.ReadAt(mark, off)
+	for from := 0; bytes.Contains(raw[from:], mark); from += len(mark) {
+		from += bytes.Index(raw[from:], mark)
+		shell(t, `printf rot | dd of="$1" bs=1 seek="$2" conv=notrunc status=none`, image, fmt.Sprint(from))
+	}
+}
+
 func TestTheScrubRepairsRot(t *testing.T) {
 	t.Parallel()
 	origin, file, image := newOrigin(t), synth.Noise(12*MiB, 1), scratch(t)+"/image"
@@ -84,15 +97,7 @@ func TestTheScrubRepairsRot(t *testing.T) {
 	disk := mountImage(t, image, "64M")
 	n := serve(t, origin, "--cache-dir", disk+"/cache", "--scrub-interval", "1s", "--scrub-speed", "20MB/s")
 	n.run("pull", "m")
-	// Under the filesystem, so no time changes, and the page cache still has good bytes.
-	raw, err := os.ReadFile(image)
-	check(t, err)
-	mark := make([]byte, 4096)
-	_, _ = file.ReadAt(mark, 7*MiB)
-	for from := 0; bytes.Contains(raw[from:], mark); from += len(mark) {
-		from += bytes.Index(raw[from:], mark)
-		shell(t, `printf rot | dd of="$1" bs=1 seek="$2" conv=notrunc status=none`, image, fmt.Sprint(from))
-	}
+	rot(t, image, file, 7*MiB)
 	eventually(t, "it is repaired", func() bool { return n.logged("repaired=true") > 0 && n.model("m").Tier == api.TierDisk })
 	n.run("verify")
 	n.mustRead("m/w", file)

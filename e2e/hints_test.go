@@ -191,7 +191,8 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 		{peerURL + "/v1/blocks?model=m", "wrong", "", 401, "token"},
 		{peerURL + "/v1/blocks?size=9&offset=1&bytes=8", token, "", 400, "whole blocks"},
 		{peerURL + "/v1/blocks?model=m&file=w&size=9&offset=0&bytes=9&fill=1", token, "", 404, "does not have"},
-		{peerURL + "/v1/pull", token, `{"model":"m"}`, 404, "no route"},
+		{peerURL + "/v1/pull", "wrong", `{"model":"m"}`, 401, "token"},
+		{peerURL + "/v1/attach", token, `{"model":"m"}`, 404, "no route"},
 	} {
 		req, _ := http.NewRequest(map[bool]string{true: "GET", false: "POST"}[c.body == ""], c.url, strings.NewReader(c.body))
 		req.Header.Set("Authorization", "Bearer "+c.token)

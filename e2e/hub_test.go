@@ -88,8 +88,10 @@ func TestGatedIsToldFromMissing(t *testing.T) {
 func TestSignedLinksThatStopWorking(t *testing.T) {
 	t.Parallel()
 	hub, file := hubstub.Start(t), synth.Noise(24*MiB, 1)
-	hub.Commit("org/m", "main", synth.Model{"a.bin": file, "b.bin": synth.Noise(8*MiB, 2), "c.bin": synth.Noise(8*MiB, 3)})
-	hub.Set(hubstub.Settings{LinkLife: time.Second, Files: func(http.ResponseWriter, *http.Request, http.Handler) bool {
+	hub.Commit("org/m", "main", synth.Model{"a.bin": file})
+	hub.Commit("org/refused", "main", synth.Model{"b.bin": synth.Noise(8*MiB, 2)})
+	hub.Commit("org/silent", "main", synth.Model{"c.bin": synth.Noise(8*MiB, 3)})
+	hub.Set(hubstub.Settings{LinkLife: 700 * time.Millisecond, Files: func(http.ResponseWriter, *http.Request, http.Handler) bool {
 		time.Sleep(200 * time.Millisecond)
 		return false
 	}})
@@ -97,13 +99,13 @@ func TestSignedLinksThatStopWorking(t *testing.T) {
 	began := time.Now()
 	n.mustRead("org/m/a.bin", file)
 	calls, _ := hub.Traffic()
-	if resolves := countOf(calls, "a.bin"); resolves < 2 || resolves > 2+int(time.Since(began).Seconds()*1.5) || !n.sentOnce(n.status().Origin.Bytes, file.Size) {
+	if resolves := countOf(calls, "a.bin"); resolves < 2 || resolves > 2+int(time.Since(began).Seconds()*2) || !n.sentOnce(n.status().Origin.Bytes, file.Size) {
 		t.Errorf("%d resolves in %v, for %d bytes", resolves, time.Since(began), n.status().Origin.Bytes)
 	}
 
 	hub.Set(hubstub.Settings{Files: hubstub.RefuseLink})
-	n.fails(1, []string{"pull", "org/m/b.bin"}, "403", "Request has expired")
-	if err := compareFile(n.path("org/m/b.bin"), synth.Noise(8*MiB, 2)); !errors.Is(err, syscall.EIO) || n.logged(hubstub.Signature) > 0 {
+	n.fails(1, []string{"pull", "org/refused"}, "403", "Request has expired")
+	if err := compareFile(n.path("org/refused/b.bin"), synth.Noise(8*MiB, 2)); !errors.Is(err, syscall.EIO) || n.logged(hubstub.Signature) > 0 {
 		t.Errorf("got %v, and the log has the signature %d times", err, n.logged(hubstub.Signature))
 	}
 
@@ -111,9 +113,10 @@ func TestSignedLinksThatStopWorking(t *testing.T) {
 		next.ServeHTTP(&cutWriter{w, 0, func() { <-r.Context().Done() }}, r)
 		return true
 	}})
-	if err := compareFile(n.path("org/m/c.bin"), synth.Noise(8*MiB, 3)); !errors.Is(err, syscall.EIO) {
+	if err := compareFile(n.path("org/silent/c.bin"), synth.Noise(8*MiB, 3)); !errors.Is(err, syscall.EIO) {
 		t.Errorf("silence gave %v", err)
 	}
+	eventually(t, "the cause is logged", func() bool { return n.logged("no bytes for 4s") > 0 })
 }
 
 // A cutWriter lets some bytes of a body through, then calls cut.

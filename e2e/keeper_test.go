@@ -111,7 +111,8 @@ func killUnderReaders(t testing.TB, kills int) (gaps []time.Duration) {
 	}
 	for i, r := range readers {
 		var files int
-		if r.send("result"); !func() bool { _, err := fmt.Sscanf(r.answer(), "read %d files", &files); return err == nil && files > 0 }() {
+		r.send("result")
+		if _, _ = fmt.Sscanf(r.answer(), "read %d files", &files); files == 0 {
 			t.Errorf("reader %d: %s %s", i, r.out.Text(), r.process.Log())
 		}
 	}

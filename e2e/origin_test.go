@@ -47,7 +47,7 @@ func TestCompatibleServers(t *testing.T) {
 			n := serve(t, origin)
 			started := n.logged("\n")
 			n.mustRead("m/w", file)
-			if lines := n.logged("\n") - started; lines > 1 { // "serving" may come late.
+			if lines := n.logged("\n") - n.logged("cold start") - started; lines > 1 { // "serving" may come late.
 				t.Errorf("%d log lines", lines)
 			}
 		})

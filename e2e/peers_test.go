@@ -85,12 +85,13 @@ func TestALostPeerFailsNoReader(t *testing.T) {
 func TestADamagedPeerIsCaught(t *testing.T) {
 	origin, hints, file := newOrigin(t), startHints(t), synth.Noise(24*MiB, 1)
 	origin.Put("m/w", file)
-	nodes := hints.join(origin, "a b", "--prefetch", "off")
-	// With the file open and incomplete, its node does not notice the change itself.
-	check(t, compare(nodes[0].open("m/w"), file, 0, 2*MiB))
-	nodes[0].quiet()
-	hints.await("m", "a=partial b=none")
-	shell(t, `printf rot | dd of="$1" bs=1 seek=1500000 conv=notrunc status=none`, nodes[0].largestBlob())
+	image := scratch(t) + "/image"
+	nodes := append(hints.join(origin, "a", "--cache-dir", mountImage(t, image, "64M")+"/cache"), hints.join(origin, "b")...)
+	nodes[0].run("pull", "m")
+	hints.await("m", "a=disk b=none")
+	rot(t, image, file, 7*MiB)
+	_, err := nodes[0].DropPages(t.Context(), "m")
+	check(t, err)
 	nodes[1].mustRead("m/w", file)
 	eventually(t, "the damage is logged", func() bool { return nodes[1].logged("fails its hash") == 1 })
 }

@@ -116,14 +116,19 @@ func TestRealKubernetes(t *testing.T) {
 		return c.kubectl("-n", "stoke", "get", "secret", "stoke-token", "stoke-webhook", "-o", "jsonpath={.items[*].data}")
 	}
 	before := secrets()
-	if helm("upgrade stoke ../deploy/helm/stoke --namespace stoke --set daemon.config.cache-size=1GiB"); secrets() != before {
+	if helm("upgrade stoke ../deploy/helm/stoke --namespace stoke --set daemon.config.cache-size=1GiB --set daemon.tokensSecret=tokens"); secrets() != before {
 		t.Error("an upgrade changed the secrets")
 	}
-	for _, workload := range []string{"daemonset/stoke-daemon", "deployment/stoke-hints"} {
+	for _, workload := range []string{"daemonset/stoke-daemon", "daemonset/stoke-keeper", "deployment/stoke-hints"} {
 		var args []string
 		check(t, json.Unmarshal([]byte(c.kubectl("-n", "stoke", "get", workload, "-o", "jsonpath={.spec.template.spec.containers[0].args}")), &args))
 		program(t, stoke, append(args, "--help")...) // It knows every flag.
 	}
+
+	if got := c.kubectl("-n", "stoke", "get", "daemonsets", "-o", "jsonpath={.items[*].spec.updateStrategy.type}"); got != "RollingUpdate OnDelete" {
+		t.Errorf("the daemon and the keeper are updated by %s", got)
+	}
+	helm("lint --strict ../deploy/helm/stoke --set keeper.enabled=false")
 
 	// The service has only the chart's permissions.
 	account := c.kubeconfig("hints", strings.TrimSpace(c.kubectl("-n", "stoke", "create", "token", "stoke-hints")))

@@ -89,13 +89,13 @@ func (s *seaweed) upload(dir string) {
 	}))
 }
 
-// program runs a loader offline, and returns its stdout.
+// program runs a loader, offline unless its Hub is a test's, and returns its stdout.
 func program(t *testing.T, name string, args ...string) string {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, needProgram(t, name, fromTools), args...)
-	cmd.Env = append(os.Environ(), "HF_HUB_OFFLINE=1", "HF_HUB_DISABLE_TELEMETRY=1", "PYTHONDONTWRITEBYTECODE=1", "PYTHONPATH=../python")
+	cmd.Env = append(os.Environ(), fmt.Sprint("HF_HUB_OFFLINE=", !strings.HasPrefix(os.Getenv("HF_ENDPOINT"), "http://127.0.0.1:")), "HF_HUB_DISABLE_TELEMETRY=1", "PYTHONDONTWRITEBYTECODE=1", "PYTHONPATH=../python")
 	var stderr strings.Builder
 	cmd.Stderr = &stderr
 	out, err := cmd.Output()
@@ -120,6 +120,13 @@ func TestRealLoadersOnARealServer(t *testing.T) {
 		}
 		program(t, "python", "testdata/same_logits.py", local+"/llama", n.path("llama"))
 	})
+	t.Run("from_pretrained by a Hub id", func(t *testing.T) {
+		hub := newNode(t, server.url, "--no-mount", "--hub-alias", "org/name=llama")
+		useHub(t, hub.listen(), "")
+		hub.start()
+		program(t, "python", "testdata/same_logits.py", local+"/llama", "org/name")
+	})
+
 	t.Run("attach", func(t *testing.T) {
 		n.run("evict", "llama")
 		t.Setenv("STOKE_SOCKET", n.socket)

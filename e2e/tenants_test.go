@@ -215,8 +215,10 @@ func TestNoSecretLeaks(t *testing.T) {
 		out, errOut, _ := n.try(strings.Fields(args)...)
 		said += out + errOut
 	}
-	if said += n.process.Log(); strings.Contains(said, "RET-") {
-		t.Error(said)
+	for line := range strings.Lines(said + n.process.Log()) {
+		if strings.Contains(line, "RET-") {
+			t.Error(line)
+		}
 	}
 	if open := shell(t, `find "$1" -perm /077`, n.cache); open != "" {
 		t.Errorf("others may use %s", open)

@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/config"
 	"stoke.dev/stoke/internal/secure"
 )
 
@@ -50,7 +49,15 @@ func newRemote(cmd *cobra.Command) *remote {
 		socket = systemSocket
 	}
 	cmd.Flags().StringVar(&r.socket, "socket", socket, "the daemon's control socket")
-	config.Var(cmd.Flags(), &r.token, "token-file", "file", "", secure.ReadToken, "call with this token, and not as your user")
+	tokenFile := cmd.Flags().String("token-file", "", "call with the token in this file, and not as your user")
+	cmd.PreRunE = func(*cobra.Command, []string) (err error) {
+		if *tokenFile != "" {
+			if r.token, err = secure.ReadToken(*tokenFile); err != nil {
+				return usagef("--token-file: %w", err)
+			}
+		}
+		return nil
+	}
 	cmd.ValidArgsFunction = r.completeModel
 	return r
 }

@@ -77,3 +77,14 @@ func TestEnvironmentBeatsTheFile(t *testing.T) {
 		t.Errorf("got %s, %v", got, err)
 	}
 }
+
+func FuzzFile(f *testing.F) {
+	for _, seed := range []string{"source:\n- a: x\n- b=y\ncache-size: 2 KiB\nanonymous: on\n", "\uFEFFsource: &a {x: *a}\r\n---\r\n", "? [a]\n: b"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		if _, err := load(t, text); err != nil && !strings.Contains(err.Error(), "c.yaml") {
+			t.Errorf("the error names no file: %v", err)
+		}
+	})
+}

@@ -49,3 +49,12 @@ func TestReadCSV(t *testing.T) {
 		}
 	}
 }
+
+func FuzzReadCSV(f *testing.F) {
+	f.Add([]byte("time,model,size,duration,replicas\r\n0,a,1GiB,60,2\r\n5,b,2GiB,1m,1\r\n"))
+	f.Fuzz(func(t *testing.T, text []byte) {
+		if trace, err := ReadCSV(text); err == nil && len(trace) == 0 {
+			t.Error("an empty trace was accepted")
+		}
+	})
+}

@@ -53,3 +53,20 @@ func TestSize(t *testing.T) {
 		}
 	}
 }
+
+func FuzzParse(f *testing.F) {
+	for _, seed := range []string{"1.5 GiB", "80%", "400MB/s", "1h30m", "9999999999999999999d", "NaN%"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		share, _ := ParseShare(text)
+		speed, _ := ParseSpeed(text)
+		d, _ := ParseDuration(text)
+		if share.Of(1<<50) < 0 || speed < 0 || d < 0 {
+			t.Errorf("%q gave %v, %d and %v", text, share, speed, d)
+		}
+		if again, err := ParseSize(Size(share.Bytes)); share.Bytes < 1<<61 && (err != nil || max(again-share.Bytes, share.Bytes-again) > share.Bytes/19) {
+			t.Errorf("%d came back as %d, %v", share.Bytes, again, err)
+		}
+	})
+}

@@ -23,9 +23,14 @@ metadata:
   name: {{ $name }}
   labels: {{- include "stoke.labels" . | nindent 4 }}
 spec:
+  {{- if .Values.keeper.enabled }}
+  # Never two on a node at once: they would share its cache.
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}}
+  {{- else }}
   # A new daemon is a new mount, and running pods keep the dead one. Drain a node,
   # then delete its daemon's pod.
   updateStrategy: {type: OnDelete}
+  {{- end }}
   selector:
     matchLabels: {{- include "stoke.labels" . | nindent 6 }}
       app.kubernetes.io/component: daemon
@@ -33,6 +38,10 @@ spec:
     metadata:
       labels: {{- include "stoke.labels" . | nindent 8 }}
         app.kubernetes.io/component: daemon
+      annotations:
+        stoke.dev/config: {{ include "stoke.config" . | sha256sum | quote }} # A change rolls the pods.
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "7071"
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false # They would look like STOKE_ settings.
@@ -51,6 +60,9 @@ spec:
             - serve
             - --config=/etc/stoke/stoke.yaml
             - --mount={{ $daemon.hostDir }}/models
+            {{- if .Values.keeper.enabled }}
+            - --keeper={{ $daemon.hostDir }}/keeper.sock
+            {{- end }}
             - --listen=:7071
             - --token-file=/etc/stoke-token/token
             - --hints=http://{{ .Release.Name }}-hints-all.{{ .Release.Namespace }}.svc:7070
@@ -72,10 +84,13 @@ spec:
           readinessProbe: {httpGet: {path: /readyz, port: peers}}
           livenessProbe: {httpGet: {path: /healthz, port: peers}, timeoutSeconds: 10, failureThreshold: 6}
           resources: {{ toJson $daemon.resources }}
-          securityContext: {privileged: true} # For the mount, its propagation, and passthrough.
+          securityContext: {privileged: true} # For volumes, and without a keeper for the mount.
           volumeMounts:
             - {name: config, mountPath: /etc/stoke, readOnly: true}
             - {name: token, mountPath: /etc/stoke-token, readOnly: true}
+            {{- if $daemon.tokensSecret }}
+            - {name: tokens, mountPath: /etc/stoke-tokens, readOnly: true}
+            {{- end }}
             - {name: cache, mountPath: /var/cache/stoke}
             - {name: host, mountPath: {{ $daemon.hostDir }}, mountPropagation: Bidirectional}
             {{- if .Values.csi.enabled }}
@@ -85,9 +100,25 @@ spec:
       volumes:
         - {name: config, configMap: {name: {{ $name }}}}
         {{- include "stoke.tokenVolume" . | nindent 8 }}
+        {{- with $daemon.tokensSecret }}
+        - {name: tokens, secret: {secretName: {{ . }}}}
+        {{- end }}
         - {name: cache, hostPath: {path: {{ $daemon.cacheDir }}, type: DirectoryOrCreate}}
         - {name: host, hostPath: {path: {{ $daemon.hostDir }}, type: DirectoryOrCreate}}
         {{- if .Values.csi.enabled }}
         - {name: pods, hostPath: {path: {{ $daemon.kubeletDir }}/pods, type: Directory}}
         - {name: plugins, hostPath: {path: {{ $daemon.kubeletDir }}/plugins_registry, type: Directory}}
         {{- end }}
+
+---
+# Each pod reaches the daemon on its own node here, as its HF_ENDPOINT.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "stoke.labels" . | nindent 4 }}
+spec:
+  internalTrafficPolicy: Local
+  selector: {{- include "stoke.labels" . | nindent 4 }}
+    app.kubernetes.io/component: daemon
+  ports: [{name: http, port: 7071}]

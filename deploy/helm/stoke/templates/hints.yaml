@@ -14,6 +14,7 @@ spec:
     metadata:
       labels: {{- include "stoke.labels" . | nindent 8 }}
         app.kubernetes.io/component: hints
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "7070"}
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false # They would look like STOKE_ settings.
