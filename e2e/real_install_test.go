@@ -19,7 +19,7 @@ func TestRealInstalls(t *testing.T) {
 	// Each script runs in an empty folder, and leaves ./stoke there.
 	for name, script := range map[string]string{
 		"the .deb": `mkdir -p root/var/lib/dpkg/updates root/var/lib/dpkg/info; : >root/var/lib/dpkg/status
-			dpkg --root root --log /dev/null --force-depends --force-not-root --force-script-chrootless -i "$1"/*.deb
+			dpkg --root "$PWD/root" --log /dev/null --force-depends --force-not-root --force-script-chrootless -i "$1"/*.deb
 			test -f root/etc/stoke/stoke.yaml; ln -s root/usr/bin/stoke stoke
 			sed "s|/usr/bin/stoke|$PWD/stoke|g" root/lib/systemd/system/stoke.service >stoke.service
 			sed "s|/usr/bin/stoke|$PWD/stoke|g" root/lib/systemd/system/stoke-keeper.service >stoke-keeper.service

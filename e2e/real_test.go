@@ -136,6 +136,7 @@ func TestRealLoadersOnARealServer(t *testing.T) {
 		complete := func(path string, flags ...string) string {
 			return program(t, "llama-completion", append(strings.Fields("--offline -p hello -n 8 --temp 0 -no-cnv -t 2 -m"), append([]string{path}, flags...)...)...)
 		}
+		n.run("evict", "split") // It may be resident.
 		want := complete(local + "/gguf/tiny.gguf")
 		if len(strings.TrimSpace(want)) <= len("hello") {
 			t.Fatalf("the model says only %q", want)

@@ -155,7 +155,9 @@ func (h *Hub) serveHub(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case s.Renamed[repo] != "":
 		http.Redirect(w, r, h.URL+strings.Replace(r.RequestURI, repo, s.Renamed[repo], 1), http.StatusTemporaryRedirect)
-	case !exists || s.Private[repo] && !allowed:
+	case !exists:
+		refuse(w, http.StatusUnauthorized, "RepoNotFound")
+	case s.Private[repo] && !allowed:
 		w.WriteHeader(http.StatusUnauthorized)
 	case files == nil:
 		refuse(w, http.StatusNotFound, "RevisionNotFound")
