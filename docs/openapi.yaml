@@ -4,7 +4,8 @@ info:
   version: "1"
   description: |
     Routes tagged `node` are served on a daemon's Unix socket, `listen` on its TCP address, and `hints` by the hint service.
-    Over TCP they need the cluster's bearer token, unless their `security` is empty.
+    Over TCP they need a bearer token, unless their `security` is empty: the cluster's for `hints` and for peers, and otherwise any with the role.
+    A GET, an attach and a lease's declare need a reader, and any other POST an operator; see tenants.md.
     A model is named by its path under the mount.
     A request body may have 64 KiB, and no field that is not listed here. Fields of answers are only ever added.
 security: [{token: []}]
@@ -15,6 +16,19 @@ paths:
     get: {tags: [node, listen, hints], security: [], summary: The server is ready., responses: {"200": {description: It is.}}}
   /metrics:
     get: {tags: [node, listen, hints], security: [], summary: Prometheus metrics., responses: {"200": {description: The text format.}}}
+  /:
+    get: {tags: [node, listen, hints], security: [], summary: The status page., responses: {"200": {description: HTML that holds no data.}}}
+  /v1/usage:
+    get:
+      tags: [node, listen]
+      summary: What each tenant has used, on the days given in UTC.
+      parameters:
+        - {name: since, in: query, schema: {type: string, format: date}}
+        - {name: until, in: query, schema: {type: string, format: date}}
+        - {name: daily, in: query, schema: {type: boolean}}
+      responses:
+        "200": {description: The totals., content: {application/json: {schema: {$ref: "#/components/schemas/Usage"}}}}
+        default: {$ref: "#/components/responses/Error"}
   /v1/status:
     get:
       tags: [node, listen]
@@ -25,13 +39,13 @@ paths:
     get:
       tags: [node, listen]
       summary: What is cached or pinned. With `model`, that one even if it is not cached, and the cached ones under it.
-      parameters: [{name: model, in: query, schema: {type: string}}]
+      parameters: [{name: model, in: query, schema: {type: string}}, {name: blocks, in: query, schema: {type: boolean}}]
       responses:
         "200": {description: The models., content: {application/json: {schema: {$ref: "#/components/schemas/Models"}}}}
         default: {$ref: "#/components/responses/Error"}
   /v1/files:
     get:
-      tags: [node]
+      tags: [node, listen]
       summary: The files of a model's checkpoint, weights first.
       parameters: [{name: model, in: query, required: true, schema: {type: string}}]
       responses:
@@ -39,13 +53,13 @@ paths:
         default: {$ref: "#/components/responses/Error"}
   /v1/fetches:
     get:
-      tags: [node]
+      tags: [node, listen]
       summary: The latest 8,192 ranges that were fetched.
       responses:
         "200": {description: The ranges., content: {application/json: {schema: {$ref: "#/components/schemas/Fetches"}}}}
   /v1/pull:
     post:
-      tags: [node]
+      tags: [node, listen]
       summary: Mirror a checkpoint. Closing the connection ends the pull.
       requestBody: {$ref: "#/components/requestBodies/Model"}
       responses:
@@ -55,25 +69,25 @@ paths:
         default: {$ref: "#/components/responses/Error"}
   /v1/pin:
     post:
-      tags: [node]
+      tags: [node, listen]
       summary: Protect a checkpoint from eviction, without fetching it.
       requestBody: {$ref: "#/components/requestBodies/Model"}
       responses: {"200": {$ref: "#/components/responses/Model"}, default: {$ref: "#/components/responses/Error"}}
   /v1/unpin:
     post:
-      tags: [node]
+      tags: [node, listen]
       summary: Release a model's pins.
       requestBody: {$ref: "#/components/requestBodies/Model"}
       responses: {"200": {$ref: "#/components/responses/Model"}, default: {$ref: "#/components/responses/Error"}}
   /v1/drop-pages:
     post:
-      tags: [node]
+      tags: [node, listen]
       summary: Remove a checkpoint from the page cache. It stays on disk.
       requestBody: {$ref: "#/components/requestBodies/Model"}
       responses: {"200": {$ref: "#/components/responses/Model"}, default: {$ref: "#/components/responses/Error"}}
   /v1/evict:
     post:
-      tags: [node]
+      tags: [node, listen]
       summary: Remove a model from the cache.
       requestBody: {$ref: "#/components/requestBodies/Model"}
       responses:
@@ -81,23 +95,23 @@ paths:
         default: {$ref: "#/components/responses/Error"}
   /v1/verify:
     post:
-      tags: [node]
+      tags: [node, listen]
       summary: Hash a model's cached bytes again, or every model's, and repair them.
       requestBody: {$ref: "#/components/requestBodies/Model"}
       responses:
         "200": {description: What was found., content: {application/json: {schema: {$ref: "#/components/schemas/Verified"}}}}
         default: {$ref: "#/components/responses/Error"}
   /v1/gpu:
-    get: {tags: [node], summary: "The GPUs, and what is resident.", responses: {"200": {$ref: "#/components/responses/Residents"}}}
+    get: {tags: [node, listen], summary: "The GPUs, and what is resident.", responses: {"200": {$ref: "#/components/responses/Residents"}}}
   /v1/gpu/load:
     post:
-      tags: [node]
+      tags: [node, listen]
       summary: Make a model resident.
       requestBody: {$ref: "#/components/requestBodies/Resident"}
       responses: {"200": {$ref: "#/components/responses/Resident"}, default: {$ref: "#/components/responses/Error"}}
   /v1/gpu/unload:
     post:
-      tags: [node]
+      tags: [node, listen]
       summary: Free a model's arenas. The answer lists them.
       requestBody: {$ref: "#/components/requestBodies/Resident"}
       responses: {"200": {$ref: "#/components/responses/Residents"}, default: {$ref: "#/components/responses/Error"}}
@@ -141,6 +155,38 @@ paths:
       responses:
         "200": {description: "For each block the byte 1, its xxhash (8 bytes, little-endian) and its bytes. A byte 0 between them means wait."}
         default: {$ref: "#/components/responses/Error"}
+  /api/models/{repo}/revision/{revision}:
+    parameters:
+      - &id {name: repo, in: path, required: true, description: NAME or ORG/NAME., schema: {type: string}}
+      - &revision {name: revision, in: path, required: true, schema: {type: string}}
+    get:
+      tags: [listen]
+      summary: A repo's commit and files, as the Hub gives them. Without /revision/…, those of main. These three routes refuse the cluster's token.
+      responses: {"200": {description: "Has id, sha and siblings."}, default: {$ref: "#/components/responses/HubError"}}
+  /api/models/{repo}/tree/{revision}/{path}:
+    parameters: &file [*id, *revision, {name: path, in: path, required: true, schema: {type: string}}]
+    get:
+      tags: [listen]
+      summary: The entries of a folder, whose path may be left out, in one page.
+      parameters: [{name: recursive, in: query, schema: {type: boolean}}]
+      responses: {"200": {description: "Each has type, path, size and oid."}, default: {$ref: "#/components/responses/HubError"}}
+  /{repo}/resolve/{revision}/{path}:
+    parameters: *file
+    head:
+      tags: [listen]
+      summary: A file's ETag, size and X-Repo-Commit.
+      responses: {"200": {description: It exists.}, default: {$ref: "#/components/responses/HubError"}}
+    get:
+      tags: [listen]
+      summary: A file, or one Range of it.
+      responses: {"200": {description: All of it.}, "206": {description: The range.}, default: {$ref: "#/components/responses/HubError"}}
+  /v1/fleet:
+    get:
+      tags: [hints]
+      summary: The 100 most widely held models on the first 100 nodes, of those whose names hold these texts.
+      parameters: [{name: model, in: query, schema: {type: string}}, {name: node, in: query, schema: {type: string}}]
+      responses:
+        "200": {description: Their tiers., content: {application/json: {schema: {$ref: "#/components/schemas/Fleet"}}}}
   /v1/locality:
     get:
       tags: [hints]
@@ -206,7 +252,12 @@ components:
       content: {application/json: {schema: {$ref: "#/components/schemas/Arena"}}}
     Locality: {description: The nodes., content: {application/json: {schema: {$ref: "#/components/schemas/Locality"}}}}
     Error:
-      description: 400 malformed or ambiguous, 401 no token, 404 unknown, 409 pinned or in use, 413 too large, 502 the source failed, 507 it cannot fit.
+      description: >-
+        400 malformed or ambiguous, 401 no token, 403 not this caller's, 404 unknown, 409 pinned or in use, 413 too large,
+        429 too many requests, 502 the source failed, 503 try again later, 507 it cannot fit.
+      content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
+    HubError:
+      description: An Error. X-Error-Code may be RepoNotFound, RevisionNotFound, EntryNotFound or GatedRepo.
       content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
   schemas:
     Error:
@@ -226,6 +277,8 @@ components:
         total_bytes: {type: integer}
         cached_bytes: {type: integer}
         pinned: {type: boolean}
+        tenant: {type: string}
+        blocks: {type: string, description: "On request, a digit for each 128th of it: 0 is empty, and 9 full."}
         checkpoint: {type: string, description: Absent for the whole folder.}
         volumes: {type: integer, description: CSI volumes that hold it.}
         open_files: {type: integer}
@@ -277,7 +330,17 @@ components:
         pid: {type: integer}
         started: {type: string, format: date-time}
         sources: {type: array, items: {properties: {name: {type: string}, url: {type: string}}}}
-        mount: {properties: {path: {type: string}, mode: {enum: [passthrough, fuse, none]}, reason: {type: string}}}
+        mount: {properties: {path: {type: string}, mode: {enum: [passthrough, fuse, none]}, reason: {type: string}, keeper: {type: string}}}
+        activity:
+          properties:
+            opens: {type: object, description: By tier., additionalProperties: {type: integer}}
+            blocked_seconds: {type: number}
+            read_errors: {type: integer}
+            evictions: {type: integer}
+            evicted_bytes: {type: integer}
+            scrubbed_bytes: {type: integer}
+            damaged_bytes: {type: integer}
+            checksum_failures: {type: integer}
         cache:
           properties:
             dir: {type: string}
@@ -319,6 +382,36 @@ components:
         pids: {type: array, items: {type: integer}}
         idle_bytes: {type: integer, description: Of resident models that would give way.}
         resident: {type: array, items: {type: string, description: NAME@REVISION}}
+    Usage:
+      properties:
+        node: {type: string}
+        since: {type: string, format: date, description: The first day that has a record.}
+        until: {type: string, format: date}
+        tenants:
+          type: array
+          items:
+            properties:
+              tenant: {type: string}
+              day: {type: string, format: date}
+              fetched_bytes: {type: integer}
+              peer_bytes: {type: integer}
+              starts: {type: integer}
+              cache_byte_hours: {type: number}
+              gpu_byte_hours: {type: number}
+    Fleet:
+      properties:
+        nodes: {type: array, items: {type: string}}
+        total_nodes: {type: integer}
+        total_models: {type: integer}
+        models:
+          type: array
+          items:
+            properties:
+              model: {type: string}
+              revision: {type: string}
+              total_bytes: {type: integer}
+              holders: {type: integer}
+              tiers: {type: array, description: On each of `nodes`., items: {$ref: "#/components/schemas/Tier"}}
     NodeScore:
       properties:
         node: {type: string}
@@ -423,6 +516,7 @@ components:
         model: {type: string}
         revision: {type: string}
         variant: {type: string}
+        tenant: {type: string}
         device: {type: string}
         bytes: {type: integer}
         leases: {type: integer}

@@ -132,7 +132,11 @@ func TestRealBrowserShowsTheStatusPage(t *testing.T) {
 	const full = `[...document.querySelectorAll(".map.partial i")].filter(i => i.style.getPropertyValue("--full") == 1).length`
 	b.await(full + " == 88")
 	b.inBothSchemes("node")
-
+	// With no NVML here, the node lists no GPU.
+	rows := b.eval(`[{uuid: "u", kind: "mig", total_bytes: 4096, free_bytes: 1024}, {uuid: "v", kind: "whole", utilization: 0}].map(g => el("p", "", ...gpuRow(g)).textContent).join()`)
+	if rows != " umig3 KiB of 4 KiBunknown, vwholeunknown0%" {
+		t.Errorf("the GPUs show as %q", rows)
+	}
 	b.do("/url", map[string]any{"url": hints.url})
 	b.await(`!document.getElementById("login").hidden`)
 	b.enter("#token", token)

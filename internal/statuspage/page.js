@@ -59,10 +59,21 @@ function gpuRow(g) {
   ];
 }
 
+const samples = [];
+
+// speed is of the last two seconds, in MB/s.
+function speed(bytes) {
+  const now = performance.now();
+  samples.push({ now, bytes });
+  while (samples.length > 2 && now - samples[0].now > 2000) samples.shift();
+  return Math.max(0, Math.round((bytes - samples[0].bytes) / (now - samples[0].now || 1) / 1e3));
+}
+
 async function nodeView() {
   const [s, { models }] = await Promise.all([get("v1/status"), get("v1/models?blocks=true")]);
   const shown = models.filter((m) => m.model.includes($("model").value));
   const busy = s.origin.in_flight > 0;
+  const fetching = speed(s.origin.bytes + s.peers.bytes);
   const mount = s.mount.path ? `${s.mount.path}, ${s.mount.reason ?? s.mount.mode}${s.mount.keeper ? ", through a keeper" : ""}` : "no mount";
   return {
     name: s.node,
@@ -71,7 +82,7 @@ async function nodeView() {
     parts: [
       el("div", "cards",
         card("Cache", size(s.cache.used_bytes), `of ${size(s.cache.limit_bytes)}`),
-        card("Fetching", busy ? `${Math.round(s.origin.bytes_per_second / 1e6)} MB/s` : "idle", `${s.origin.in_flight} in flight`),
+        card("Fetching", busy ? `${fetching} MB/s` : "idle", `${s.origin.in_flight} in flight`),
         card("From the source", size(s.origin.bytes), `${s.origin.retries} retried`),
         card("From peers", size(s.peers.bytes), `${size(s.peers.served_bytes)} served`),
         card("Readers waited", `${s.activity.blocked_seconds.toFixed(1)} s`, `${s.activity.read_errors} failed`)),
