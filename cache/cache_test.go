@@ -190,3 +190,21 @@ func FuzzRecord(f *testing.F) {
 		}
 	})
 }
+
+func TestTheFolderIsPrivateOrRefused(t *testing.T) {
+	for _, c := range []struct {
+		mode, want os.FileMode // 0 is a refusal.
+		holds      string
+	}{{0o755, 0o700, ""}, {0o777, 0o700, "lost+found"}, {0o755, 0o755, "photos"}, {0o777, 0, "photos"}} {
+		dir := t.TempDir()
+		_ = errors.Join(os.Mkdir(filepath.Join(dir, c.holds), 0o700), os.Chmod(dir, c.mode))
+		var got os.FileMode
+		if lock, err := claimFolder(dir); err == nil {
+			got = must(os.Stat(dir)).Mode().Perm()
+			lock.Close()
+		}
+		if got != c.want {
+			t.Errorf("%+v became %v", c, got)
+		}
+	}
+}

@@ -16,6 +16,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -73,7 +74,12 @@ func makePrivate(dir string) error {
 	}
 	entries, _ := os.ReadDir(dir) // If it cannot be read, the next step says so.
 	shared := slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !ownName.MatchString(e.Name()) })
-	if st.Mode&0o077 == 0 || !shared && os.Chmod(dir, 0o700) == nil || st.Mode&0o002 == 0 || st.Mode&unix.S_ISVTX != 0 && st.Uid == 0 {
+	planted := st.Mode&0o002 != 0 && slices.ContainsFunc(entries, func(e fs.DirEntry) bool {
+		info, err := e.Info()
+		return err == nil && ownName.MatchString(e.Name()) && !slices.Contains([]int{0, os.Geteuid()}, int(info.Sys().(*syscall.Stat_t).Uid))
+	})
+	closed := !planted && (st.Mode&0o077 == 0 || !shared && os.Chmod(dir, 0o700) == nil)
+	if closed || !planted && (st.Mode&0o002 == 0 || st.Mode&unix.S_ISVTX != 0) {
 		return nil
 	}
 	return fmt.Errorf("anyone may write in the cache folder %s; choose an empty --cache-dir, or run `chmod 700` on it", dir)

@@ -225,7 +225,7 @@ func (s *Store) setWindowed(e *entry, on bool) {
 	}
 }
 
-// fetch brings files whole, in order. One that the source refuses for good does
+// fetch brings files whole, in order, and for a pull checks them too. One that the source refuses for good does
 // not stop the others.
 func (s *Store) fetch(ctx context.Context, e *entry, files []model.File, class prefetch.Class) error {
 	group, ctx := errgroup.WithContext(ctx)
@@ -249,6 +249,9 @@ func (s *Store) fetch(ctx context.Context, e *entry, files []model.File, class p
 		group.Go(func() error {
 			defer func() { s.release(o); <-slots }()
 			err := s.wait(ctx, o, want)
+			if err == nil && class == prefetch.Mirror && f.Size > 0 { // While the next files arrive.
+				err = s.vetIfPossible(ctx, o, use{e, f})
+			}
 			if origin.IsPermanent(err) {
 				refused[i], err = err, nil
 			}

@@ -2,7 +2,6 @@ package store
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"stoke.dev/stoke/prefetch"
@@ -46,9 +45,7 @@ func (s *Store) pull(ctx context.Context, t target, pinned bool) (_ *Pull, err e
 		defer close(p.done)
 		defer end()
 		if p.err = s.fetch(ctx, t.e, t.files, prefetch.Mirror); p.err == nil {
-			if p.err = s.vetFiles(ctx, t.e, t.files); p.err == nil || errors.Is(p.err, errNoChecksum) {
-				p.err = s.flush()
-			}
+			p.err = s.flush()
 		}
 	})
 	s.mu.Unlock()

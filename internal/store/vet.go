@@ -164,14 +164,19 @@ func (s *Store) compare(ctx context.Context, o *object, u use, sum *origin.Check
 	return nil
 }
 
+func (s *Store) unvetted(e *entry, f model.File) bool {
+	info := s.cache.Info(e.ids[f.Path])
+	return info.Sealable && !info.Vetted && f.Size > 0
+}
+
 // vetFiles checks those of e's files that are whole and have not been checked. One
 // whose checksum cannot be had gives errNoChecksum, unless another is wrong.
-func (s *Store) vetFiles(ctx context.Context, e *entry, files []model.File) error {
+func (s *Store) vetFiles(ctx context.Context, e *entry) error {
 	var group errgroup.Group
 	var unchecked atomic.Bool
 	group.SetLimit(vetsAtOnce)
-	for _, f := range files {
-		if info := s.cache.Info(e.ids[f.Path]); info.Vetted || !info.Sealable || f.Size == 0 {
+	for _, f := range e.Files {
+		if !s.unvetted(e, f) {
 			continue
 		}
 		group.Go(func() error {
@@ -207,14 +212,11 @@ func (s *Store) vetCompleted() {
 	})
 	s.mu.Unlock()
 	for _, e := range due {
-		if !slices.ContainsFunc(e.Files, func(f model.File) bool {
-			info := s.cache.Info(e.ids[f.Path])
-			return info.Sealable && !info.Vetted && f.Size > 0
-		}) {
+		if !slices.ContainsFunc(e.Files, func(f model.File) bool { return s.unvetted(e, f) }) {
 			continue
 		}
 		ctx, end := s.beginQuietly(e)
-		err := s.vetFiles(ctx, e, e.Files)
+		err := s.vetFiles(ctx, e)
 		if end(); err != nil {
 			s.log.Debug("could not check a model against its source's checksums", "model", e.Name, "cause", err)
 			s.mu.Lock()
