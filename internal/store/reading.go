@@ -2,6 +2,7 @@ package store
 
 import (
 	"context"
+	"time"
 
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/weights"
@@ -16,6 +17,8 @@ const (
 
 	rangeBytes = 8 << 20
 	maxAhead   = 256 << 20 // For one file's streams together. It is disk, not memory.
+	minAhead   = 48 << 20
+	aheadTime  = 120 * time.Millisecond
 )
 
 // A reading is what an open file's reads have shown so far.
@@ -68,6 +71,11 @@ func (s *Store) read(f *File, off, end int64) {
 	budget := int64(maxAhead)
 	if e.Windowed {
 		budget = s.windowBytes(s.tenants().Owner(e.Name)) / 2 / int64(s.windowReaders())
+	}
+	if e.promised[o.id] > 0 && s.prefetch {
+		// All of it is on its way. What a stream asks for beyond its last tensor would
+		// only go before bytes that the loader needs sooner.
+		budget = min(budget, max(minAhead, int64(s.queue.Stats().Speed*aheadTime.Seconds())))
 	}
 	if !loading {
 		budget = 0
