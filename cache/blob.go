@@ -46,6 +46,7 @@ type Blob struct {
 	changing    int      // Writers and punches under way. While there are none,
 	stamp       stamp    // this is the file's.
 	sums        *os.File // See Sums.
+	unsynced    bool     // It has changed since its last sync began.
 	syncing     bool
 	vetted      bool // These very bytes have been held against the source's checksum.
 	sealed      bool // It may be mapped, so it is never punched.

@@ -3,7 +3,7 @@
 // Each object version is a Blob: one sparse file at the object's own offsets,
 // and a map of its blocks. A Writer reserves space, then fills blocks and hashes
 // them as they arrive. A Hold waits for bytes and keeps them in place. Every
-// second or few the files are synced and their maps recorded in the index.
+// second the maps are recorded in the index and, unless a load is rushing, the files synced.
 //
 // A hole reads as zeros, and zeros are plausible weights, so no byte may be
 // read except under a filled Hold or from a sealed Blob.
@@ -60,7 +60,7 @@ type Cache struct {
 	stop      chan struct{}
 	stopped   chan struct{}
 
-	landed     atomic.Int64 // Bytes written since the last turn of the commit loop.
+	landed     atomic.Int64 // Bytes of loads written since the last turn of the commit loop.
 	committing sync.Mutex   // Held for a whole commit, which keeps them in order.
 
 	mu        sync.Mutex // Guards the fields below, and every Blob's state.

@@ -208,3 +208,24 @@ func TestTheFolderIsPrivateOrRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestWhatWasNeverSyncedIsNeverBelieved(t *testing.T) {
+	const block, size = 8192, 4 * 8192
+	dir, want := t.TempDir(), synth.Noise(size, 1)
+	id, c := NewID("s", "k", "v", size), open(dir, block, 0)
+	close(c.stop)
+	<-c.stopped
+	b := must(c.Blob(id, size))
+	if err := errors.Join(fill(b, want, 0, 4, size), c.commit(false), c.index.Close(), c.lock.Close()); err != nil {
+		t.Fatal(err)
+	}
+	if record := b.encode(); c.decode(id, record).stamp != (stamp{}) {
+		t.Error("the index believes a file that was not synced")
+	}
+	_ = punch(b.File(), block, block) // As a power cut leaves it.
+	c = open(dir, block, 0)
+	defer c.Close()
+	if info := c.Info(id); info.Complete || info.CachedBytes != size-block || !info.Sealed {
+		t.Errorf("got %+v", info)
+	}
+}

@@ -4,8 +4,8 @@ package cache
 //
 //	| size: 8 | block size: 8 | inode: 8 | change time: 8 | vetted: 8 | xxhash of each block: 8, or 0 |
 //
-// The inode and change time are set only for a file that can be sealed. While they
-// still match, it is believed. In every other case each block must match its
+// The inode and change time are set only for a file that can be sealed, and has been synced. While
+// they still match, it is believed. In every other case each block must match its
 // hash before it is read, so a crash at any moment costs at most a fetch.
 
 import (
@@ -14,26 +14,17 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"stoke.dev/stoke/internal/kvfile"
 )
 
-const (
-	commitEvery = time.Second
-	recordHead  = 40
-
-	// While bytes land this fast, a commit is put off for a few turns: write-back
-	// takes CPU and locks from the load, and a crash would cost only seconds.
-	rushBytes = 256 << 20
-	rushTurns = 4
-)
+const recordHead = 40
 
 func (b *Blob) encode() []byte {
 	var s stamp
-	if b.sealable() {
+	if b.sealable() && !b.unsynced {
 		s = b.stamp
 	}
 	var vetted uint64
@@ -137,6 +128,7 @@ func (b *Blob) adopt() error {
 	// completed and mapped in the second before a crash.
 	info, err := f.Stat()
 	b.sealed = err != nil || info.Mode()&mayBeMapped != 0
+	b.forgetHoles(f)
 	for lo := 0; lo < len(b.blocks); lo++ {
 		hi := lo
 		for hi < len(b.blocks) && b.blocks[hi].state == absent {
@@ -152,87 +144,22 @@ func (b *Blob) adopt() error {
 	return nil
 }
 
-func (c *Cache) commitLoop() {
-	defer close(c.stopped)
-	tick := time.NewTicker(commitEvery)
-	defer tick.Stop()
-	for failing, skipped := false, 0; ; {
-		select {
-		case <-c.stop:
-			return
-		case <-tick.C:
-		}
-		if skipped++; c.landed.Swap(0) > rushBytes && skipped <= rushTurns {
-			continue
-		}
-		skipped = 0
-		err := c.Commit()
-		if err != nil && !failing {
-			c.log.Error("cannot save the cache's index, so new bytes will not survive a restart; check the disk under --cache-dir", "cause", err)
-		}
-		failing = err != nil
-	}
-}
-
-// Commit makes all that is readable now survive a restart. It also runs by
-// itself, and no reader waits for it.
-//
-// The records are taken before the sync. Taken after it:
-//
-//	commit:  sync
-//	fetcher: write the last block
-//	commit:  record the file as complete
-//	power fails: the index vouches for a hole
-func (c *Cache) Commit() error {
-	c.committing.Lock()
-	defer c.committing.Unlock()
-	defer c.measureOverhead()
-	records, files := c.takeDirty()
-	for b, f := range files {
-		err := f.Sync()
-		c.mu.Lock()
-		if b.syncing = false; err != nil && b.file == f {
-			// The kernel may have dropped the pages, and a second sync would report success.
-			c.log.Error("a cache file could not be synced, and will be checked; check the disk under --cache-dir", "cause", err)
-			_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED)
-			_ = b.distrust(b.size)
-			records[string(b.id)] = nil
-		}
-		b.closeIfIdle()
-		c.mu.Unlock()
-	}
-	if len(records) == 0 {
-		return nil
-	}
-	err := c.index.Write(records)
-	if err != nil {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		for id := range records {
-			c.dirty[ID(id)] = true
-		}
-		for id := range c.blobs {
-			if errors.Is(err, kvfile.ErrReplaced) {
-				c.dirty[id] = true
+// forgetHoles withdraws the blocks that a power cut kept from the disk, so that they
+// do not count as cached until a read finds out.
+func (b *Blob) forgetHoles(f *os.File) {
+	hole := int64(-1)
+	for i, blk := range b.blocks {
+		off, n := b.extent(i)
+		if blk.state == unchecked && hole < off {
+			var err error
+			if hole, err = unix.Seek(int(f.Fd()), off, unix.SEEK_HOLE); errors.Is(err, unix.ENXIO) {
+				hole = off
+			} else if err != nil {
+				return
 			}
 		}
-	}
-	return err
-}
-
-func (c *Cache) takeDirty() (map[string][]byte, map[*Blob]*os.File) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	records, files := map[string][]byte{}, map[*Blob]*os.File{}
-	for id := range c.dirty {
-		records[string(id)] = nil
-		if b := c.blobs[id]; b != nil {
-			records[string(id)] = b.encode()
-			if b.file != nil {
-				files[b], b.syncing = b.file, true
-			}
+		if blk.state == unchecked && hole < off+n {
+			b.set(i, absent)
 		}
 	}
-	clear(c.dirty)
-	return records, files
 }

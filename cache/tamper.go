@@ -39,7 +39,7 @@ func (b *Blob) inspect() error {
 // distrust makes every block prove itself again, in a file that now has this size.
 func (b *Blob) distrust(size int64) (err error) {
 	clear(b.landed)
-	b.cuts++
+	b.cuts, b.unsynced = b.cuts+1, true
 	for i, blk := range b.blocks {
 		if off, n := b.extent(i); off+n > size && blk.state >= unchecked {
 			b.set(i, reserved)

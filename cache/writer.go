@@ -11,6 +11,9 @@ import (
 // A Writer fills a run of blocks in order. The caller sees to it that no two
 // Writers of a blob overlap.
 type Writer struct {
+	// Background says that no load waits for these bytes, so syncs need not be put off for them.
+	Background bool
+
 	b        *Blob
 	file     *os.File
 	off, end int64
@@ -84,7 +87,9 @@ func (w *Writer) Write(p []byte) (written int, err error) {
 			return written, err
 		}
 		written += len(part)
-		w.b.c.landed.Add(int64(len(part)))
+		if !w.Background {
+			w.b.c.landed.Add(int64(len(part)))
+		}
 	}
 	return written, nil
 }
@@ -107,7 +112,7 @@ func (w *Writer) land(i int, have, n int64, writeErr error) error {
 	if b.cuts != w.cuts { // The start of this block may have been cut away.
 		return errDamaged
 	}
-	if have == n {
+	if b.unsynced = true; have == n {
 		b.vouch(i, nonZero(w.hash.Sum64()))
 		if w.hash.Reset(); b.complete() {
 			b.completed()

@@ -39,7 +39,7 @@ func TestPowerCutsLeaveOnlyRightBytes(t *testing.T) {
 	t.Parallel()
 	const models, size = 8, 12 * MiB
 	origin := newOrigin(t)
-	origin.SetShape(s3stub.Shape{Total: 25e6})
+	origin.SetShape(s3stub.Shape{Total: 100e6})
 	for i := range models {
 		origin.Put(fmt.Sprintf("m/%d/w", i), synth.Noise(size, uint64(i)))
 	}
