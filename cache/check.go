@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -34,7 +35,7 @@ func (b *Blob) Scrub(lo, hi int) (damaged []int) {
 			check = func(i int) bool {
 				return b.check(i, func(hash io.Writer, off, n int64) (int64, error) {
 					got, err := unix.Pread(int(direct.Fd()), buf, off)
-					if err == unix.EINVAL { // The filesystem has rules of alignment of its own.
+					if errors.Is(err, unix.EINVAL) { // The filesystem has rules of alignment of its own.
 						got, err = b.File().ReadAt(buf[:n], off)
 					}
 					_, _ = hash.Write(buf[:max(got, 0)])

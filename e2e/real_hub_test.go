@@ -22,11 +22,11 @@ func useHub(t *testing.T, endpoint, token string) {
 	t.Setenv("HF_TOKEN", token)
 }
 
-// download gives the commit that the real client got.
-func download(t *testing.T, repo, revision string, want synth.Model) string {
+// download gives the commit of org/m that the real client got.
+func download(t *testing.T, revision string, want synth.Model) string {
 	t.Helper()
 	dir := scratch(t)
-	commit := strings.TrimSpace(program(t, "python", "testdata/hub_client.py", repo, revision, dir))
+	commit := strings.TrimSpace(program(t, "python", "testdata/hub_client.py", "org/m", revision, dir))
 	for name, content := range want {
 		check(t, compareFile(dir+"/"+name, content))
 	}
@@ -42,7 +42,7 @@ func TestRealHubClient(t *testing.T) {
 
 	t.Run("accepts the stand-in", func(t *testing.T) {
 		useHub(t, hub.URL, hubstub.Token)
-		if got := download(t, "org/m", "main", files); got != second {
+		if got := download(t, "main", files); got != second {
 			t.Errorf("got commit %s", got)
 		}
 	})
@@ -52,7 +52,7 @@ func TestRealHubClient(t *testing.T) {
 		n.env = append(n.env, "HF_TOKEN="+hubstub.Token)
 		useHub(t, n.listen(), "reader")
 		n.start()
-		if got := download(t, "org/m", "main", files) + download(t, "org/m", "refs/pr/4", old) + download(t, "org/m", first, old); got != second+first+first {
+		if got := download(t, "main", files) + download(t, "refs/pr/4", old) + download(t, first, old); got != second+first+first {
 			t.Errorf("got the commits %s", got)
 		}
 	})
@@ -75,10 +75,10 @@ func TestRealHubClient(t *testing.T) {
 		}))
 		defer front.Close()
 		useHub(t, front.URL, "")
-		pinned := download(t, "org/m", "main", old)
+		pinned := download(t, "main", old)
 		origin.PutModel("org/m", files)
 		useHub(t, front.URL, "")
-		if latest := download(t, "org/m", "main", files); latest == pinned || download(t, "org/m", pinned, old) != pinned || !resumed.Load() {
+		if latest := download(t, "main", files); latest == pinned || download(t, pinned, old) != pinned || !resumed.Load() {
 			t.Errorf("got %s and then %s; resumed: %v", pinned, latest, resumed.Load())
 		}
 	})

@@ -52,7 +52,7 @@ func (t *Table) set(to *Tenant, key string, value config.Node) error {
 	if err != nil {
 		return err
 	}
-	bytes := int64(units.MiB)
+	bytes := units.MiB
 	switch key {
 	case "cache-quota":
 		if to.CacheQuota, err = units.ParseShare(text); to.CacheQuota.Percent == 0 {
