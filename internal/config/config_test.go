@@ -54,9 +54,10 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 
 func TestMistakesNameTheirLine(t *testing.T) {
 	for text, want := range map[string]string{
-		"source: x\nsorce: y":                 `line 2: unknown key "sorce"; did you mean "source"?`,
-		"source: x\n\nsource: y":              "line 3: source is already set on line 1",
-		"\ncache-size: 1,5G":                  `line 2: cache-size: "1,5G" is not a size`,
+		"source: x\nsorce: y":                          `line 2: unknown key "sorce"; did you mean "source"?`,
+		"source: x\n\nsource: y":                       "line 3: source is already set on line 1",
+		"\ncache-size: 1,5G":                           `line 2: cache-size: "1,5G" is not a size`,
+		"source: x\r\n# caf\xe9 noir\r\nanonymous: no": "line 2: invalid", "```yaml\nsource: x": "line 1:", "source: x\ncache-size: *big\n\n": "line 2: unknown anchor",
 		"anonymous: maybe":                    "line 1: anonymous:",
 		"cache-size: [1, 2]":                  "line 1: expected one value",
 		"source:\n\t- x":                      "line 2",

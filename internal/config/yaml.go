@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sort"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -40,7 +41,7 @@ func ReadYAML(path string) (Node, error) {
 		if err := in.Decode(&document); errors.Is(err, io.EOF) {
 			return root, nil
 		} else if err != nil {
-			return root, fmt.Errorf("%s: %s; it must be YAML in UTF-8, indented with spaces", path, strings.TrimPrefix(err.Error(), "yaml: "))
+			return root, fmt.Errorf("%s %s; it must be YAML in UTF-8, indented with spaces", path, withLine(err, text))
 		}
 		if content := root.at(document.Content[0]); content.Tag != "!!null" {
 			if found {
@@ -49,6 +50,21 @@ func ReadYAML(path string) (Node, error) {
 			root, found = content, true
 		}
 	}
+}
+
+// withLine adds the line where the parser leaves it out: on the first, at a byte that
+// is not UTF-8 or not printable, and at an unknown anchor.
+func withLine(err error, text []byte) string {
+	cause := strings.TrimPrefix(err.Error(), "yaml: ")
+	if strings.HasPrefix(cause, "line ") {
+		return cause
+	}
+	lines := bytes.SplitAfter(text, []byte("\n"))
+	at := sort.Search(len(lines)-1, func(i int) bool {
+		shorter := yaml.Unmarshal(bytes.Join(lines[:i+1], nil), new(yaml.Node))
+		return shorter != nil && shorter.Error() == err.Error()
+	})
+	return fmt.Sprintf("line %d: %s", at+1, cause)
 }
 
 func (n Node) at(child *yaml.Node) Node {

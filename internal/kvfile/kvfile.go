@@ -93,6 +93,9 @@ func readAll(path string) (records map[string][]byte, err error) {
 		return nil, err
 	}
 	defer db.Close()
+	if err := checkLoops(path, db.Info().PageSize); err != nil {
+		return nil, err
+	}
 	records = map[string][]byte{}
 	return records, db.View(func(tx *bolt.Tx) error {
 		b := tx.Bucket(bucket)

@@ -2,8 +2,10 @@ package kvfile
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"os"
 	"testing"
 )
@@ -21,9 +23,9 @@ func FuzzDamage(f *testing.F) {
 	}
 	file.Close()
 	sound, _ := os.ReadFile(original)
-	for page := range 10 {
+	for page := range 16 {
 		f.Add(uint16(page*4096+8), []byte{0xff, 0xff, 0xff}, uint16(0))
-		for target := range 10 { // A branch that leads to itself.
+		for target := range 16 { // A branch that leads to itself.
 			f.Add(uint16(page*4096+24), []byte{byte(target)}, uint16(0))
 		}
 	}
@@ -43,4 +45,24 @@ func FuzzDamage(f *testing.F) {
 			}
 		}
 	})
+}
+
+// Freed pages keep their old links, and must not pass for a loop.
+func TestAMuchChangedFileIsSound(t *testing.T) {
+	path, rng := t.TempDir()+"/db", rand.New(rand.NewPCG(1, 1))
+	file, err := create(path, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer file.Close()
+	file.db.NoSync = true
+	for range 300 {
+		changes := map[string][]byte{}
+		for range 1 + rng.IntN(30) {
+			changes[fmt.Sprintf("%0300d", rng.IntN(600))] = [][]byte{nil, make([]byte, rng.IntN(3000))}[rng.IntN(2)]
+		}
+		if err := errors.Join(file.Write(changes), checkLoops(path, os.Getpagesize())); err != nil {
+			t.Fatal(err)
+		}
+	}
 }
