@@ -44,7 +44,7 @@ lint: ## Formatters, linters and type checkers
 bench: build ## Stoke beside its peers; see docs/performance.md
 	$(call with,s3) bin/stoke bench compare --html bin/bench.html
 
-bench-cluster: ## The hint service under 5,000 nodes, and four nodes that start together
+bench-cluster: ## The hint service under 5,000 nodes, four nodes that start together, and 100 kills
 	go test -run '^$$' -bench . -benchtime 1x ./e2e
 
 gpu-check: ## Load, attach and time a model on a GPU. DEVICE=cpu does the same in RAM.
