@@ -26,8 +26,12 @@ dist: ## Archives, a .deb and the Python wheel, with checksums, in dist/
 demo: build ## A cold and a warm start from an embedded S3 store
 	bin/stoke demo
 
-test: ## Unit and mount tests, under the race detector
-	go test -race -timeout 15m -parallel 4 ./...
+# These move gigabytes, which takes minutes under the race detector. `make soak` runs them under it.
+BULK = ManyOpenFiles|BenchMeasuresARunningMount|ShardsThatFit
+
+test: ## Unit and mount tests, nearly all under the race detector
+	go test -race -timeout 15m -parallel 4 -skip '$(BULK)' ./...
+	go test -timeout 15m -parallel 4 -run '$(BULK)' ./e2e
 
 test-real: dist ## The same product against real servers, loaders and a browser, and its packages
 	$(call with,s3 loaders kube cuda) go test -count 1 -timeout 15m -tags real -run Real ./e2e ./gpuload

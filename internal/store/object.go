@@ -76,15 +76,9 @@ func (s *Store) acquire(e *entry, f model.File) (*object, error) {
 	} else {
 		o = &object{id: id, size: f.Size, blob: blob, vetting: make(chan struct{}, 1)}
 		o.job = s.queue.NewJob(blob, prefetch.Source{
-			Origin: e.Source,
-			Read:   func(ctx context.Context, r prefetch.Request) (io.ReadCloser, error) { return s.stream(ctx, o.use(), r) },
-			Fill: func(lo, hi int, class prefetch.Class) (*cache.Writer, error) {
-				w, err := s.fill(o, lo, hi, class)
-				if err == nil {
-					w.Background = class == prefetch.Mirror
-				}
-				return w, err
-			},
+			Origin:  e.Source,
+			Read:    func(ctx context.Context, r prefetch.Request) (io.ReadCloser, error) { return s.stream(ctx, o.use(), r) },
+			Fill:    func(lo, hi int, class prefetch.Class) (*cache.Writer, error) { return s.reserve(o, lo, hi, class) },
 			Fetched: func(t prefetch.Transfer) { s.fetched.add(Fetch{o.use().path(), t}) },
 		})
 		s.objects[id] = o

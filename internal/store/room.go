@@ -142,6 +142,38 @@ func (s *Store) promise(e *entry, l *load, files []model.File) error {
 	return nil
 }
 
+// reserve is fill, but does not fail a pull or a prefetch because the scrub, or other
+// work on the disk alone, has the model open that should make room.
+func (s *Store) reserve(o *object, lo, hi int, class prefetch.Class) (*cache.Writer, error) {
+	const fewest, most = 3, 100
+	for try := 0; ; try++ {
+		w, err := s.fill(o, lo, hi, class)
+		if err == nil {
+			w.Background = class == prefetch.Mirror
+			return w, nil
+		}
+		_, full := errors.AsType[*cache.FullError](err)
+		if !full || class < prefetch.Rest || try == most || !s.stopQuietWork() && try >= fewest || !sleep(s.ctx, 10*time.Millisecond) {
+			return nil, err
+		}
+	}
+}
+
+// stopQuietWork reports whether there was any. It begins again at its next turn.
+func (s *Store) stopQuietWork() (found bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, e := range s.entries {
+		for l := range e.loads {
+			if l.warms {
+				l.cancel(errEvicted)
+				found = true
+			}
+		}
+	}
+	return found
+}
+
 // fill reserves blocks for a fetch, and makes room for them if need be.
 func (s *Store) fill(o *object, lo, hi int, class prefetch.Class) (*cache.Writer, error) {
 	owner := s.tenants().Owner(o.use().e.Name)
