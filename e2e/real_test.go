@@ -69,6 +69,15 @@ func startSeaweed(t *testing.T) *seaweed {
 		_, err := s.client.CreateBucket(ctx, &s3.CreateBucketInput{Bucket: aws.String(s3stub.Bucket)})
 		return err == nil
 	}))
+	// It takes objects only some seconds later, once its volume server has joined.
+	bucket, probe := aws.String(s3stub.Bucket), aws.String("probe")
+	check(t, process.Ready(ctx, func() bool {
+		time.Sleep(100 * time.Millisecond)
+		_, err := s.client.PutObject(ctx, &s3.PutObjectInput{Bucket: bucket, Key: probe, Body: synth.Noise(MiB, 1).Reader()})
+		return err == nil
+	}))
+	_, err = s.client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: bucket, Key: probe})
+	check(t, err)
 	return s
 }
 
