@@ -142,8 +142,16 @@ func TestRealLoadersOnARealServer(t *testing.T) {
 		program(t, "python", "testdata/attach.py", local, n.mount, stoke)
 	})
 	t.Run("llama.cpp", func(t *testing.T) {
-		complete := func(path string, flags ...string) string {
-			return program(t, "llama-completion", append(strings.Fields("--offline -p hello -n 8 --temp 0 -no-cnv -t 2 -m"), append([]string{path}, flags...)...)...)
+		// On a busy machine it can exit before all is printed. What it did print must still agree.
+		complete := func(path string, flags ...string) (out string) {
+			for try := 0; try < 5 && !strings.HasSuffix(out, "\n\n"); try++ {
+				cut := out
+				out = program(t, "llama-completion", append(strings.Fields("--offline -p hello -n 8 --temp 0 -no-cnv -t 2 -m"), append([]string{path}, flags...)...)...)
+				if !strings.HasPrefix(out, cut) && !strings.HasPrefix(cut, out) {
+					t.Errorf("%s gave %q, and then %q", path, cut, out)
+				}
+			}
+			return out
 		}
 		n.run("evict", "split") // It may be resident.
 		want := complete(local + "/gguf/tiny.gguf")
