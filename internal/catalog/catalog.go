@@ -9,7 +9,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
@@ -108,40 +107,6 @@ func (c *Catalog) Locate(p string) (origin.Source, string) {
 		}
 	}
 	return nil, ""
-}
-
-// Check asks each source for its first entry, so that a wrong setting fails at
-// start. A source that has worked before only gets a warning: it may be down,
-// and its cached models must still be served.
-func (c *Catalog) Check(ctx context.Context) error {
-	for _, root := range c.opts.Roots {
-		if _, onHub := root.Source.(origin.Hub); onHub {
-			continue // It has nothing to list.
-		}
-		c.mu.Lock()
-		known := false
-		for p, f := range c.folders {
-			src, _ := c.Locate(p)
-			known = known || src == root.Source && f.listing != nil
-		}
-		c.refresh(root.Name)
-		c.mu.Unlock()
-		if known {
-			continue // The refresh warns if it fails.
-		}
-		err := c.retry(ctx, checkPatience, func() {}, func(ctx context.Context, _ func()) error {
-			for _, err := range root.Source.List(ctx, "") {
-				return err
-			}
-			return nil
-		})
-		if errors.Is(err, fs.ErrNotExist) {
-			c.opts.Log.Warn("the source holds nothing yet; if it should, check the prefix in --source", "source", root.Source.ID())
-		} else if err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // List gives a folder's children.

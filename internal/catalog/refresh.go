@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
-	"math/rand/v2"
 	"path"
 	"slices"
 	"sync"
@@ -17,10 +16,8 @@ import (
 )
 
 const (
-	attempts      = 3
-	checkPatience = 15 * time.Second
-	staleWait     = 2 * time.Second // How long a refresh is waited for when there is an old listing.
-	coolDown      = time.Second     // After a failure, so that lookups cannot become a storm.
+	staleWait = 2 * time.Second // How long a refresh is waited for when there is an old listing.
+	coolDown  = time.Second     // After a failure, so that lookups cannot become a storm.
 
 	maxFolderEntries = 1_000_000
 	maxEntries       = 300_000 // Beyond this, listings that no cached model needs are forgotten.
@@ -195,40 +192,6 @@ func (c *Catalog) report(dir string, odd oddities) {
 	}
 	if n := len(odd.invalid); n > 0 {
 		c.opts.Log.Warn("skipped keys that are not valid paths; rename them to see them", "folder", "/"+dir, "count", n, "names", fmt.Sprintf("%.80q", odd.invalid[:min(most, n)]))
-	}
-}
-
-// retry makes a few attempts, and more while the source only asks for a pause.
-// An attempt ends if it goes too long without calling alive.
-func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func(), attempt func(ctx context.Context, alive func()) error) error {
-	began, silence := time.Now(), patience/attempts
-	for n := 1; ; n++ {
-		ctx, cancel := context.WithCancelCause(ctx)
-		timer := time.AfterFunc(silence, func() {
-			cancel(fmt.Errorf("no answer for %v; check the endpoint and the network", silence))
-		})
-		err := attempt(ctx, func() { timer.Reset(silence) })
-		timer.Stop()
-		cancel(nil)
-		if err == nil || errors.Is(err, fs.ErrNotExist) || origin.IsPermanent(err) {
-			return err
-		}
-		failed()
-		pause := min(25*time.Millisecond<<min(n, 10), 2*time.Second)
-		pause -= rand.N(pause / 2)
-		if e, ok := errors.AsType[*origin.Error](err); ok && e.Busy {
-			pause = max(pause, e.After)
-		} else if n >= attempts {
-			return err
-		}
-		if time.Since(began)+pause > patience {
-			return err
-		}
-		select {
-		case <-time.After(pause):
-		case <-c.ctx.Done():
-			return err
-		}
 	}
 }
 
