@@ -36,6 +36,15 @@ type Source interface {
 	Checksum(ctx context.Context, obj Object) (*Checksum, error)
 }
 
+// A TreeLister is a Source that can list all that lies under a folder in one paged
+// call. Any other Source has its trees listed a folder at a time.
+type TreeLister interface {
+	Source
+	// ListTree is List for every depth: each Name is a path under dir. A folder
+	// may be left out when its files imply it.
+	ListTree(ctx context.Context, dir string) iter.Seq2[Entry, error]
+}
+
 // A Hub is a Source of repos. Each changes as a whole, so its folders come with
 // all that is Inside them. The folders above the repos list as empty.
 type Hub interface {

@@ -46,6 +46,25 @@ func Run(t *testing.T, s Subject) {
 			t.Errorf("the root has %q", names)
 		}
 	})
+	if lister, ok := s.Source.(origin.TreeLister); ok {
+		t.Run("lists a whole tree", func(t *testing.T) {
+			files := map[string]origin.Entry{}
+			for e, err := range lister.ListTree(t.Context(), "m") {
+				if err != nil {
+					t.Fatal(err)
+				}
+				if !e.Dir {
+					files[e.Name] = e
+				}
+			}
+			if names := slices.Sorted(maps.Keys(files)); !slices.Equal(names, []string{"empty", "sub/deep/x", "w.bin"}) {
+				t.Errorf("the tree has %q", names)
+			}
+			if got, want := files["w.bin"], list(t, s.Source, "m")["w.bin"]; got.Version != want.Version || got.Size != want.Size {
+				t.Errorf("the tree has %+v, and its folder %+v", got, want)
+			}
+		})
+	}
 	t.Run("a missing folder does not exist", func(t *testing.T) {
 		for _, dir := range []string{"nope", "m/w.bin", "od"} {
 			var last error

@@ -24,12 +24,22 @@ const maxSkip = 64 << 20
 
 // List implements origin.Source.
 func (s *Source) List(ctx context.Context, dir string) iter.Seq2[origin.Entry, error] {
+	return s.list(ctx, dir, aws.String("/"))
+}
+
+// ListTree implements origin.TreeLister.
+func (s *Source) ListTree(ctx context.Context, dir string) iter.Seq2[origin.Entry, error] {
+	return s.list(ctx, dir, nil)
+}
+
+// list gives the keys under dir, cut at the delimiter if there is one.
+func (s *Source) list(ctx context.Context, dir string, delimiter *string) iter.Seq2[origin.Entry, error] {
 	prefix := s.prefix
 	if dir != "" {
 		prefix += dir + "/"
 	}
 	return func(yield func(origin.Entry, error) bool) {
-		in := &s3.ListObjectsV2Input{Bucket: &s.bucket, Prefix: &prefix, Delimiter: aws.String("/"), EncodingType: types.EncodingTypeUrl}
+		in := &s3.ListObjectsV2Input{Bucket: &s.bucket, Prefix: &prefix, Delimiter: delimiter, EncodingType: types.EncodingTypeUrl}
 		exists := prefix == ""
 		for {
 			page, err := s.client.ListObjectsV2(ctx, in)
