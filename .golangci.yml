@@ -95,7 +95,7 @@ linters:
         placement:
           list-mode: lax
           files: ["${config-path}/placement/**", "!$test"]
-          allow: [stoke.dev/stoke/api]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/model]
           deny: *project
         gpuload:
           list-mode: lax

@@ -12,6 +12,8 @@ type Report struct {
 	// Digest stands for Models, which a heartbeat leaves nil.
 	Digest string    `json:"digest"`
 	Models []Holding `json:"models,omitzero"`
+	// Checkpoints comes with Models, and has those of the revisions that have several.
+	Checkpoints []HeldCheckpoint `json:"checkpoints,omitempty"`
 
 	FreeBytes   int64  `json:"free_bytes"`   // Of the cache: unused,
 	RoomBytes   int64  `json:"room_bytes"`   // and not pinned.
@@ -32,7 +34,16 @@ type Holding struct {
 	TotalBytes  int64     `json:"total_bytes"`
 	CachedBytes int64     `json:"cached_bytes"`
 	Fetching    bool      `json:"fetching,omitempty"`
-	Confirmed   time.Time `json:"confirmed,omitzero"` // When the source last showed this revision.
+	Confirmed   time.Time `json:"confirmed,omitzero"`   // When the source last showed this revision.
+	Checkpoint  string    `json:"checkpoint,omitempty"` // The selected one, which the tier and the bytes are of.
+	// Weights is opaque, and the same in each revision that has that checkpoint's weights.
+	Weights string `json:"weights,omitempty"`
+}
+
+// A HeldCheckpoint is one of the checkpoints of a Holding's revision.
+type HeldCheckpoint struct {
+	Holding
+	Sets []string `json:"sets"` // The paths of its files, without the numbers of shards.
 }
 
 // Speeds are measured, in bytes a second. Zero means not measured yet.

@@ -32,6 +32,7 @@ type Model struct {
 	Fetching    bool      `json:"fetching,omitempty"`
 	Outdated    bool      `json:"outdated,omitempty"`
 	LastUsed    time.Time `json:"last_used,omitzero"`
+	Missing     string    `json:"missing,omitempty"` // The first file that the checkpoint needs, and its source lacks.
 }
 
 // Models answers GET /v1/models.
@@ -47,11 +48,36 @@ type ModelRequest struct {
 	To    Tier   `json:"to,omitempty"`  // Pull: the tier to reach. Default disk.
 }
 
-// A PullEvent is one line of the answer to POST /v1/pull. The last has Done or Error.
+// A PullRequest is the body of POST /v1/pull.
+type PullRequest struct {
+	ModelRequest
+	Include []string `json:"include,omitempty"` // Take the files that match, and no others.
+	Exclude []string `json:"exclude,omitempty"` // Never take these.
+	DryRun  bool     `json:"dry_run,omitempty"` // Only say what would be taken.
+}
+
+// A PullEvent is one line of the answer to POST /v1/pull. The last has Done or Error,
+// and one that has Done is also a Pulled.
 type PullEvent struct {
 	Model
-	Done  bool   `json:"done,omitempty"`
-	Error string `json:"error,omitempty"`
+	Done   bool   `json:"done,omitempty"`
+	Error  string `json:"error,omitempty"`
+	Notice string `json:"notice,omitempty"` // Why the pull is waiting.
+}
+
+// Pulled is the result of a pull.
+type Pulled struct {
+	Model
+	Files   []File    `json:"files,omitempty"` // Of a dry run: what a pull would take.
+	LeftOut []LeftOut `json:"left_out"`
+}
+
+// A LeftOut is a file of the model's tree that a pull did not take.
+type LeftOut struct {
+	Path  string `json:"path"`
+	Bytes int64  `json:"bytes"`
+	// Reason is format, precision, version, duplicate, training, adapter, sidecar, unnamed or filtered.
+	Reason string `json:"reason"`
 }
 
 // Evicted answers POST /v1/evict.

@@ -65,23 +65,39 @@ func (n *Node) Models(ctx context.Context, name string) ([]api.Model, error) {
 // Pull returns once the model is there. progress, which may be nil, is called as
 // it arrives. Ending ctx ends the pull, and keeps what has been fetched.
 func (n *Node) Pull(ctx context.Context, req api.ModelRequest, progress func(api.Model)) (api.Model, error) {
+	pulled, err := n.PullFiles(ctx, api.PullRequest{ModelRequest: req}, func(event api.PullEvent) {
+		if progress != nil && event.Model.Model != "" {
+			progress(event.Model)
+		}
+	})
+	return pulled.Model, err
+}
+
+// PullFiles is Pull with patterns and dry runs, and also says what was left out. An
+// event that has only a Notice may come before the model is known.
+func (n *Node) PullFiles(ctx context.Context, req api.PullRequest, progress func(api.PullEvent)) (api.Pulled, error) {
 	body, err := n.send(ctx, "/v1/pull", req)
 	if err != nil {
-		return api.Model{}, err
+		return api.Pulled{}, err
 	}
 	defer body.Close()
 	for events := json.NewDecoder(body); ; {
-		var event api.PullEvent
+		var event struct {
+			api.PullEvent
+			Files   []api.File    `json:"files"`
+			LeftOut []api.LeftOut `json:"left_out"`
+		}
 		if err := events.Decode(&event); err != nil {
-			return api.Model{}, fmt.Errorf("the pull broke off (%w); run it again to resume", err)
+			return api.Pulled{}, fmt.Errorf("the pull broke off (%w); run it again to resume", err)
 		}
 		if progress != nil {
-			progress(event.Model)
+			progress(event.PullEvent)
 		}
 		if event.Error != "" {
-			return event.Model, &api.Error{Message: event.Error, Status: http.StatusBadGateway}
-		} else if event.Done {
-			return event.Model, nil
+			return api.Pulled{Model: event.Model}, &api.Error{Message: event.Error, Status: http.StatusBadGateway}
+		}
+		if event.Done {
+			return api.Pulled{Model: event.Model, Files: event.Files, LeftOut: event.LeftOut}, nil
 		}
 	}
 }

@@ -5,9 +5,7 @@ package placement
 
 import (
 	"cmp"
-	"path"
 	"slices"
-	"strings"
 	"time"
 
 	"stoke.dev/stoke/api"
@@ -50,13 +48,20 @@ type revision struct {
 	size      int64 // As last reported.
 	holders   map[*node]holding
 	joined    map[*node]membership // Nodes that have asked for peers.
+
+	checkpoints []*checkpoint // Empty if only nodes that name none have reported it.
 }
 
 // A holding is kept small: a large fleet has a million.
 type holding struct {
 	cached, total int64
+	weights       digest
 	tier          tier
 	fetching      bool
+}
+
+func holdingOf(h api.Holding) holding {
+	return holding{h.CachedBytes, h.TotalBytes, digestOf(h.Weights), tier(max(0, slices.Index(tierNames, h.Tier))), h.Fetching}
 }
 
 type tier uint8
@@ -91,28 +96,31 @@ func (f *Fleet) Apply(r api.Report, now time.Time) bool {
 		f.nodes[r.Node], f.list = n, append(f.list, n)
 	}
 	if r.Models != nil {
-		f.setModels(n, r.Models, now)
+		f.setModels(n, r.Models, r.Checkpoints, now)
 	}
 	if r.Mount != "" && len(f.mounts) < 64 {
 		f.mounts[r.Mount] = true
 	}
-	r.Models = nil
+	r.Models, r.Checkpoints = nil, nil
 	n.Report, n.seen = r, now
 	n.claims = slices.DeleteFunc(n.claims, func(c claim) bool { return !now.Before(c.until) })
 	return true
 }
 
-func (f *Fleet) setModels(n *node, holdings []api.Holding, now time.Time) {
+func (f *Fleet) setModels(n *node, holdings []api.Holding, checkpoints []api.HeldCheckpoint, now time.Time) {
 	before := n.models
 	for _, m := range before {
 		for _, rev := range m.revisions {
 			delete(rev.holders, n)
+			for _, c := range rev.checkpoints {
+				delete(c.holders, n)
+			}
 		}
 	}
 	n.models = make([]*model, 0, len(holdings))
 	for _, h := range holdings {
 		m, rev := f.revision(h.Model, h.Revision)
-		rev.holders[n] = holding{h.CachedBytes, h.TotalBytes, tier(max(0, slices.Index(tierNames, h.Tier))), h.Fetching}
+		rev.holders[n] = holdingOf(h)
 		if h.CachedBytes > 0 || rev.size == 0 {
 			rev.size = h.TotalBytes
 		}
@@ -128,6 +136,7 @@ func (f *Fleet) setModels(n *node, holdings []api.Holding, now time.Time) {
 		}
 		n.models = append(n.models, m)
 	}
+	f.setCheckpoints(n, holdings, checkpoints)
 	for _, m := range before {
 		f.prune(m)
 	}
@@ -171,7 +180,7 @@ func (f *Fleet) remove(gone func(*node) bool) {
 		if !gone(n) {
 			return false
 		}
-		f.setModels(n, nil, time.Time{})
+		f.setModels(n, nil, nil, time.Time{})
 		delete(f.nodes, n.Node)
 		return true
 	})
@@ -199,55 +208,10 @@ func (f *Fleet) Live(name string, now time.Time) bool {
 	return n != nil && n.live(now)
 }
 
-// A subject is a model as a request named it.
-type subject struct {
-	name     string
-	revision *revision // Never nil. It has no holders if the model is unknown.
-}
-
-// relative gives a name as a path under the mount, as nodes take it.
-func (f *Fleet) relative(name string) string {
-	name = path.Clean(strings.TrimSpace(name))
-	for dir := name; path.IsAbs(dir) && dir != "/"; dir = path.Dir(dir) {
-		if f.mounts[dir] || dir == "/models" {
-			name = name[len(dir):]
-			break
-		}
-	}
-	return strings.Trim(name, "/")
-}
-
-// resolve also takes the path of a file in a known model, and NAME@REVISION.
-func (f *Fleet) resolve(given string) subject {
-	name, id := f.relative(given), ""
-	if at := strings.LastIndexByte(name, '@'); at > 0 && f.models[name] == nil { // A Hub's commit is part of a model's name.
-		if hex, _, _ := strings.Cut(name[at+1:], "/"); len(hex) == 40 && strings.Trim(hex, "0123456789abcdef") == "" {
-			name, id = name[:at], hex
-		}
-	}
-	m := f.models[name]
-	if m == nil && weightsFile(name) {
-		m = f.models[path.Dir(name)]
-	}
-	switch {
-	case m == nil || m.current == nil:
-		return subject{name, &revision{id: id}}
-	case id == "":
-		return subject{m.name, m.current}
-	case m.find(id) == nil:
-		return subject{m.name, &revision{id: id, size: m.current.size}}
-	}
-	return subject{m.name, m.find(id)}
-}
-
-func weightsFile(name string) bool {
-	return slices.Contains([]string{".gguf", ".safetensors", ".bin", ".json"}, path.Ext(name))
-}
-
 // Name gives the name that a model goes by here, without its revision.
 func (f *Fleet) Name(given string) string { return f.resolve(given).name }
 
-// Complete gives the name and tier of each model whose current revision a node has
+// Complete gives the name and tier of each model whose current weights a node has
 // whole, largest first.
 func (f *Fleet) Complete(name string, now time.Time) (list []api.Holding) {
 	if !f.Live(name, now) {
@@ -255,12 +219,16 @@ func (f *Fleet) Complete(name string, now time.Time) (list []api.Holding) {
 	}
 	n := f.nodes[name]
 	for _, m := range n.models {
-		if h := m.current.holders[n]; h.tier >= disk {
+		h := m.current.holders[n]
+		if h.tier < disk && len(m.revisions) > 1 {
+			h, _ = f.whole(m).heldBy(n)
+		}
+		if h.tier >= disk {
 			list = append(list, api.Holding{Model: m.name, Tier: tierNames[h.tier], TotalBytes: h.total})
 		}
 	}
 	slices.SortFunc(list, func(a, b api.Holding) int {
 		return cmp.Or(cmp.Compare(b.TotalBytes, a.TotalBytes), cmp.Compare(a.Model, b.Model))
 	})
-	return list
+	return slices.Compact(list) // A node that has two revisions has the model once.
 }

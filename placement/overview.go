@@ -23,11 +23,7 @@ func (f *Fleet) Overview(modelFilter, nodeFilter string, limit int, now time.Tim
 			continue
 		}
 		row := api.FleetModel{Model: m.name, Revision: m.current.id, TotalBytes: m.current.size}
-		for n, h := range m.current.holders {
-			if h.tier > none && n.live(now) {
-				row.Holders++
-			}
-		}
+		row.Holders = f.whole(m).countHolders(now)
 		if row.Holders > 0 {
 			out.Models = append(out.Models, row)
 		}
@@ -38,8 +34,10 @@ func (f *Fleet) Overview(modelFilter, nodeFilter string, limit int, now time.Tim
 	out.TotalModels, out.Models = len(out.Models), out.Models[:min(len(out.Models), limit)]
 	for i, row := range out.Models {
 		out.Models[i].Tiers = make([]api.Tier, len(nodes))
+		s := f.whole(f.models[row.Model])
 		for j, n := range nodes {
-			out.Models[i].Tiers[j] = tierNames[f.models[row.Model].current.holders[n].tier]
+			h, _ := s.heldBy(n)
+			out.Models[i].Tiers[j] = tierNames[h.tier]
 		}
 	}
 	return out

@@ -57,7 +57,7 @@ func (f *Fleet) Place(req api.PlaceRequest, now time.Time) api.Placements {
 const maxClaims = 2048
 
 func (got score) claim(s subject, c claim, now time.Time) {
-	c.model, c.revision, c.fetch, c.until = s.name, s.revision, got.fetch, now.Add(ClaimTime)
+	c.subject, c.fetch, c.until = s, got.fetch, now.Add(ClaimTime)
 	if c.replica { // It joins the queue for the disk.
 		c.loaded = now
 		for _, other := range got.claims {
@@ -89,7 +89,7 @@ func prefer(strategy string, a, b *bid) int {
 func (n *node) bid(s subject, req api.PlaceRequest, now time.Time) (bid, bool) {
 	b := bid{score: n.score(s, now), devices: []string{}}
 	for _, c := range n.claims {
-		if c.replica && c.model == s.name && now.Before(c.until) {
+		if c.replica && c.name == s.name && now.Before(c.until) {
 			b.replicas++
 		}
 	}
@@ -166,5 +166,5 @@ func (f *Fleet) Prewarm(req api.PrewarmRequest, now time.Time) (chosen api.Local
 }
 
 func (n *node) claimed(s subject, now time.Time) bool {
-	return slices.ContainsFunc(n.claims, func(c claim) bool { return c.model == s.name && now.Before(c.until) })
+	return slices.ContainsFunc(n.claims, func(c claim) bool { return c.is(s) && now.Before(c.until) })
 }

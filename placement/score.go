@@ -27,14 +27,13 @@ const (
 
 // A claim is a replica that has just been placed, or a prewarm.
 type claim struct {
-	revision *revision
-	model    string
-	fetch    int64     // Bytes that it adds to the node's queue.
-	loaded   time.Time // When it should be done with the disk.
-	devices  []string
-	memory   int64 // On each.
-	replica  bool
-	until    time.Time
+	subject
+	fetch   int64     // Bytes that it adds to the node's queue.
+	loaded  time.Time // When it should be done with the disk.
+	devices []string
+	memory  int64 // On each.
+	replica bool
+	until   time.Time
 }
 
 // A score is a node's state for one model.
@@ -48,9 +47,9 @@ type score struct {
 
 // score is the queue ahead, plus the slowest of the stages, since they overlap.
 func (n *node) score(s subject, now time.Time) score {
-	h, held := s.revision.holders[n]
+	h, held := s.heldBy(n)
 	if !held {
-		h.total = s.revision.size
+		h.total = s.size
 	}
 	out := score{node: n, holding: h}
 	if h.tier == gpu {
@@ -66,9 +65,10 @@ func (n *node) score(s subject, now time.Time) score {
 		if !now.Before(c.until) {
 			continue
 		}
-		if busy = max(busy, c.loaded.Sub(now).Seconds()); c.model == s.name {
+		busy = max(busy, c.loaded.Sub(now).Seconds())
+		if c.is(s) {
 			asked = true
-		} else if other := c.revision.holders[n]; !other.fetching && other.tier < disk { // Not in its reports yet.
+		} else if other, _ := c.heldBy(n); !other.fetching && other.tier < disk { // Not in its reports yet.
 			queued += c.fetch
 		}
 	}
@@ -143,7 +143,7 @@ func (s subject) locality(scores []score) api.Locality {
 }
 
 // Locality ranks the live nodes for a model, and gives the best limit of them, or
-// all if limit is 0. An outdated revision does not count as cached.
+// all if limit is 0. An outdated revision counts only if its weights are the current ones.
 func (f *Fleet) Locality(name string, limit int, now time.Time) api.Locality {
 	s := f.resolve(name)
 	return s.locality(best(f.list, s, limit, now, func(score) bool { return true }))

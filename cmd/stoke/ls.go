@@ -33,7 +33,7 @@ func lsCommand() *cobra.Command {
 			fmt.Fprintln(w, "MODEL\tREVISION\tTIER\tCACHED\tSIZE\tCHECKPOINT\tSTATE")
 			for _, m := range models {
 				fmt.Fprintf(w, "%s\t%s\t%s\t%d%%\t%s\t%s\t%s\n", plain(m.Model), shortRevision(m.Revision), m.Tier,
-					percent(m.CachedBytes, m.TotalBytes), units.Size(m.TotalBytes), plain(cmp.Or(m.Checkpoint, "all files")), stateOf(m))
+					percentCached(m.Tier, m.CachedBytes, m.TotalBytes), units.Size(m.TotalBytes), plain(cmp.Or(m.Checkpoint, "all files")), stateOf(m))
 			}
 		})
 	}
@@ -45,7 +45,10 @@ func stateOf(m api.Model) string {
 	for _, s := range []struct {
 		is   bool
 		word string
-	}{{m.Pinned, "pinned"}, {m.Volumes > 0, count(m.Volumes, "volume")}, {m.OpenFiles > 0, "open"}, {m.Fetching, "fetching"}, {m.Outdated, "outdated"}} {
+	}{
+		{m.Pinned, "pinned"}, {m.Volumes > 0, count(m.Volumes, "volume")}, {m.OpenFiles > 0, "open"}, {m.Fetching, "fetching"}, {m.Outdated, "outdated"},
+		{m.Missing != "", "incomplete: the source lacks " + plain(m.Missing)},
+	} {
 		if s.is {
 			words = append(words, s.word)
 		}

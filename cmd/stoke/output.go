@@ -11,6 +11,8 @@ import (
 	"unicode"
 
 	"github.com/spf13/cobra"
+
+	"stoke.dev/stoke/api"
 )
 
 // A reporter prints a command's result as text, or as JSON under --json.
@@ -55,6 +57,14 @@ func percent(part, whole int64) int64 {
 		return 100
 	}
 	return 100 * part / whole
+}
+
+// percentCached is never 100 for a model that cannot be loaded, as when its source lacks a shard.
+func percentCached(tier api.Tier, cached, total int64) int64 {
+	if tier == api.TierPartial {
+		return min(percent(cached, total), 99)
+	}
+	return percent(cached, total)
 }
 
 func shortRevision(revision string) string { return revision[:min(12, len(revision))] }

@@ -56,6 +56,7 @@ func whereCommand() *cobra.Command {
 		Use:   "where MODEL --hints URL",
 		Short: "Rank nodes by how soon they could have a model ready",
 		Example: `  stoke where llama/3.1-8b --hints http://hints:7070
+  stoke where qwen/gguf/qwen-Q4_K_M.gguf --hints http://hints:7070
   sbatch --nodelist "$(stoke where llama/3.1-8b --nodelist --limit 2)" job.sh`,
 		Args: takes("MODEL"),
 	}
@@ -105,7 +106,7 @@ func printNodes(w io.Writer, found api.Locality) {
 		if n.TotalBytes == 0 && n.Tier == api.TierNone {
 			fmt.Fprintf(w, "%s\t%s\t-\tunknown: no node has seen this model\n", plain(n.Node), n.Tier)
 		} else {
-			fmt.Fprintf(w, "%s\t%s\t%d%% of %s\t%.1f s\n", plain(n.Node), n.Tier, percent(n.CachedBytes, n.TotalBytes), units.Size(n.TotalBytes), n.ReadySeconds)
+			fmt.Fprintf(w, "%s\t%s\t%d%% of %s\t%.1f s\n", plain(n.Node), n.Tier, percentCached(n.Tier, n.CachedBytes, n.TotalBytes), units.Size(n.TotalBytes), n.ReadySeconds)
 		}
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/origin"
 )
 
@@ -67,9 +68,23 @@ func (l *Listing) equal(other *Listing) bool {
 	})
 }
 
-func (l *Listing) hasFile(name string) bool {
+// has is a model.Has for this folder.
+func (l *Listing) has(name string) bool {
+	name, isFolder := strings.CutSuffix(name, "/")
 	e, ok := l.Find(name)
-	return ok && !e.Dir
+	return ok && e.Dir == isFolder
+}
+
+// split gives the folder's files, and the names of its subfolders.
+func (l *Listing) split() (files []model.File, folders []string) {
+	for _, e := range l.Entries {
+		if e.Dir {
+			folders = append(folders, e.Name)
+		} else {
+			files = append(files, fileOf("", e))
+		}
+	}
+	return files, folders
 }
 
 // weight is the listing's memory, in entries.

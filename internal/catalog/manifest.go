@@ -3,22 +3,14 @@ package catalog
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"io/fs"
 	"path"
 	"slices"
 	"strings"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/origin"
 )
-
-// maxModelFolders bounds the walk of one model, which a loop of links would not end.
-const maxModelFolders = 10_000
 
 // A Manifest is one revision of one model. It never changes.
 type Manifest struct {
@@ -29,11 +21,34 @@ type Manifest struct {
 	Files    []model.File `json:"files"`
 	Folders  []string     `json:"folders"` // Those that were listed to make it.
 
+	// Partial says that the folder's tree has more than Files. It is the state of
+	// this node's listings, and no part of the revision.
+	Partial bool `json:"-"`
+
 	listings []*Listing // Of Folders.
 }
 
+// A Purpose says why a path's model is wanted, and so how much may be listed to find it.
+type Purpose int
+
+// The purposes.
+const (
+	// ToRead finds the model that is being loaded. A read never fails, and waits as
+	// little as it can, for folders other than its own: its manifest may be partial.
+	ToRead Purpose = iota
+	// ToReadAsNamed is ToRead, but stops at the model that the path's folder names.
+	ToReadAsNamed
+	// ToDescribe finds the model that the path names. It is partial if its folder
+	// only seems to hold other models.
+	ToDescribe
+	// ToTake is ToDescribe, with the whole tree of any folder.
+	ToTake
+	// ToTakeFolder is ToTake, but a folder is a model even if it is a part of another.
+	ToTakeFolder
+)
+
 // Model gives the model that p belongs to, and p relative to its Dir.
-func (c *Catalog) Model(ctx context.Context, p string) (*Manifest, string, error) {
+func (c *Catalog) Model(ctx context.Context, p string, purpose Purpose) (*Manifest, string, error) {
 	src, key := c.Locate(p)
 	if src == nil || key == "" {
 		return nil, "", notFound(p)
@@ -61,37 +76,48 @@ func (c *Catalog) Model(ctx context.Context, p string) (*Manifest, string, error
 		return &Manifest{Name: p, Revision: model.Revision(files), Source: src.ID(), Dir: top, Files: files, Folders: []string{top}}, key, nil
 	}
 
-	root := base + model.Root(dir, func(d, name string) bool {
-		l, listErr := c.listing(ctx, base+d, freshness(d == dir))
-		err = cmp.Or(err, listErr)
-		return listErr == nil && l.hasFile(name)
-	})
+	root := p
+	if purpose != ToTakeFolder || !e.Dir {
+		if root, err = c.rootOf(ctx, base, dir, purpose); err != nil {
+			return nil, "", err
+		}
+	}
+	found, err := c.tree(ctx, root, purpose)
 	if err != nil {
 		return nil, "", err
 	}
-	folders, listings, err := c.walk(ctx, root)
-	if err != nil {
-		return nil, "", err
+	return c.manifestOf(src, found), strings.TrimPrefix(strings.TrimPrefix(p, root), "/"), nil
+}
+
+// rootOf gives the folder of the model that the files in dir, a key under base, belong to.
+func (c *Catalog) rootOf(ctx context.Context, base, dir string, purpose Purpose) (string, error) {
+	listings := map[string]*Listing{}
+	for d := dir; d != ""; d = model.Parent(d) {
+		l, err := c.listing(ctx, base+d, freshness(d == dir))
+		if err != nil {
+			return "", err
+		}
+		listings[d] = l
 	}
-	return c.manifestOf(src, folders, listings), strings.TrimPrefix(strings.TrimPrefix(p, root), "/"), nil
+	has := func(d, name string) bool { return listings[d].has(name) }
+	if purpose == ToRead {
+		return base + model.Loaded(dir, has), nil
+	}
+	return base + model.Named(dir, has), nil
 }
 
-func fileOf(dir string, e origin.Entry) model.File {
-	return model.File{Path: path.Join(dir, e.Name), Size: e.Size, Version: e.Version, ModTime: e.ModTime}
-}
-
-// manifestOf gives the model at folders[0]. Unchanged listings give the same Manifest.
-func (c *Catalog) manifestOf(src origin.Source, folders []string, listings []*Listing) *Manifest {
-	root := folders[0]
+// manifestOf gives the model of a tree. Unchanged listings give the same Manifest.
+func (c *Catalog) manifestOf(src origin.Source, t tree) *Manifest {
+	root := t.folders[0]
 	c.mu.Lock()
 	m := c.folder(root).manifest
 	c.mu.Unlock()
-	if m != nil && slices.Equal(m.listings, listings) {
+	if m != nil && slices.Equal(m.listings, t.listings) && m.Partial != t.whole {
 		return m
 	}
-	m = &Manifest{Name: root, Source: src.ID(), Dir: root, Folders: folders, listings: listings}
-	for i, l := range listings {
-		m.add(strings.TrimPrefix(folders[i][len(root):], "/"), l.Entries)
+	m = &Manifest{Name: root, Source: src.ID(), Dir: root, Folders: t.folders, Partial: !t.whole, listings: t.listings}
+	for i, l := range t.listings {
+		m.add(strings.TrimPrefix(t.folders[i][len(root):], "/"), l.Entries)
 	}
 	slices.SortFunc(m.Files, func(a, b model.File) int { return cmp.Compare(a.Path, b.Path) })
 	m.Revision = model.Revision(m.Files)
@@ -99,6 +125,22 @@ func (c *Catalog) manifestOf(src origin.Source, folders []string, listings []*Li
 	c.folder(root).manifest = m
 	c.mu.Unlock()
 	return m
+}
+
+// AsFormatOne gives the revision that the first release made of this tree.
+func (m *Manifest) AsFormatOne() *Manifest {
+	if m.Dir != m.Name || m.Commit() != "" {
+		return m
+	}
+	files := model.FormatOneFiles(m.Files)
+	return &Manifest{
+		Name: m.Name, Revision: model.Revision(files), Source: m.Source, Dir: m.Dir, Files: files, Folders: m.Folders,
+		Partial: m.Partial || len(files) < len(m.Files),
+	}
+}
+
+func fileOf(dir string, e origin.Entry) model.File {
+	return model.File{Path: path.Join(dir, e.Name), Size: e.Size, Version: e.Version, ModTime: e.ModTime}
 }
 
 func (m *Manifest) add(dir string, entries []origin.Entry) {
@@ -117,49 +159,6 @@ func (m *Manifest) Commit() (commit string) {
 		_, commit = origin.SplitVersion(m.Files[0].Version)
 	}
 	return commit
-}
-
-// walk lists the folders whose files belong to the model at root, level by level.
-func (c *Catalog) walk(ctx context.Context, root string) (folders []string, listings []*Listing, err error) {
-	top, err := c.listing(ctx, root, fresh)
-	if err != nil {
-		return nil, nil, err
-	}
-	folders, listings = []string{root}, []*Listing{top}
-	pipeline := top.hasFile(model.PipelineMarker)
-	for done := 0; done < len(folders) && (pipeline || top.hasFile(model.ConfigMarker)); {
-		var level []string
-		for ; done < len(folders); done++ {
-			for _, e := range listings[done].Entries {
-				if e.Dir {
-					level = append(level, folders[done]+"/"+e.Name)
-				}
-			}
-		}
-		if len(folders)+len(level) > maxModelFolders {
-			return nil, nil, fmt.Errorf("the model %s has over %d folders; move its %s next to its weights", root, maxModelFolders, model.ConfigMarker)
-		}
-		found := make([]*Listing, len(level))
-		var group errgroup.Group
-		group.SetLimit(32)
-		for i, dir := range level {
-			group.Go(func() (err error) {
-				if found[i], err = c.listing(ctx, dir, fresh); errors.Is(err, fs.ErrNotExist) {
-					return nil
-				}
-				return err
-			})
-		}
-		if err := group.Wait(); err != nil {
-			return nil, nil, err
-		}
-		for i, l := range found {
-			if l != nil && (pipeline || !l.hasFile(model.ConfigMarker) && !l.hasFile(model.PipelineMarker)) {
-				folders, listings = append(folders, level[i]), append(listings, l)
-			}
-		}
-	}
-	return folders, listings, nil
 }
 
 // Listed gives when the source was last asked for the folder of a manifest that

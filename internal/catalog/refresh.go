@@ -36,6 +36,7 @@ type folder struct {
 	used     time.Time
 	flight   *flight
 	manifest *Manifest
+	tree     treeState
 }
 
 // A flight is one refresh, shared by all who need it.
@@ -49,6 +50,7 @@ func (f *folder) expire(force bool) {
 	if f.due, f.expired = (time.Time{}), time.Now(); force {
 		f.forced = f.expired
 	}
+	f.tree.retryAt = time.Time{}
 }
 
 func (c *Catalog) folder(dir string) *folder {
@@ -170,18 +172,29 @@ func (c *Catalog) fly(dir string, f *folder, fl *flight) {
 		if onHub && (gone || origin.IsPermanent(err)) && !fl.began.Before(f.expired) {
 			c.refused(f)
 		}
-	case c.settling(f, l):
 	default:
-		if f.err, f.listed = nil, fl.began; !fl.began.Before(f.expired) {
-			f.due = fl.began.Add(c.opts.TTL)
-		}
-		if !l.equal(f.listing) {
-			c.report(dir, odd)
-			c.entries += l.weight() - f.listing.weight()
-			f.listing = l
-			c.saved.Set(savedKey(src, key), l)
-			c.shrink()
-		}
+		c.accept(dir, l, odd, fl.began)
+		c.shrink()
+	}
+}
+
+// accept records a listing that was asked for at began, unless it must settle first. c.mu is held.
+func (c *Catalog) accept(dir string, l *Listing, odd oddities, began time.Time) {
+	f := c.folder(dir)
+	if began.Before(f.listed) || c.settling(f, l) {
+		return
+	}
+	f.err = nil
+	f.listed = began
+	if !began.Before(f.expired) {
+		f.due = began.Add(c.opts.TTL)
+	}
+	if !l.equal(f.listing) {
+		c.report(dir, odd)
+		c.entries += l.weight() - f.listing.weight()
+		f.listing = l
+		src, key := c.Locate(dir)
+		c.saved.Set(savedKey(src, key), l)
 	}
 }
 
@@ -227,7 +240,7 @@ func (c *Catalog) shrink() {
 	}
 	for _, dir := range slices.SortedFunc(maps.Keys(c.folders), func(a, b string) int { return c.folders[a].used.Compare(c.folders[b].used) }) {
 		f := c.folders[dir]
-		if c.entries > maxEntries*3/4 && !keep[dir] && f.flight == nil && time.Since(f.used) > staleWait {
+		if c.entries > maxEntries*3/4 && !keep[dir] && f.flight == nil && f.tree.flight == nil && time.Since(f.used) > staleWait {
 			c.forget(dir)
 		}
 	}

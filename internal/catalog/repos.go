@@ -93,7 +93,7 @@ func (c *Catalog) hubModel(ctx context.Context, root, p string) (*Manifest, stri
 	if err != nil {
 		return nil, "", err
 	}
-	return c.manifestOf(src, []string{root}, []*Listing{l}), strings.TrimPrefix(p[len(root):], "/"), nil
+	return c.manifestOf(src, tree{folders: []string{root}, listings: []*Listing{l}, whole: true}), strings.TrimPrefix(p[len(root):], "/"), nil
 }
 
 // refused keeps a Hub's final answer for a TTL, so that failed lookups cost no requests.

@@ -132,6 +132,17 @@ func (s *Service) takeReport(w http.ResponseWriter, r *http.Request) {
 	httpjson.Reply(w, s.report(r.Context(), &report), nil)
 }
 
+func checkHolding(h api.Holding) error {
+	if err := cmp.Or(checkModel(h.Model), checkRevision(h.Revision)); err != nil {
+		return err
+	}
+	known := slices.Contains([]api.Tier{api.TierGPU, api.TierMemory, api.TierDisk, api.TierPartial, api.TierNone}, h.Tier)
+	if !known || !isSize(h.TotalBytes) || h.CachedBytes < 0 || h.CachedBytes > h.TotalBytes {
+		return must(false, "the model %q needs a tier, and cached_bytes from 0 to total_bytes", h.Model)
+	}
+	return nil
+}
+
 // checkReport also completes the peer URL with the sender's address.
 func checkReport(r *api.Report, from string) error {
 	speeds := []float64{r.Speeds.Network, r.Speeds.Disk, r.Speeds.Device}
@@ -144,12 +155,13 @@ func checkReport(r *api.Report, from string) error {
 		return err
 	}
 	for _, h := range r.Models {
-		if err := cmp.Or(checkModel(h.Model), checkRevision(h.Revision)); err != nil {
+		if err := checkHolding(h); err != nil {
 			return err
 		}
-		known := slices.Contains([]api.Tier{api.TierGPU, api.TierMemory, api.TierDisk, api.TierPartial, api.TierNone}, h.Tier)
-		if !known || !isSize(h.TotalBytes) || h.CachedBytes < 0 || h.CachedBytes > h.TotalBytes {
-			return must(false, "the model %q needs a tier, and cached_bytes from 0 to total_bytes", h.Model)
+	}
+	for _, c := range r.Checkpoints {
+		if err := checkHolding(c.Holding); err != nil {
+			return err
 		}
 	}
 	for _, g := range r.GPUs {

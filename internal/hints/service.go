@@ -69,7 +69,7 @@ func (s *Service) report(ctx context.Context, r *api.Report) api.ReportAnswer {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	known := s.fleet.Apply(*r, time.Now())
-	r.Models = nil // Or each waiting report would keep its list in memory.
+	r.Models, r.Checkpoints = nil, nil // Or each waiting report would keep its lists in memory.
 	if !known || r.Leaving {
 		return api.ReportAnswer{NeedModels: !known}
 	}

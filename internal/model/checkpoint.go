@@ -2,146 +2,21 @@ package model
 
 import (
 	"cmp"
-	"fmt"
-	"maps"
 	"path"
 	"slices"
 	"strings"
 )
 
-// Configs, tokenizers and the like come along with a checkpoint, smallest first,
-// within these limits. A folder may also hold a data set.
-const (
-	smallFile       = 64 << 20
-	smallFilesBytes = 256 << 20
-	smallFilesCount = 512
-)
-
-// A Checkpoint is one loadable set of weights.
+// A Checkpoint is one loadable set of weights. A pipeline's has those of all its components.
 type Checkpoint struct {
 	Name    string
 	Format  string
-	Weights []File // In natural order.
+	Weights []File // In load order.
 	Indexes []File
-}
 
-// Facts are what reading has revealed beyond names. The zero value is valid.
-type Facts struct {
-	Indexes map[string][]string `json:"indexes,omitempty"` // An index's path, and the files that it names.
-	Unsplit map[string]bool     `json:"unsplit,omitempty"` // GGUF files that are named as a part, but say they are whole.
-}
-
-// A Layout is a model's files, sorted into checkpoints.
-type Layout struct {
-	Checkpoints []Checkpoint
-	files       []File
-}
-
-// Arrange finds the checkpoints among files, which are sorted by path. An index
-// that has been read says which files belong together; names say it otherwise.
-func Arrange(files []File, facts Facts) Layout {
-	sets := map[string]*Checkpoint{}
-	add := func(name string, f File) {
-		if sets[name] == nil {
-			sets[name] = &Checkpoint{Name: name, Format: formatOf(f)}
-		}
-		sets[name].Weights = append(sets[name].Weights, f)
-	}
-	indexed := map[string]bool{}
-	for _, index := range slices.Sorted(maps.Keys(facts.Indexes)) {
-		for _, name := range facts.Indexes[index] {
-			// Only a listed file can match, so a hostile name leads nowhere.
-			if f, ok := Find(files, path.Join(Parent(index), name)); ok {
-				add(indexedSet(index), f)
-				indexed[f.Path] = true
-			}
-		}
-	}
-	read := maps.Clone(sets)
-	for _, f := range files {
-		if formatOf(f) == "" || indexed[f.Path] {
-			continue
-		}
-		name := SetName(f.Path)
-		if facts.Unsplit[f.Path] {
-			name = f.Path
-		} else if read[name] != nil || sets[name] != nil && shardCount(sets[name].Weights[0].Path) != shardCount(f.Path) {
-			name += " (" + cmp.Or(strings.TrimPrefix(shardCount(f.Path), "-"), "unindexed") + ")" // Left from an earlier save.
-		}
-		add(name, f)
-	}
-	for _, f := range files {
-		if set := sets[indexedSet(f.Path)]; set != nil {
-			set.Indexes = append(set.Indexes, f)
-		}
-	}
-
-	l := Layout{files: files}
-	for _, name := range slices.SortedFunc(maps.Keys(sets), CompareNatural) {
-		slices.SortFunc(sets[name].Weights, func(a, b File) int { return CompareNatural(a.Path, b.Path) })
-		l.Checkpoints = append(l.Checkpoints, *sets[name])
-	}
-	if _, ok := Find(files, PipelineMarker); ok {
-		l.Checkpoints = joinComponents(l.Checkpoints)
-	}
-	return l
-}
-
-// shardCount gives "-of-00004" for a shard of four, else "".
-func shardCount(p string) string {
-	shard := shardOfN.FindString(p)
-	return shard[max(0, strings.Index(shard, "-of-")):]
-}
-
-// joinComponents makes a pipeline's checkpoints: one for each format and
-// variant, across its component folders. A component that lacks the variant
-// gives its plain weights, as diffusers would load it.
-func joinComponents(sets []Checkpoint) []Checkpoint {
-	type kind struct{ format, variant string }
-	var joined []Checkpoint
-	var kinds []kind
-	parts := map[string]map[kind][]Checkpoint{}
-	for _, set := range sets {
-		folder, _, inFolder := strings.Cut(set.Name, "/")
-		if !inFolder {
-			joined = append(joined, set)
-			continue
-		}
-		k := kind{set.Format, variantOf(set.Name)}
-		if !slices.Contains(kinds, k) {
-			kinds = append(kinds, k)
-		}
-		if parts[folder] == nil {
-			parts[folder] = map[kind][]Checkpoint{}
-		}
-		parts[folder][k] = append(parts[folder][k], set)
-	}
-	// Plain kinds come first, so that a file which several share selects them.
-	slices.SortStableFunc(kinds, func(a, b kind) int { return cmp.Compare(a.variant, b.variant) })
-	for _, k := range kinds {
-		c := Checkpoint{Name: strings.Replace("pipeline."+k.variant+"."+k.format, "..", ".", 1), Format: k.format}
-		for _, folder := range slices.Sorted(maps.Keys(parts)) {
-			chosen := parts[folder][k]
-			if chosen == nil {
-				chosen = parts[folder][kind{format: k.format}]
-			}
-			for _, set := range chosen {
-				c.Weights, c.Indexes = append(c.Weights, set.Weights...), append(c.Indexes, set.Indexes...)
-			}
-		}
-		joined = append(joined, c)
-	}
-	return joined
-}
-
-// Containing gives the checkpoint that has p among its weights or indexes.
-func (l Layout) Containing(p string) (Checkpoint, bool) {
-	for _, c := range l.Checkpoints {
-		if c.Has(p) {
-			return c, true
-		}
-	}
-	return Checkpoint{}, false
+	sets     []*set
+	home     string
+	pipeline bool
 }
 
 // Has reports whether p is among the checkpoint's weights or indexes.
@@ -150,80 +25,156 @@ func (c Checkpoint) Has(p string) bool {
 	return slices.ContainsFunc(c.Weights, is) || slices.ContainsFunc(c.Indexes, is)
 }
 
-// An AmbiguousError lists one file of each checkpoint that could be meant.
-type AmbiguousError struct{ Choices []string }
+// IsZero reports whether c stands for no checkpoint.
+func (c Checkpoint) IsZero() bool { return len(c.sets) == 0 }
 
-func (e *AmbiguousError) Error() string {
-	const most = 20
-	choices := strings.Join(e.Choices[:min(most, len(e.Choices))], ", ")
-	if len(e.Choices) > most {
-		choices += ", …"
-	}
-	return fmt.Sprintf("it holds %d checkpoints; name one by adding its file to the model's path: %s", len(e.Choices), choices)
+// IsModel reports whether c is a model's weights, and not an adapter, a projector or training state.
+func (c Checkpoint) IsModel() bool {
+	return !c.IsZero() && c.sets[0].role == roleModel && c.sets[0].folder.aside == nil
 }
 
-// Default gives the checkpoint that a loader takes when it is told nothing. A
-// folder with no weights that Stoke knows gives the zero Checkpoint.
-func (l Layout) Default() (Checkpoint, error) {
-	best := l.Checkpoints
-	for _, better := range []func(Checkpoint) bool{
-		func(c Checkpoint) bool { return !IsCompanion(c.Name) },
-		func(c Checkpoint) bool { return c.Format == "safetensors" },
-		func(c Checkpoint) bool { return Parent(c.Name) == "" },
-		func(c Checkpoint) bool {
-			stem := strings.TrimSuffix(c.Name, path.Ext(c.Name))
-			return slices.Contains([]string{"model", "pytorch_model", "diffusion_pytorch_model", "pipeline"}, stem) && !strings.HasSuffix(c.Name, ")")
-		},
-		func(c Checkpoint) bool { return c.Format == "bin" },
-	} {
-		if kept := slices.DeleteFunc(slices.Clone(best), func(c Checkpoint) bool { return !better(c) }); len(kept) > 0 {
-			best = kept
-		}
+// rivals reports whether two checkpoints are known to be the same weights.
+func (c Checkpoint) rivals(other Checkpoint) bool {
+	if c.pipeline || other.pipeline {
+		return c.home == other.home && c.Name != other.Name && c.sets[0].role == other.sets[0].role
 	}
-	if len(best) > 1 {
-		err := &AmbiguousError{}
-		for _, c := range best {
-			err.Choices = append(err.Choices, c.Weights[0].Path)
-		}
-		return Checkpoint{}, err
-	}
-	if len(best) == 0 {
-		return Checkpoint{}, nil
-	}
-	return best[0], nil
+	return c.sets[0].rivals(other.sets[0])
 }
 
-// IsCompanion reports whether p is a vision projector, which is loaded beside a
-// GGUF model and is never the model.
-func IsCompanion(p string) bool { return strings.HasPrefix(path.Base(p), "mmproj") }
-
-// Files gives all that loading c may read: its weights, then its small files.
-// For the zero Checkpoint that is the whole folder.
-func (l Layout) Files(c Checkpoint) []File {
-	if len(c.Weights) == 0 {
-		return l.files
+func checkpointOf(name, home string, sets ...*set) Checkpoint {
+	c := Checkpoint{Name: name, Format: sets[0].format, sets: sets, home: home}
+	for _, s := range sets {
+		c.Weights = append(c.Weights, s.weights...)
+		c.Indexes = append(c.Indexes, s.indexes...)
 	}
-	owned := map[string]bool{}
-	foreign := map[string]bool{} // Folders of other checkpoints alone, such as original/.
-	for _, other := range l.Checkpoints {
-		for _, f := range slices.Concat(other.Weights, other.Indexes) {
-			owned[f.Path], foreign[Parent(f.Path)] = true, true
+	return c
+}
+
+// findCheckpoints makes a checkpoint of each set, but joins the components of a pipeline.
+func (t *Tree) findCheckpoints() {
+	var pipelines []*folder
+	components := map[*folder][]*set{}
+	for _, s := range t.sets {
+		root := s.folder.pipeline
+		if root == nil || s.home == root.path || s.role != roleModel || s.folder.aside != root.aside {
+			t.Checkpoints = append(t.Checkpoints, checkpointOf(s.name, s.home, s))
+			continue
+		}
+		if components[root] == nil {
+			pipelines = append(pipelines, root)
+		}
+		components[root] = append(components[root], s)
+	}
+	for _, root := range pipelines {
+		t.Checkpoints = append(t.Checkpoints, joinComponents(root.path, components[root])...)
+	}
+	for i, c := range slices.Backward(t.Checkpoints) {
+		for _, f := range slices.Concat(c.Weights, c.Indexes) {
+			t.holder[f.Path] = i
 		}
 	}
+}
+
+// A flavour is a format and a variant.
+type flavour struct{ format, variant string }
+
+func (s *set) flavour() flavour { return flavour{s.format, s.variant} }
+
+// joinComponents makes a pipeline's checkpoints: one for each flavour. A component that
+// lacks the flavour gives what diffusers would load in its place.
+func joinComponents(root string, components []*set) (joined []Checkpoint) {
+	var flavours []flavour
+	for _, s := range components {
+		if !slices.Contains(flavours, s.flavour()) {
+			flavours = append(flavours, s.flavour())
+		}
+	}
+	// The usual flavour comes first, so that a file which several share selects it.
+	slices.SortStableFunc(flavours, func(a, b flavour) int {
+		return cmp.Or(cmp.Compare(a.variant, b.variant), cmp.Compare(formatRank(a.format), formatRank(b.format)))
+	})
+	for _, want := range flavours {
+		usable := slices.DeleteFunc(slices.Clone(components), func(s *set) bool {
+			return s.format != want.format && !(isTorch(s.format) && isTorch(want.format))
+		})
+		name := strings.Replace("pipeline."+want.variant+"."+want.format, "..", ".", 1)
+		c := checkpointOf(path.Join(root, name), root, closest(usable, want)...)
+		c.Format = want.format
+		c.pipeline = true
+		joined = append(joined, c)
+	}
+	return joined
+}
+
+func isTorch(format string) bool { return format == safetensors || format == pickle }
+
+// formatRank is lower for the format that loaders prefer.
+func formatRank(format string) int {
+	switch format {
+	case safetensors:
+		return 0
+	case pickle:
+		return 1
+	}
+	return 2
+}
+
+// closest gives the sets that no rival beats, for a loader that wants a flavour.
+func closest(sets []*set, want flavour) []*set {
+	rank := func(s *set) []int {
+		return []int{
+			demerit(s.leftover), demerit(s.inFormatFolder()), demerit(s.variant != want.variant), demerit(s.variant != ""),
+			demerit(s.format != want.format), formatRank(s.format), demerit(strings.Contains(path.Base(s.plain), "consolidated")),
+		}
+	}
+	beats := func(a, b *set) bool { return slices.Compare(rank(a), rank(b)) < 0 }
+	best := map[group]*set{}
+	for _, s := range sets {
+		own, _ := s.groups()
+		for _, g := range own {
+			if best[g] == nil || beats(s, best[g]) {
+				best[g] = s
+			}
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(sets), func(s *set) bool {
+		_, rivals := s.groups()
+		return slices.ContainsFunc(rivals, func(g group) bool { return best[g] != nil && best[g].rivals(s) && beats(best[g], s) })
+	})
+}
+
+func demerit(is bool) int {
+	if is {
+		return 1
+	}
+	return 0
+}
+
+// Containing gives the checkpoint that has p among its weights or indexes.
+func (t *Tree) Containing(p string) (Checkpoint, bool) {
+	i, ok := t.holder[p]
+	if !ok {
+		return Checkpoint{}, false
+	}
+	return t.Checkpoints[i], true
+}
+
+// FileOf gives a file that names the checkpoint, or "" if each of its files names another.
+func (t *Tree) FileOf(c Checkpoint) string {
 	for _, f := range c.Weights {
-		delete(foreign, Parent(f.Path))
-	}
-	delete(foreign, "")
-	var small []File
-	for _, f := range l.files {
-		if !owned[f.Path] && !IsIndex(f.Path) && !foreign[Parent(f.Path)] && f.Size <= smallFile {
-			small = append(small, f)
+		if t.Checkpoints[t.holder[f.Path]].Name == c.Name {
+			return f.Path
 		}
 	}
-	slices.SortStableFunc(small, func(a, b File) int { return cmp.Compare(a.Size, b.Size) })
-	n := 0
-	for room := int64(smallFilesBytes); n < min(len(small), smallFilesCount) && small[n].Size <= room; n++ {
-		room -= small[n].Size
+	return ""
+}
+
+// SetNames gives what SetOf makes of the checkpoint's files, each name once.
+func (c Checkpoint) SetNames() []string {
+	var names []string
+	for _, f := range slices.Concat(c.Weights, c.Indexes) {
+		names = append(names, SetOf(f.Path))
 	}
-	return slices.Concat(c.Weights, c.Indexes, small[:n])
+	slices.Sort(names)
+	return slices.Compact(names)
 }

@@ -12,12 +12,6 @@ import (
 	"strings"
 )
 
-// The files that mark a model's root.
-const (
-	PipelineMarker = "model_index.json"
-	ConfigMarker   = "config.json"
-)
-
 // A File is one version of one of a model's files.
 type File struct {
 	Path    string `json:"p"` // Relative to the model's folder.
@@ -26,27 +20,16 @@ type File struct {
 	ModTime int64  `json:"t,omitempty"`
 }
 
-// Root gives the folder of the model that the files in dir belong to: the
-// outermost ancestor with model_index.json, else the nearest with config.json,
-// else dir itself. The source's root, "", is never a model; each file there is
-// its own. has reports whether a folder directly holds a file of that name.
-func Root(dir string, has func(dir, name string) bool) string {
-	var pipeline, configured string
-	for d := dir; d != ""; d = Parent(d) {
-		if has(d, PipelineMarker) {
-			pipeline = d
-		}
-		if configured == "" && has(d, ConfigMarker) {
-			configured = d
-		}
-	}
-	return cmp.Or(pipeline, configured, dir)
-}
-
 // Parent gives the folder that holds p, which is "" at the top.
 func Parent(p string) string {
 	dir, _ := path.Split(p)
 	return strings.TrimSuffix(dir, "/")
+}
+
+// Inside reports whether p is dir, or lies under it. All paths lie under "".
+func Inside(p, dir string) bool {
+	rest, ok := strings.CutPrefix(p, dir)
+	return ok && (dir == "" || rest == "" || rest[0] == '/')
 }
 
 // Revision digests files, which are sorted by path, into 40 hex digits.
@@ -69,12 +52,24 @@ func CutRevision(s string) (name, revision string) {
 
 // Find looks a path up in files, which are sorted by path.
 func Find(files []File, p string) (File, bool) {
-	i, ok := slices.BinarySearchFunc(files, p, func(f File, p string) int { return cmp.Compare(f.Path, p) })
+	i, ok := slices.BinarySearchFunc(files, p, byPath)
 	if !ok {
 		return File{}, false
 	}
 	return files[i], true
 }
+
+// Under gives the files that lie under a folder, of files which are sorted by path.
+func Under(files []File, dir string) []File {
+	if dir == "" {
+		return files
+	}
+	from, _ := slices.BinarySearchFunc(files, dir+"/", byPath)
+	to, _ := slices.BinarySearchFunc(files, dir+"0", byPath) // The character after the slash.
+	return files[from:to]
+}
+
+func byPath(f File, p string) int { return cmp.Compare(f.Path, p) }
 
 // CompareNatural orders names as people do: "layers.2" before "layers.10".
 func CompareNatural(a, b string) int {

@@ -2,19 +2,29 @@ package model
 
 import (
 	"errors"
-	"path"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 )
 
+// listing makes a tree of names, each 10 bytes unless it ends in a size like :5G.
 func listing(names string) []File {
 	var files []File
-	for _, name := range slices.Sorted(strings.FieldsSeq(names)) {
-		files = append(files, File{Path: name, Size: 10, Version: "v"})
+	for name := range strings.FieldsSeq(names) {
+		f := File{Path: name, Size: 10, Version: "v"}
+		if m := sized.FindStringSubmatch(name); m != nil {
+			n, _ := strconv.ParseInt(m[2], 10, 64)
+			f.Path, f.Size = m[1], n<<(10*(1+strings.Index("KMG", m[3])))
+		}
+		files = append(files, f)
 	}
+	slices.SortFunc(files, func(a, b File) int { return strings.Compare(a.Path, b.Path) })
 	return files
 }
+
+var sized = regexp.MustCompile(`^(.+):(\d+)([KMG])$`)
 
 func paths(files []File) string {
 	var names []string
@@ -24,14 +34,34 @@ func paths(files []File) string {
 	return strings.Join(names, " ")
 }
 
-func TestRoot(t *testing.T) {
-	files := listing("config.json a/config.json a/ck/config.json sd/model_index.json sd/unet/config.json")
-	has := func(dir, name string) bool { _, ok := Find(files, path.Join(dir, name)); return ok }
-	for dir, want := range map[string]string{
-		"": "", "a": "a", "a/original": "a", "a/ck": "a/ck", "a/ck/x": "a/ck", "sd/unet": "sd", "plain/deep": "plain/deep",
+func TestWhichModelAFolderBelongsTo(t *testing.T) {
+	tree := Arrange(listing(`config.json a/config.json a/original/x a/ck/config.json a/ck/x/y a/lora/adapter_config.json
+		sd/model_index.json sd/unet/config.json plain/deep/x
+		st/modules.json st/config.json st/2_Dense/config.json st/checkpoint-5/config.json st/onnx/model.onnx
+		triton/config.pbtxt triton/1/model.onnx triton/notes/x ml/MLmodel ml/model/config.json
+		hf/refs/main hf/snapshots/abc/config.json hf/snapshots/abc/1_Pooling/config.json`), Facts{})
+	for dir, want := range map[string][2]string{ // As named, and as read.
+		"": {"", ""}, "a": {"a", "a"}, "a/original": {"a", "a"}, "a/ck": {"a/ck", "a/ck"}, "a/ck/x": {"a/ck", "a/ck"},
+		"a/lora": {"a/lora", "a/lora"}, "sd/unet": {"sd", "sd"}, "plain/deep": {"plain/deep", "plain/deep"},
+		"st/2_Dense": {"st/2_Dense", "st"}, "st/checkpoint-5": {"st/checkpoint-5", "st/checkpoint-5"}, "st/onnx": {"st", "st"},
+		"triton/1": {"triton/1", "triton"}, "triton/notes": {"triton/notes", "triton/notes"}, "ml/model": {"ml/model", "ml"},
+		"hf/refs": {"hf/refs", "hf"}, "hf/snapshots/abc": {"hf/snapshots/abc", "hf"},
+		"hf/snapshots/abc/1_Pooling": {"hf/snapshots/abc/1_Pooling", "hf"},
 	} {
-		if got := Root(dir, has); got != want {
-			t.Errorf("Root(%q) = %q; want %q", dir, got, want)
+		if got := [2]string{Named(dir, tree.has), Loaded(dir, tree.has)}; got != want {
+			t.Errorf("%q belongs to %q; want %q", dir, got, want)
+		}
+	}
+}
+
+func TestFormatOneFiles(t *testing.T) {
+	for tree, want := range map[string]string{
+		"config.json w original/x 2_Dense/config.json 2_Dense/deep/w sd/model_index.json": "config.json original/x w",
+		"config.pbtxt 1/model.onnx":         "config.pbtxt",
+		"model_index.json unet/config.json": "model_index.json unet/config.json",
+	} {
+		if got := paths(FormatOneFiles(listing(tree))); got != want {
+			t.Errorf("of %s it took %s; want %s", tree, got, want)
 		}
 	}
 }
@@ -90,7 +120,7 @@ func TestCheckpoints(t *testing.T) {
 			read: "model-00002-of-00002.safetensors", want: "model-00001-of-00002.safetensors model-00002-of-00002.safetensors"},
 		{name: "a merged GGUF", files: "m-00001-of-00002.gguf m-00002-of-00002.gguf", read: "m-00001-of-00002.gguf",
 			facts: Facts{Unsplit: map[string]bool{"m-00001-of-00002.gguf": true}}, want: "m-00001-of-00002.gguf"},
-		{name: "a projector is no choice", files: "m.gguf mmproj-f16.gguf", want: "m.gguf"},
+		{name: "a projector is no choice", files: "m.gguf mmproj-f16.gguf", want: "m.gguf mmproj-f16.gguf"},
 		{name: "no known weights", files: "a.bin b.dat", want: "a.bin b.dat"},
 		{name: "a pipeline", files: pipeline,
 			want: "unet/diffusion_pytorch_model.safetensors vae/diffusion_pytorch_model.safetensors model_index.json unet/config.json"},
@@ -98,15 +128,11 @@ func TestCheckpoints(t *testing.T) {
 			want: "unet/diffusion_pytorch_model.fp16.safetensors vae/diffusion_pytorch_model.safetensors model_index.json unet/config.json"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			l := Arrange(listing(c.files), c.facts)
-			checkpoint, ok := l.Containing(c.read)
-			if !ok {
-				var err error
-				if checkpoint, err = l.Default(); err != nil || c.read != "" {
-					t.Fatalf("no checkpoint for %q: %v", c.read, err)
-				}
+			selection := Arrange(listing(c.files), c.facts).Select(Choice{File: c.read})
+			if err := selection.Err(); err != nil {
+				t.Fatal(err)
 			}
-			if got := paths(l.Files(checkpoint)); got != c.want {
+			if got := paths(selection.Files); got != c.want {
 				t.Errorf("got  %s\nwant %s", got, c.want)
 			}
 		})
@@ -114,7 +140,7 @@ func TestCheckpoints(t *testing.T) {
 }
 
 func TestAmbiguousDefaultListsChoices(t *testing.T) {
-	_, err := Arrange(listing("q4-00001-of-00002.gguf q4-00002-of-00002.gguf q8.gguf"), Facts{}).Default()
+	err := Arrange(listing("q4-00001-of-00002.gguf q4-00002-of-00002.gguf q8.gguf"), Facts{}).Select(Choice{}).Err()
 	ambiguous, ok := errors.AsType[*AmbiguousError](err)
 	if !ok || !slices.Equal(ambiguous.Choices, []string{"q4-00001-of-00002.gguf", "q8.gguf"}) {
 		t.Errorf("got %v", err)

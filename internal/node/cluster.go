@@ -90,6 +90,6 @@ func (d *daemon) report(routes *nodeapi.Server) api.Report {
 		Node: d.Name, Mount: d.mountStatus().Path, PeerURL: d.peerURL, FreeBytes: max(0, d.cache.Usage().Free), RoomBytes: d.store.Room(),
 		Speeds: api.Speeds{Network: math.Round(d.queue.Stats().WireSpeed), Disk: d.store.DiskSpeed()}, GPUs: d.gpus(),
 	}
-	r.Models, r.QueuedBytes = routes.Holdings()
+	routes.Report(&r)
 	return r
 }

@@ -9,31 +9,71 @@ import (
 	"net/http"
 	"path/filepath"
 	"slices"
+	"strings"
+	"time"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/httpjson"
+	"stoke.dev/stoke/internal/store"
 	"stoke.dev/stoke/internal/tenant"
 )
 
-// maxHoldings keeps a report within its size limit. The largest models count.
-const maxHoldings = 5000
+// These keep a report within its size limit. The models with the most cached bytes count.
+const (
+	maxHoldings        = 5000
+	maxCheckpointBytes = 4 << 20
+	checkpointOverhead = 300 // About what one takes in JSON, besides its names.
+)
 
-// Holdings lists the revisions known here, and counts the bytes still to be fetched.
-func (s *Server) Holdings() (holdings []api.Holding, queued int64) {
-	holdings = []api.Holding{}
-	for _, m := range s.withResidents(s.Store.Known()) {
-		holdings = append(holdings, api.Holding{
-			Model: m.Name, Revision: m.Revision, Tier: s.tierOf(m), TotalBytes: m.TotalBytes, CachedBytes: m.CachedBytes,
-			Fetching: m.Fetching, Confirmed: m.Confirmed,
-		})
-		if m.Fetching {
-			queued += m.TotalBytes - m.CachedBytes
+// Report adds the revisions known here to a report, and the bytes still to be fetched.
+func (s *Server) Report(r *api.Report) {
+	holdings := s.Store.Holdings()
+	known := make([]store.Model, len(holdings))
+	for i, h := range holdings {
+		known[i] = h.Model
+	}
+	for _, m := range s.withResidents(known)[len(known):] {
+		holdings = append(holdings, store.Holding{Held: store.Held{Model: m}})
+	}
+	slices.SortStableFunc(holdings, func(a, b store.Holding) int { return cmp.Compare(b.CachedBytes, a.CachedBytes) })
+
+	r.Models = []api.Holding{}
+	room := maxCheckpointBytes
+	for _, h := range holdings {
+		r.QueuedBytes += queuedBytes(h)
+		if len(r.Models) == maxHoldings {
+			continue
+		}
+		r.Models = append(r.Models, s.wireHeld(h.Held))
+		for _, c := range h.Checkpoints {
+			room -= checkpointOverhead + len(c.Name) + len(c.Checkpoint) + len(strings.Join(c.Sets, `","`))
+			if room > 0 {
+				row := api.HeldCheckpoint{Holding: s.wireHeld(c), Sets: c.Sets}
+				row.Confirmed = time.Time{} // The revision's own says it.
+				r.Checkpoints = append(r.Checkpoints, row)
+			}
 		}
 	}
-	if len(holdings) > maxHoldings {
-		slices.SortStableFunc(holdings, func(a, b api.Holding) int { return cmp.Compare(b.CachedBytes, a.CachedBytes) })
+}
+
+// queuedBytes counts what is still to be fetched of a revision's checkpoints.
+func queuedBytes(h store.Holding) (queued int64) {
+	if h.Fetching {
+		return h.TotalBytes - h.CachedBytes
 	}
-	return holdings[:min(len(holdings), maxHoldings)], queued
+	for _, c := range h.Checkpoints {
+		if c.Fetching {
+			queued += c.TotalBytes - c.CachedBytes
+		}
+	}
+	return queued
+}
+
+func (s *Server) wireHeld(h store.Held) api.Holding {
+	return api.Holding{
+		Model: h.Name, Revision: h.Revision, Tier: s.tierOf(h.Model), TotalBytes: h.TotalBytes, CachedBytes: h.CachedBytes,
+		Fetching: h.Fetching, Confirmed: h.Confirmed, Checkpoint: h.Checkpoint, Weights: h.Digest,
+	}
 }
 
 // Prefetch starts to pull a model that the hint service named.

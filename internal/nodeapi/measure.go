@@ -4,7 +4,6 @@ package nodeapi
 
 import (
 	"net/http"
-	"slices"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/access"
@@ -18,17 +17,25 @@ func (s *Server) files(r *http.Request) (api.Files, error) {
 		return api.Files{}, err
 	}
 	c, err := s.Store.Checkpoint(r.Context(), name)
-	out := api.Files{Model: s.wire(c.Model), Dir: c.Dir}
-	for _, f := range c.Files {
+	return api.Files{Model: s.wire(c.Model), Dir: c.Dir, Files: wireFiles(c.Files, c.Weights)}, translate(err)
+}
+
+// wireFiles gives each file its role.
+func wireFiles(files, weights []model.File) (out []api.File) {
+	isWeights := map[string]bool{}
+	for _, f := range weights {
+		isWeights[f.Path] = true
+	}
+	for _, f := range files {
 		file := api.File{Path: f.Path, Bytes: f.Size, Role: api.RoleOther}
-		if slices.Contains(c.Weights, f) {
+		if isWeights[f.Path] {
 			file.Role = api.RoleWeights
 		} else if model.IsIndex(f.Path) {
 			file.Role = api.RoleIndex
 		}
-		out.Files = append(out.Files, file)
+		out = append(out, file)
 	}
-	return out, translate(err)
+	return out
 }
 
 func (s *Server) fetches(r *http.Request) (api.Fetches, error) {

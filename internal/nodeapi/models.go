@@ -1,75 +1,17 @@
 package nodeapi
 
 import (
-	"encoding/json"
 	"net/http"
 	"slices"
-	"time"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/gpuload"
 	"stoke.dev/stoke/internal/access"
 	"stoke.dev/stoke/internal/httpjson"
-	"stoke.dev/stoke/internal/store"
 	"stoke.dev/stoke/internal/tenant"
 )
 
 // The routes that change what is cached.
-
-const progressEvery = 100 * time.Millisecond
-
-var deviceOf = map[api.Tier]string{api.TierMemory: gpuload.Host, api.TierGPU: "cuda:0"}
-
-// pull refuses with a status before it starts, and then streams a line of
-// progress at a time.
-func (s *Server) pull(w http.ResponseWriter, r *http.Request) {
-	var req api.ModelRequest
-	pull, err := s.startPull(w, r, &req)
-	if err != nil {
-		httpjson.Reply(w, nil, err)
-		return
-	}
-	w.Header().Set("Content-Type", "application/x-ndjson")
-	out := json.NewEncoder(w)
-	for tick := time.Tick(progressEvery); ; {
-		// A failed write means that the caller has gone, which ends the pull.
-		_ = out.Encode(api.PullEvent{Model: s.wire(pull.Progress())})
-		_ = http.NewResponseController(w).Flush()
-		select {
-		case <-tick:
-		case <-pull.Done():
-			if err = pull.Err(); err == nil && deviceOf[req.To] != "" {
-				_, err = s.load(r, api.ResidentRequest{Model: req.Model, Device: deviceOf[req.To]})
-			}
-			last := api.PullEvent{Model: s.wire(pull.Progress()), Done: err == nil}
-			_ = s.Ledger.Save() // The meter reports a failure.
-			if !last.Done {
-				last.Error = err.Error()
-			}
-			_ = out.Encode(last)
-			return
-		}
-	}
-}
-
-func (s *Server) startPull(w http.ResponseWriter, r *http.Request, req *api.ModelRequest) (*store.Pull, error) {
-	if err := httpjson.Decode(w, r, req, httpjson.MaxRequest, true); err != nil {
-		return nil, err
-	}
-	if device := deviceOf[req.To]; device != "" {
-		if err := s.Memory.CheckDevice(device); err != nil {
-			return nil, translate(err)
-		}
-	} else if req.To != "" && req.To != api.TierDisk {
-		return nil, httpjson.Errorf(http.StatusBadRequest, "cannot pull to %q; name disk, memory or gpu", req.To)
-	}
-	name, err := s.name(r.Context(), tenant.Operator, req.Model, true)
-	if err != nil {
-		return nil, err
-	}
-	pull, err := s.Store.Pull(r.Context(), name, req.All, req.Pin)
-	return pull, translate(err)
-}
 
 func (s *Server) pin(r *http.Request, req api.ModelRequest) (api.Model, error) {
 	name, err := s.name(r.Context(), tenant.Operator, req.Model, true)

@@ -113,6 +113,7 @@ func (s *Server) path(given string, required bool) (string, error) {
 var statusOf = map[store.Kind]int{
 	store.NotFound: http.StatusNotFound, store.Invalid: http.StatusBadRequest, store.Ambiguous: http.StatusBadRequest,
 	store.Conflict: http.StatusConflict, store.NoSpace: http.StatusInsufficientStorage, store.Unsettled: http.StatusServiceUnavailable,
+	store.Incomplete: http.StatusBadGateway,
 }
 
 var statusOfMemory = map[gpuload.Kind]int{

@@ -24,7 +24,7 @@ func (s *Server) request(ctx context.Context, role tenant.Role, req api.Resident
 	if err != nil {
 		return gpuload.Request{}, err
 	}
-	c, err := s.Store.Checkpoint(ctx, name)
+	c, err := s.Store.Attachable(ctx, name)
 	out := gpuload.Request{
 		Device: cmp.Or(req.Device, "cuda"), Variant: req.Variant, Priority: req.Priority, Slicing: gpuload.Slicing{Rank: req.Rank, Ranks: req.Ranks},
 		Checkpoint: gpuload.Checkpoint{Model: c.Name, Revision: c.Revision, Name: c.Checkpoint, Bytes: c.TotalBytes},
@@ -114,10 +114,12 @@ func (s *Server) unload(from *http.Request, req api.ResidentRequest) (api.Reside
 	return api.Residents{GPUs: s.status(caller).GPUs, Residents: wireResidents(caller, freed)}, translate(err)
 }
 
-// isNamed takes a model, a revision, or a file of a checkpoint. It needs no source.
+// isNamed takes a model, a folder around it, a revision, or a file or folder of a
+// checkpoint. It needs no source.
 func isNamed(r gpuload.Resident, name string) bool {
 	for _, root := range []string{r.Model, r.Model + "@" + r.Revision} {
-		if file, inside := strings.CutPrefix(name, root+"/"); name == root || inside && model.SameSet(file, r.Checkpoint) {
+		file, inside := strings.CutPrefix(name, root+"/")
+		if model.Inside(root, name) || inside && (model.SameSet(file, r.Checkpoint) || model.Inside(r.Checkpoint, file)) {
 			return true
 		}
 	}

@@ -22,7 +22,7 @@ func (s *Server) wire(m store.Model) api.Model {
 	return api.Model{
 		Model: m.Name, Revision: m.Revision, Tier: s.tierOf(m), TotalBytes: m.TotalBytes, CachedBytes: m.CachedBytes, Pinned: m.Pinned,
 		Checkpoint: m.Checkpoint, Volumes: m.Volumes, OpenFiles: m.OpenFiles, Fetching: m.Fetching, Outdated: m.Outdated, LastUsed: m.LastUsed,
-		Tenant: shown(s.Guard.Tenants().Owner(m.Name).Name),
+		Tenant: shown(s.Guard.Tenants().Owner(m.Name).Name), Missing: m.Missing,
 	}
 }
 

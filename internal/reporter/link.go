@@ -56,6 +56,7 @@ func (r *Reporter) runLink(ctx context.Context, base, address string, node Node)
 		// A list of models is sent without waiting, so that it is known to have arrived.
 		if report.LastOrder, report.Wait = lastOrder, healthy && report.Digest == known; report.Wait {
 			report.Models = nil
+			report.Checkpoints = nil
 		} else {
 			changed = nil
 		}

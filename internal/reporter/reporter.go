@@ -76,7 +76,7 @@ func (r *Reporter) Run(ctx context.Context, node Node) {
 }
 
 func (r *Reporter) update(report api.Report) {
-	text, _ := json.Marshal(report.Models) // Strings, numbers and times always encode.
+	text, _ := json.Marshal([]any{report.Models, report.Checkpoints}) // Strings, numbers and times always encode.
 	report.Digest = strconv.FormatUint(xxhash.Sum64(text), 16)
 	r.mu.Lock()
 	defer r.mu.Unlock()

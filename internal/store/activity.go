@@ -128,7 +128,7 @@ func (s *Store) endColdStart(e *entry, start coldStart) (ended bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	last := time.Unix(0, max(e.lastByte.Load(), start.began.UnixNano()))
-	m := s.describeLocked(e, e.Choice)
+	m := s.describeLocked(e, e.selected())
 	if e.waiters > 0 || (!m.Complete || !e.loadSeen) && (m.Fetching || time.Since(last) < loadGap) {
 		return false
 	}

@@ -1,9 +1,7 @@
 package store
 
 import (
-	"context"
 	"encoding/json"
-	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -16,22 +14,18 @@ import (
 	"stoke.dev/stoke/internal/origin"
 )
 
-// A choice picks one of a model's checkpoints. The zero choice is the default one.
-type choice struct {
-	File string `json:"file,omitempty"` // One of the checkpoint's files.
-	All  bool   `json:"all,omitempty"`  // The whole folder.
-}
-
 // A history is the part of an entry that changes and is saved.
 type history struct {
-	Choice    choice      `json:"choice"`
-	Facts     model.Facts `json:"facts"` // Replaced, never changed in place.
-	Starts    int         `json:"starts"`
-	LastUsed  time.Time   `json:"last_used"`
-	Confirmed time.Time   `json:"confirmed,omitzero"` // When the source last showed this revision.
-	Scrubbed  time.Time   `json:"scrubbed,omitzero"`  // When its bytes were last read back from the disk.
-	Outdated  bool        `json:"outdated,omitempty"`
-	Windowed  bool        `json:"windowed,omitempty"` // It did not fit when last loaded.
+	Choice    model.Choice  `json:"choice"`          // The one last read, pulled or pinned.
+	Named     *model.Choice `json:"named,omitempty"` // The one last pulled or pinned.
+	Facts     model.Facts   `json:"facts"`           // Replaced, never changed in place.
+	Starts    int           `json:"starts"`
+	LastUsed  time.Time     `json:"last_used"`
+	Confirmed time.Time     `json:"confirmed,omitzero"` // When the source last showed this revision.
+	Scrubbed  time.Time     `json:"scrubbed,omitzero"`  // When its bytes were last read back from the disk.
+	Outdated  bool          `json:"outdated,omitempty"`
+	Windowed  bool          `json:"windowed,omitempty"` // It did not fit when last loaded.
+	Fragment  bool          `json:"fragment,omitempty"` // It has only some of its folder's tree, and stands for no model.
 }
 
 // An entry is one revision of one model that has been used on this node.
@@ -40,8 +34,8 @@ type entry struct {
 	history
 	ids        map[string]cache.ID // By path. Never changes.
 	made       time.Time
-	layout     *model.Layout // Of Files and Facts, or nil.
-	selections map[choice][]model.File
+	tree       *model.Tree // Of Files and Facts, or nil.
+	selections map[model.Choice]*selection
 
 	// These last while the entry is busy.
 	opens    int
@@ -71,7 +65,7 @@ func entryKey(m *catalog.Manifest) string { return m.Name + "@" + m.Revision }
 
 func (s *Store) newEntry(m *catalog.Manifest) *entry {
 	e := &entry{
-		Manifest: m, made: time.Now(), ids: make(map[string]cache.ID, len(m.Files)), selections: map[choice][]model.File{},
+		Manifest: m, made: time.Now(), ids: make(map[string]cache.ID, len(m.Files)), selections: map[model.Choice]*selection{},
 		loads: map[*load]bool{}, promised: map[cache.ID]int64{}, planned: map[string]bool{}, opened: map[string]bool{},
 	}
 	for _, f := range m.Files {
@@ -114,63 +108,53 @@ func (e *entry) settle() {
 	}
 }
 
-func (e *entry) arranged() *model.Layout {
-	if e.layout == nil {
-		layout := model.Arrange(e.Files, e.Facts)
-		e.layout = &layout
-	}
-	return e.layout
-}
-
-// learn changes a copy of the facts, since the old ones may be being saved.
-func (e *entry) learn(change func(model.Facts)) {
-	facts := model.Facts{Indexes: map[string][]string{}, Unsplit: map[string]bool{}}
-	maps.Copy(facts.Indexes, e.Facts.Indexes)
-	maps.Copy(facts.Unsplit, e.Facts.Unsplit)
-	change(facts)
-	e.Facts, e.layout = facts, nil
-	clear(e.selections)
-}
-
-// checkpoint gives what c picks. The zero Checkpoint is the whole folder.
-func (e *entry) checkpoint(c choice) (model.Checkpoint, error) {
-	if c.All {
-		return model.Checkpoint{}, nil
-	}
-	if checkpoint, ok := e.arranged().Containing(c.File); ok {
-		return checkpoint, nil
-	}
-	return e.arranged().Default()
-}
-
-// selection gives the files that c picks; if that is ambiguous, all of them.
-func (e *entry) selection(c choice) []model.File {
-	if e.selections[c] == nil {
-		checkpoint, _ := e.checkpoint(c)
-		e.selections[c] = e.arranged().Files(checkpoint)
-	}
-	return e.selections[c]
-}
-
 // entryFor gives the entry of a manifest fresh from the catalog, and makes it the
-// current one. s.mu is held.
+// current one. A partial manifest is that only if it has weights, and nothing better is
+// known. s.mu is held.
 func (s *Store) entryFor(m *catalog.Manifest) *entry {
-	e, old := s.entries[entryKey(m)], s.current[m.Name]
-	if e == nil {
-		e = s.newEntry(m)
-		if e.Scrubbed = e.made; old != nil {
-			e.Choice, e.Starts, e.Scrubbed = old.Choice, old.Starts, old.Scrubbed
-		}
-		s.entries[entryKey(m)] = e
-		s.saved.Set(manifestKey+entryKey(m), m)
+	old := s.current[m.Name]
+	if m.Partial && (old != nil || !slices.ContainsFunc(m.Files, model.IsWeights)) {
+		return s.fragmentFor(m)
 	}
-	if e != old {
-		if s.current[m.Name], e.Outdated = e, false; old != nil {
-			old.Outdated = true
-			s.save(old)
+	e := s.entries[entryKey(m)]
+	if e == nil {
+		e = s.addEntry(m)
+		if old != nil {
+			e.Choice, e.Named, e.Starts, e.Scrubbed = old.Choice, old.Named, old.Starts, old.Scrubbed
+			e.Facts = old.Facts.Carry(old.Files, m.Files)
 		}
+	}
+	if e == old {
+		return e
+	}
+	s.current[m.Name] = e
+	e.Outdated = false
+	e.Fragment = false
+	s.save(e)
+	if old != nil {
+		old.Outdated = true
+		s.save(old)
+	}
+	return e
+}
+
+// fragmentFor gives the entry of a manifest that is not to become the current one. s.mu is held.
+func (s *Store) fragmentFor(m *catalog.Manifest) *entry {
+	e := s.entries[entryKey(m)]
+	if e == nil {
+		e = s.addEntry(m)
+		e.Outdated = true
+		e.Fragment = true
 		s.save(e)
 	}
+	return e
+}
+
+func (s *Store) addEntry(m *catalog.Manifest) *entry {
+	e := s.newEntry(m)
+	e.Scrubbed = e.made
+	s.entries[entryKey(m)] = e
+	s.saved.Set(manifestKey+entryKey(m), m)
 	return e
 }
 
@@ -241,67 +225,4 @@ func (s *Store) manifests() []*catalog.Manifest {
 		list = append(list, e.Manifest)
 	}
 	return list
-}
-
-// resolve gives the entry that p belongs to, and p relative to its folder. A path
-// that names a revision is exact, and gives that one or fs.ErrNotExist.
-func (s *Store) resolve(ctx context.Context, p string) (e *entry, rel string, exact bool, err error) {
-	if e, rel := s.resolveRevision(ctx, p); e != nil {
-		return e, rel, true, nil
-	}
-	m, rel, err := s.catalog.Model(ctx, p)
-	if err != nil {
-		return nil, "", false, err
-	}
-	return s.confirm(m), rel, false, nil
-}
-
-// confirm is entryFor, and notes when the source showed the manifest.
-func (s *Store) confirm(m *catalog.Manifest) *entry {
-	listed := s.catalog.Listed(m)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	e := s.entryFor(m)
-	if listed.After(e.Confirmed) {
-		e.Confirmed = listed
-		s.save(e)
-	}
-	return e
-}
-
-// resolveRevision gives nil unless p is in a MODEL@REVISION that is known here,
-// or current at the source. On a Hub, the commit names a revision too.
-func (s *Store) resolveRevision(ctx context.Context, p string) (e *entry, rel string) {
-	parts := strings.Split(p, "/")
-	at := slices.IndexFunc(parts, func(part string) bool { _, revision := model.CutRevision(part); return revision != "" })
-	if at < 0 {
-		return nil, ""
-	}
-	key := path.Join(parts[:at+1]...)
-	s.mu.Lock()
-	name, revision := model.CutRevision(key)
-	e = s.entries[key]
-	for _, other := range s.entries {
-		if e != nil {
-			break
-		} else if other.Name == name && other.Commit() == revision {
-			e = other
-		}
-	}
-	ownModel := s.current[key] != nil // A commit that was asked of the Hub by its id.
-	s.mu.Unlock()
-	if e == nil && ownModel {
-		return nil, ""
-	} else if e == nil {
-		m, _, err := s.catalog.Model(ctx, name)
-		if err != nil || m.Name != name || m.Revision != revision && m.Commit() != revision {
-			return nil, ""
-		}
-		e = s.confirm(m)
-	}
-	rel = path.Join(parts[at+1:]...)
-	if e.Dir != e.Name { // The model is one file.
-		rel = path.Join(e.Files[0].Path, rel)
-	}
-	return e, rel
 }

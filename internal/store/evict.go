@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"path"
 	"slices"
 	"time"
 
@@ -18,20 +19,74 @@ const closeLag = time.Second
 
 var errEvicted = errors.New("the model was evicted")
 
-// Evict removes a model from the cache: every revision and checkpoint, unless the
-// name picks one. It refuses what is pinned, open or mapped, and ends prefetches
-// and pulls. It returns the disk bytes freed.
+// An eviction is what a user has asked to be removed.
+type eviction struct {
+	path     string // Every revision of all that lies under this path,
+	model    string // or only of this model's checkpoint
+	file     string // that has this file;
+	revision *entry // and if this is set, only this revision.
+}
+
+// Evict removes a model from the cache: every revision and checkpoint, and all that is
+// nested in it, unless the name picks one. It refuses what is pinned, open or mapped,
+// and ends prefetches and pulls. It returns the disk bytes freed.
 func (s *Store) Evict(ctx context.Context, name string) (Model, int64, error) {
 	e, rel, exact, err := s.known(ctx, name)
-	if err != nil {
+	if err != nil && !isRefusal(err, Invalid) && !s.knowsModelsUnder(name) {
 		return Model{}, 0, err
+	}
+	what := eviction{path: name}
+	if e != nil {
+		what.path = path.Join(e.Name, rel)
+		if _, isFile := model.Find(e.Files, rel); isFile {
+			what.model, what.file = e.Name, rel
+		}
+		if exact {
+			what.revision = e
+		}
 	}
 	var freed int64
 	err = whenIdle(func() (wait bool, err error) {
-		freed, wait, err = s.tryEvict(e, rel, exact)
+		freed, wait, err = s.tryEvict(what)
 		return wait, err
 	})
+	if e == nil {
+		return Model{Name: name}, freed, err
+	}
 	return s.describeSelected(e), freed, err
+}
+
+func (s *Store) knowsModelsUnder(dir string) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for name := range s.current {
+		if model.Inside(name, dir) {
+			return true
+		}
+	}
+	return false
+}
+
+// filesOf gives those of e's files that are to go. s.mu is held.
+func (what eviction) filesOf(e *entry) []model.File {
+	switch {
+	case what.revision != nil && entryKey(e.Manifest) != entryKey(what.revision.Manifest):
+		return nil
+	case what.file != "" && e.Name != what.model:
+		return nil
+	case what.file != "":
+		checkpoint, _ := e.arranged().Containing(what.file)
+		files := slices.Concat(checkpoint.Weights, checkpoint.Indexes)
+		if f, ok := model.Find(e.Files, what.file); ok {
+			files = append(files, f)
+		}
+		return files
+	case model.Inside(e.Name, what.path):
+		return e.Files
+	case model.Inside(what.path, e.Name):
+		return model.Under(e.Files, what.path[len(e.Name)+1:])
+	}
+	return nil
 }
 
 // whenIdle repeats try for as long as a model may only seem to be in use.
@@ -43,86 +98,69 @@ func whenIdle(try func() (wait bool, err error)) error {
 	}
 }
 
-func (s *Store) tryEvict(named *entry, rel string, exact bool) (freed int64, wait bool, err error) {
+func (s *Store) tryEvict(what eviction) (freed int64, wait bool, err error) {
 	s.room.Lock()
 	defer s.room.Unlock()
-	ids, wait, err := s.claim(named, rel, exact)
+	ids, wait, err := s.claim(what)
 	if err != nil {
 		return 0, wait, err
 	}
 	if slices.ContainsFunc(ids, s.cache.InUse) {
-		return 0, true, errInUse(named)
+		return 0, true, errInUse(what.path)
 	}
 	return s.remove(ids, 1<<62), false, nil
 }
 
-func errInUse(e *entry) error {
-	return &Refusal{Conflict, fmt.Sprintf("%s is in use: a process has its files open or mapped; stop that process first", e.Name)}
+func errInUse(name string) error {
+	return &Refusal{Conflict, fmt.Sprintf("%s is in use: a process has its files open or mapped; stop that process first", name)}
 }
 
 // claim gives the blobs to evict, and stops the work that would refill them.
-func (s *Store) claim(named *entry, rel string, exact bool) (ids []cache.ID, wait bool, err error) {
+func (s *Store) claim(what eviction) (ids []cache.ID, wait bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	doomed, spared := map[cache.ID]bool{}, map[cache.ID]bool{}
-	var entries []*entry
+	doomed := map[cache.ID]bool{}
+	touched := map[*entry][]model.File{}
 	for _, e := range s.entries {
-		if e.Name != named.Name {
-			continue
+		for _, f := range what.filesOf(e) {
+			touched[e] = append(touched[e], f)
+			doomed[e.ids[f.Path]] = true
 		}
-		if exact && e.Revision != named.Revision {
-			for _, id := range e.ids {
-				spared[id] = true
-			}
-			continue
-		}
-		files := e.Files
-		if rel != "" {
-			checkpoint, _ := e.arranged().Containing(rel)
-			files = slices.Concat(checkpoint.Weights, checkpoint.Indexes)
-			if f, ok := model.Find(e.Files, rel); ok {
-				files = append(files, f)
+	}
+	for _, other := range s.entries {
+		if touched[other] == nil && s.keepsShared(other, what, doomed) {
+			for _, id := range other.ids {
+				delete(doomed, id)
 			}
 		}
-		for _, p := range s.pinsOf(e) {
-			if p.Volume != "" {
-				return nil, false, &Refusal{Conflict, fmt.Sprintf("%s is in use: a pod has it as a volume; delete that pod first", e.Name)}
-			}
-			if p.Listed != "" && rel == "" {
-				return nil, false, errListed(p)
-			}
-			if slices.ContainsFunc(e.selection(p.choice), func(f model.File) bool { return rel == "" || slices.Contains(files, f) }) {
-				return nil, false, &Refusal{Conflict, fmt.Sprintf("%s is pinned; run `stoke unpin %s` first", e.Name, p.path())}
-			}
+	}
+	for _, p := range s.pins {
+		if err := s.forbids(p, what, touched, doomed); err != nil {
+			return nil, false, err
 		}
+	}
+	for e, files := range touched {
 		for _, f := range files {
 			if o := s.objects[e.ids[f.Path]]; o != nil && o.readers > 0 {
-				return nil, true, errInUse(e)
+				return nil, true, errInUse(what.path)
 			}
-			doomed[e.ids[f.Path]] = true
+		}
+	}
+
+	for e, files := range touched {
+		for _, f := range files {
 			delete(s.suspects, suspectKey(e.pathOf(f), f.Version))
 		}
-		entries = append(entries, e)
-	}
-	for _, other := range s.entries { // What another repo shares stays, if that has more than this.
-		ids := slices.Collect(maps.Values(other.ids))
-		if other.Name != named.Name && other.Commit() != "" && slices.ContainsFunc(ids, func(id cache.ID) bool { return doomed[id] }) &&
-			(len(s.pinsOf(other)) > 0 || slices.ContainsFunc(ids, func(id cache.ID) bool { return !doomed[id] && s.cache.Info(id).CachedBytes > 0 })) {
-			for _, id := range ids {
-				spared[id] = true
-			}
-		}
-	}
-	maps.DeleteFunc(doomed, func(id cache.ID, _ bool) bool { return spared[id] })
-	for _, e := range entries {
 		for l := range e.loads {
-			if l.files == nil || slices.ContainsFunc(l.files, func(f model.File) bool { return doomed[e.ids[f.Path]] }) {
+			if l.files == nil || e.hasAny(l.files, doomed) {
 				l.cancel(errEvicted)
-				err = errInUse(e)
+				err = errInUse(what.path)
 			}
 		}
-		e.loadEnds, e.index = time.Time{}, ""
-		delete(s.underWay, e.Name)
+		if e.owns(model.Parent(files[0].Path)) || len(files) == len(e.Files) {
+			e.loadEnds, e.index = time.Time{}, ""
+			delete(s.underWay, e.Name)
+		}
 	}
 	for id := range doomed {
 		if o := s.objects[id]; o != nil {
@@ -130,4 +168,45 @@ func (s *Store) claim(named *entry, rel string, exact bool) (ids []cache.ID, wai
 		}
 	}
 	return slices.Collect(maps.Keys(doomed)), true, err
+}
+
+func (e *entry) hasAny(files []model.File, ids map[cache.ID]bool) bool {
+	return slices.ContainsFunc(files, func(f model.File) bool { return ids[e.ids[f.Path]] })
+}
+
+// keepsShared reports whether a revision that was not named keeps the blobs that it
+// shares with the doomed ones. Another revision of the model does, unless it is only
+// remembered. So does another repo of a Hub, if it is pinned or has other bytes cached.
+// s.mu is held.
+func (s *Store) keepsShared(other *entry, what eviction, doomed map[cache.ID]bool) bool {
+	if what.revision != nil && other.Name == what.revision.Name {
+		return !other.Outdated || len(s.pinsOf(other)) > 0 || s.holdsBytes(other)
+	}
+	if other.Commit() == "" || !other.hasAny(other.Files, doomed) {
+		return false
+	}
+	return len(s.pinsOf(other)) > 0 || slices.ContainsFunc(other.Files, func(f model.File) bool {
+		id := other.ids[f.Path]
+		return !doomed[id] && s.cache.Info(id).CachedBytes > 0
+	})
+}
+
+// forbids gives the refusal that a pin causes, or nil. It may be the pin of a folder
+// around the model, or of one inside it. s.mu is held.
+func (s *Store) forbids(p pin, what eviction, touched map[*entry][]model.File, doomed map[cache.ID]bool) error {
+	e := s.pinnedEntry(p)
+	if e == nil {
+		return nil
+	}
+	whole := len(touched[e]) == len(e.Files) && what.file == ""
+	shown := p.Volume != "" && touched[e] != nil // A pod may read any of a volume's tree.
+	switch {
+	case !whole && !shown && !e.hasAny(e.selection(p.Choice).Files, doomed):
+		return nil
+	case p.Volume != "":
+		return &Refusal{Conflict, fmt.Sprintf("%s is in use: a pod has it as a volume; delete that pod first", e.Name)}
+	case p.Listed != "":
+		return errListed(p)
+	}
+	return &Refusal{Conflict, fmt.Sprintf("%s is pinned; run `stoke unpin %s` first", e.Name, p.path())}
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"stoke.dev/stoke/cache"
+	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/origin"
 )
@@ -86,7 +87,7 @@ func (s *Store) locate(ctx context.Context, p, version string) (u use, shared bo
 	if e, f := s.heldFile(p); e != nil && (version == "" || version == f.Version) {
 		return use{e, f}, true, nil
 	}
-	e, rel, exact, err := s.resolve(ctx, p)
+	e, rel, exact, err := s.resolve(ctx, p, catalog.ToRead)
 	if version != "" && errors.Is(err, fs.ErrNotExist) {
 		return u, false, ErrStale
 	} else if err != nil {

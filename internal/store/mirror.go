@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"stoke.dev/stoke/internal/model"
 )
 
 func errListed(p pin) error {
@@ -52,12 +54,12 @@ func (s *Store) mirror(ctx context.Context, name string, interval time.Duration)
 }
 
 func (s *Store) mirrorOnce(ctx context.Context, name string) error {
-	t, err := s.target(ctx, name, false, withinTTL)
+	t, err := s.target(ctx, name, model.Choice{}, withinTTL)
 	if err != nil {
 		return err
 	}
 	s.mu.Lock()
-	pinned := slices.ContainsFunc(s.pinsOf(t.e), func(p pin) bool { return p.Listed == name && p.choice == t.choice })
+	pinned := slices.ContainsFunc(s.pinsOf(t.e), func(p pin) bool { return p.Listed == name && p.Choice == t.choice })
 	s.mu.Unlock()
 	if !pinned {
 		err = s.pin(t, pin{Listed: name})

@@ -3,11 +3,12 @@ package store
 import (
 	"cmp"
 	"context"
-	"errors"
-	"maps"
 	"slices"
 	"strings"
 	"time"
+
+	"stoke.dev/stoke/internal/catalog"
+	"stoke.dev/stoke/internal/model"
 )
 
 // A Model is the state of one checkpoint of one revision on this node.
@@ -16,7 +17,8 @@ type Model struct {
 	Checkpoint     string // Empty for the whole folder.
 	TotalBytes     int64
 	CachedBytes    int64
-	Complete       bool
+	Complete       bool   // All of it is here, and it can be loaded.
+	Missing        string // The first file that it needs, and its source lacks.
 	Pinned         bool
 	Outdated       bool // A newer revision has been seen.
 	Volumes        int
@@ -26,7 +28,7 @@ type Model struct {
 	LastUsed       time.Time
 }
 
-func (s *Store) describe(e *entry, c choice) Model {
+func (s *Store) describe(e *entry, c model.Choice) Model {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.describeLocked(e, c)
@@ -35,30 +37,51 @@ func (s *Store) describe(e *entry, c choice) Model {
 func (s *Store) describeSelected(e *entry) Model {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.describeLocked(e, e.Choice)
+	return s.describeLocked(e, e.selected())
 }
 
-func (s *Store) describeLocked(e *entry, c choice) Model {
-	checkpoint, _ := e.checkpoint(c)
-	m := Model{
-		Name: e.Name, Revision: e.Revision, Checkpoint: checkpoint.Name, Outdated: e.Outdated,
-		OpenFiles: e.opens, LastUsed: e.LastUsed, Confirmed: e.Confirmed,
-	}
+func (s *Store) describeLocked(e *entry, c model.Choice) Model {
+	m := s.measure(e, c)
 	for _, p := range s.pinsOf(e) {
-		if m.Pinned = true; p.Volume != "" {
+		m.Pinned = true
+		if p.Volume != "" {
 			m.Volumes++
 		}
 	}
-	for _, f := range e.selection(c) {
-		m.TotalBytes += f.Size
-		m.CachedBytes += s.cache.Info(e.ids[f.Path]).CachedBytes
-	}
-	m.Complete = m.CachedBytes == m.TotalBytes
 	for l := range e.loads {
-		m.Fetching = m.Fetching || l.files != nil && !m.Complete
+		m.Fetching = m.Fetching || l.files != nil && m.CachedBytes < m.TotalBytes
 	}
 	return m
 }
+
+// measure is describeLocked without the pins and the fetches.
+func (s *Store) measure(e *entry, c model.Choice) Model {
+	selected := e.selection(c)
+	m := Model{
+		Name: e.Name, Revision: e.Revision, Checkpoint: selected.Checkpoint.Name, Outdated: e.Outdated,
+		OpenFiles: e.opens, LastUsed: e.LastUsed, Confirmed: e.Confirmed,
+	}
+	for _, f := range selected.Files {
+		m.TotalBytes += f.Size
+		m.CachedBytes += s.cache.Info(e.ids[f.Path]).CachedBytes
+	}
+	if len(selected.Missing) > 0 {
+		m.Missing = selected.Missing[0]
+	}
+	m.Complete = m.CachedBytes == m.TotalBytes && m.Missing == "" && !selected.lacksWeights
+	if c.IsFiltered() { // Patterns may leave some of the weights out.
+		m.Complete = m.Complete && s.allCached(e, selected.Checkpoint.Weights)
+	}
+	return m
+}
+
+func (s *Store) allCached(e *entry, files []model.File) bool {
+	return !slices.ContainsFunc(files, func(f model.File) bool { return s.cache.Info(e.ids[f.Path]).CachedBytes < f.Size })
+}
+
+// isUnusedCollection reports whether e is a folder of other models that has only been
+// looked at. Their bytes are no reason to show it, or to keep it. s.mu is held.
+func (e *entry) isUnusedCollection() bool { return e.LastUsed.IsZero() && e.arranged().IsCollection() }
 
 // Models describes what is cached or pinned, by name. An outdated revision
 // shows only if it is pinned.
@@ -67,7 +90,9 @@ func (s *Store) Models() []Model {
 	defer s.mu.Unlock()
 	var list []Model
 	for _, e := range s.entries {
-		if m := s.describeLocked(e, e.Choice); m.Pinned || !e.Outdated && (m.Fetching || s.holdsBytes(e)) {
+		m := s.describeLocked(e, e.selected())
+		shown := !e.Outdated && !e.isUnusedCollection() && (m.Fetching || s.holdsBytes(e))
+		if shown || m.Pinned {
 			list = append(list, m)
 		}
 	}
@@ -77,19 +102,6 @@ func (s *Store) Models() []Model {
 		}
 	}
 	slices.SortFunc(list, func(a, b Model) int { return cmp.Or(cmp.Compare(a.Name, b.Name), b.LastUsed.Compare(a.LastUsed)) })
-	return list
-}
-
-// Known describes every revision that has been seen here lately, cached or not.
-func (s *Store) Known() []Model {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	var list []Model
-	for _, key := range slices.Sorted(maps.Keys(s.entries)) {
-		if e := s.entries[key]; len(e.Files) > 0 {
-			list = append(list, s.describeLocked(e, e.Choice))
-		}
-	}
 	return list
 }
 
@@ -103,7 +115,7 @@ func (s *Store) Coverage(m Model, n int) []float64 {
 		return nil
 	}
 	cells, base, scale := make([]float64, n), int64(0), float64(n)/float64(m.TotalBytes)
-	for _, f := range e.selection(e.Choice) {
+	for _, f := range e.selection(e.selected()).Files {
 		s.cache.Extents(e.ids[f.Path], func(off, length int64) {
 			from, to := float64(base+off)*scale, float64(base+off+length)*scale
 			for i := int(from); i < n && float64(i) < to; i++ {
@@ -118,20 +130,33 @@ func (s *Store) Coverage(m Model, n int) []float64 {
 // Describe gives one model, cached or not, or the cached ones under a folder.
 func (s *Store) Describe(ctx context.Context, name string) ([]Model, error) {
 	below := slices.DeleteFunc(s.Models(), func(m Model) bool { return name != "" && !strings.HasPrefix(m.Name, name+"/") })
-	e, rel, _, err := s.find(ctx, name)
-	if refusal, ok := errors.AsType[*Refusal](err); ok && refusal.Kind == NotFound && name != "" { // It may have just been uploaded.
+	if name == "" {
+		return below, nil
+	}
+	e, rel, _, err := s.find(ctx, name, catalog.ToDescribe)
+	if isRefusal(err, NotFound) { // It may have just been uploaded.
 		s.catalog.Expire(name, false)
-		e, rel, _, err = s.find(ctx, name)
+		e, rel, _, err = s.find(ctx, name, catalog.ToDescribe)
+	}
+	if err == nil && s.isFragment(e) { // It has files of its own, so it may be a model after all.
+		e, rel, _, err = s.find(ctx, name, catalog.ToTake)
 	}
 	if err != nil {
-		if e, rel, _, _ = s.recorded(name); e == nil {
-			if refusal, ok := errors.AsType[*Refusal](err); len(below) > 0 || name == "" || ok && refusal.Kind == Invalid {
-				return below, nil
-			}
-			return nil, err
-		}
+		e, rel, _, _ = s.recorded(name)
+	}
+	if e == nil && len(below) == 0 && !isRefusal(err, Invalid) {
+		return nil, err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if e == nil || e.isUnusedCollection() && e.Commit() == "" && len(s.pinsOf(e)) == 0 {
+		return below, nil
+	}
 	return append([]Model{s.describeLocked(e, e.choiceFor(rel))}, below...), nil
+}
+
+func (s *Store) isFragment(e *entry) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return e.Fragment
 }

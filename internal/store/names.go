@@ -24,7 +24,7 @@ func (s *Store) Lookup(ctx context.Context, p string) (Attr, error) {
 		if f, ok := model.Find(e.Files, rel); ok {
 			return s.attr(e.pathOf(f), entryOf(f), e.ids[rel]), nil
 		}
-		if len(children(e.Files, rel)) == 0 {
+		if len(model.Under(e.Files, rel)) == 0 {
 			return Attr{}, fs.ErrNotExist
 		}
 		return Attr{Entry: origin.Entry{Name: path.Base(p), Dir: true}}, nil
@@ -63,15 +63,10 @@ func entryOf(f model.File) origin.Entry {
 
 // children lists one folder of a manifest.
 func children(files []model.File, dir string) []origin.Entry {
-	if dir != "" {
-		dir += "/"
-	}
 	var list []origin.Entry
-	for _, f := range files {
-		rest, inside := strings.CutPrefix(f.Path, dir)
-		name, _, deeper := strings.Cut(rest, "/")
+	for _, f := range model.Under(files, dir) {
+		name, _, deeper := strings.Cut(strings.TrimPrefix(f.Path[len(dir):], "/"), "/")
 		switch {
-		case !inside:
 		case !deeper:
 			list = append(list, entryOf(f))
 		case len(list) == 0 || list[len(list)-1].Name != name:

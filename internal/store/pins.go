@@ -12,17 +12,20 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path"
 	"slices"
 	"time"
 
+	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/kvfile"
+	"stoke.dev/stoke/internal/model"
 )
 
 // A pin protects one checkpoint from eviction.
 type pin struct {
 	Model    string `json:"model"`
 	Revision string `json:"revision,omitempty"` // Empty follows the current one.
-	choice
+	model.Choice
 	Volume string `json:"volume,omitempty"` // Set if a CSI volume made it, and only that can release it.
 	Listed string `json:"listed,omitempty"` // The same for an entry of --models.
 	Loose  bool   `json:"loose,omitempty"`  // It keeps the revision's name, but no room for its bytes.
@@ -74,7 +77,7 @@ func (s *Store) findPinned() {
 	defer cancel()
 	for _, p := range s.pins {
 		if s.pinnedEntry(p) == nil {
-			if _, _, _, err := s.resolve(ctx, p.path()); err != nil {
+			if _, _, _, err := s.resolve(ctx, p.path(), catalog.ToTakeFolder); err != nil {
 				s.log.Warn("cannot find a pinned model; its pin is kept", "model", p.path(), "cause", err)
 			}
 		}
@@ -109,9 +112,12 @@ func (s *Store) dropPins(match func(pin) bool) error {
 // Pin protects the named checkpoint, or with all its whole folder, from eviction.
 // It fetches no weights, and refuses a pin that the cache could not honour.
 func (s *Store) Pin(ctx context.Context, name string, all bool) (Model, error) {
-	t, err := s.target(ctx, name, all, forced)
+	t, err := s.target(ctx, name, model.Choice{All: all}, forced)
 	if err != nil {
 		return Model{}, err
+	}
+	if !t.exact {
+		s.showLatest(t.e)
 	}
 	if err := s.pin(t, pin{}); err != nil {
 		return Model{}, err
@@ -128,13 +134,13 @@ func (s *Store) pin(t target, p pin) error {
 			return err
 		}
 	}
-	if p.Model, p.choice = t.e.Name, t.choice; t.exact {
+	p.Model = t.e.Name
+	p.Choice = t.choice
+	if t.exact {
 		p.Revision = t.e.Revision
 	}
 	s.mu.Lock()
-	e := s.adopt(t.e)
-	e.Choice = t.choice
-	s.save(e)
+	s.noteNamed(s.adopt(t.e), t.choice)
 	pins := slices.Clone(s.pins)
 	s.mu.Unlock()
 	if pins = slices.DeleteFunc(pins, func(old pin) bool { return p.Listed != "" && old.Listed == p.Listed }); !slices.Contains(pins, p) {
@@ -161,11 +167,11 @@ func (s *Store) Unpin(ctx context.Context, name string) (Model, error) {
 				findErr = errListed(p)
 			}
 			return false
-		} else if e == nil {
-			return p.Model == name || p.path() == name
 		}
-		checkpoint, _ := e.checkpoint(p.choice)
-		return p.Model == e.Name && (!exact || p.Revision == e.Revision) && (rel == "" || p.All || checkpoint.Has(rel) || len(checkpoint.Weights) == 0)
+		if p.Model == name || p.path() == name || model.Inside(name, p.Model) && model.Inside(path.Join(p.Model, p.File), name) {
+			return true
+		}
+		return e != nil && p.Model == e.Name && (!exact || p.Revision == e.Revision) && e.isPinOf(p, rel)
 	})
 	changed := len(pins) < len(s.pins)
 	s.mu.Unlock()
@@ -180,4 +186,16 @@ func (s *Store) Unpin(ctx context.Context, name string) (Model, error) {
 		return Model{Name: name}, nil
 	}
 	return s.describeSelected(e), nil
+}
+
+// isPinOf reports whether one of e's pins is for the file or folder rel. s.mu is held.
+func (e *entry) isPinOf(p pin, rel string) bool {
+	if rel == "" || p.File == rel {
+		return true
+	}
+	pinned := e.selection(p.Choice)
+	if _, isFile := model.Find(e.Files, rel); isFile {
+		return pinned.Checkpoint.IsZero() || pinned.Checkpoint.Has(rel)
+	}
+	return slices.ContainsFunc(pinned.Checkpoint.Weights, func(f model.File) bool { return model.Inside(f.Path, rel) })
 }

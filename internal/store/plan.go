@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/weights"
@@ -68,7 +69,7 @@ func (s *Store) plan(e *entry, f model.File, why evidence) {
 		return
 	}
 	if why.selectOnly {
-		s.choose(e, f.Path)
+		s.noteRead(e, f.Path)
 		return
 	}
 	e.planned[f.Path] = true
@@ -95,16 +96,6 @@ func (s *Store) plan(e *entry, f model.File, why evidence) {
 	})
 }
 
-// choose makes the checkpoint that has the file the selected one.
-func (s *Store) choose(e *entry, file string) {
-	if now, _ := e.checkpoint(e.Choice); !now.Has(file) && !model.IsCompanion(file) {
-		if _, ok := e.arranged().Containing(file); ok {
-			e.Choice = choice{File: file}
-			s.save(e)
-		}
-	}
-}
-
 // restOf gives the files to fetch with f, itself first, or nil for none.
 func (s *Store) restOf(ctx context.Context, e *entry, f model.File, why evidence) []model.File {
 	if !why.whole || !model.IsWeights(f) {
@@ -112,19 +103,27 @@ func (s *Store) restOf(ctx context.Context, e *entry, f model.File, why evidence
 	}
 	// Read only indexes that are f's by name, or that the loader has read: the
 	// other formats' are not ours to fetch.
-	s.readIndexes(ctx, e, func(index model.File) bool {
-		return model.SameSet(index.Path, f.Path) || index.Path == why.index || s.cache.Info(e.ids[index.Path]).CachedBytes > 0
-	})
+	for _, index := range e.Files {
+		if !model.IsIndex(index.Path) {
+			continue
+		}
+		if model.SameSet(index.Path, f.Path) || index.Path == why.index || s.cache.Info(e.ids[index.Path]).CachedBytes > 0 {
+			_ = s.readFact(ctx, e, index) // The names say what belongs together, and the fetch that follows reports the failure.
+		}
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	checkpoint, ok := e.arranged().Containing(f.Path)
-	if !ok || why.index != "" && !checkpoint.Has(why.index) {
+	if why.index != "" && !checkpoint.Has(why.index) {
 		delete(e.planned, f.Path)
 		return nil
 	}
-	s.choose(e, f.Path)
 	files := []model.File{f}
-	for _, other := range e.selection(choice{File: f.Path}) {
+	if !ok {
+		return files
+	}
+	s.noteRead(e, f.Path)
+	for _, other := range e.selection(model.Choice{File: f.Path, Load: true}).Files {
 		if other != f && !e.planned[other.Path] {
 			files = append(files, other)
 		}
@@ -146,47 +145,11 @@ func (s *Store) planSiblings(ctx context.Context, p string) {
 		if other.Dir || name == p || !model.IsWeights(model.File{Path: name, Size: other.Size}) || !model.SameSet(name, p) {
 			continue
 		}
-		if e, _, _, err := s.resolve(ctx, name); err == nil {
+		if e, _, _, err := s.resolve(ctx, name, catalog.ToRead); err == nil {
 			s.mu.Lock()
 			s.plan(s.adopt(e), e.Files[0], evidence{})
 			s.mu.Unlock()
 		}
-	}
-}
-
-// readIndexes learns from the shard indexes that match. A bad one leaves the
-// names to say what belongs together.
-func (s *Store) readIndexes(ctx context.Context, e *entry, match func(model.File) bool) {
-	for _, f := range e.Files {
-		if !model.IsIndex(f.Path) || !match(f) {
-			continue
-		}
-		s.mu.Lock()
-		_, known := e.Facts.Indexes[f.Path]
-		var o *object
-		if !known {
-			o, _ = s.acquire(e, f) // The fetch that follows reports a failure.
-		}
-		s.mu.Unlock()
-		if o == nil {
-			continue
-		}
-		var names []string
-		fetchErr, err := s.scan(ctx, o, func(in *scanner) (err error) {
-			names, err = weights.ParseIndex(in)
-			return err
-		})
-		s.release(o)
-		if fetchErr != nil {
-			continue
-		}
-		if err != nil {
-			s.log.Warn("a shard index is bad; shards are grouped by their names", "file", e.pathOf(f), "cause", err)
-		}
-		s.mu.Lock()
-		e.learn(func(facts model.Facts) { facts.Indexes[f.Path] = names })
-		s.save(e)
-		s.mu.Unlock()
 	}
 }
 

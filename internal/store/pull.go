@@ -1,9 +1,11 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"time"
 
+	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/prefetch"
 )
 
@@ -15,14 +17,43 @@ type Pull struct {
 	err  error
 }
 
-// Pull starts to mirror the named checkpoint, or with all its whole folder, until
-// ctx ends. A pull that cannot fit is refused before anything is evicted.
-func (s *Store) Pull(ctx context.Context, name string, all, pinned bool) (*Pull, error) {
-	t, err := s.target(ctx, name, all, forced)
-	if err != nil {
-		return nil, err
+// A Plan is what a pull takes, and what it leaves out.
+type Plan struct {
+	Model
+	Files   []model.File
+	Weights []model.File // Those of Files that hold its checkpoint's tensors, in load order.
+	Omitted []model.Omission
+
+	target target
+}
+
+// Plan finds what a pull of a name would bring now. The choice's File is taken from
+// the name. It refuses a pull that cannot fit, and fetches only indexes and headers.
+func (s *Store) Plan(ctx context.Context, name string, choice model.Choice, pinned bool) (Plan, error) {
+	t, err := s.target(ctx, name, choice, forced)
+	if err = cmp.Or(err, t.unread); err != nil {
+		return Plan{}, err
 	}
-	return s.pull(ctx, t, pinned)
+	s.room.Lock()
+	err = s.fits(t.e, t.files, pinned)
+	s.room.Unlock()
+	if err != nil {
+		return Plan{}, err
+	}
+	s.mu.Lock()
+	described, tree := s.describeLocked(t.e, t.choice), t.e.arranged()
+	s.mu.Unlock()
+	selected := tree.Select(t.choice)
+	return Plan{Model: described, Files: t.files, Weights: selected.Checkpoint.Weights, Omitted: selected.Omitted, target: t}, nil
+}
+
+// Pull starts to mirror what was planned, until ctx ends. A pull that cannot fit is
+// refused before anything is evicted.
+func (s *Store) Pull(ctx context.Context, plan Plan, pinned bool) (*Pull, error) {
+	if !plan.target.exact {
+		s.showLatest(plan.target.e)
+	}
+	return s.pull(ctx, plan.target, pinned)
 }
 
 func (s *Store) pull(ctx context.Context, t target, pinned bool) (_ *Pull, err error) {
@@ -39,8 +70,8 @@ func (s *Store) pull(ctx context.Context, t target, pinned bool) (_ *Pull, err e
 	}
 	p := &Pull{s: s, t: t, done: make(chan struct{})}
 	s.mu.Lock()
-	t.e.Choice, t.e.LastUsed = t.choice, time.Now()
-	s.save(t.e)
+	t.e.LastUsed = time.Now()
+	s.noteNamed(t.e, t.choice)
 	started := s.background(func() {
 		defer close(p.done)
 		defer end()
@@ -80,7 +111,7 @@ func (s *Store) Prefetch(name string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.background(func() {
-		t, err := s.target(s.ctx, name, false, fresh)
+		t, err := s.target(s.ctx, name, model.Choice{}, fresh)
 		if err == nil {
 			err = s.pullWhole(s.ctx, t)
 		}

@@ -139,8 +139,8 @@ func (s *Store) parseHeader(f *File, r *reading, format weights.Format) {
 	r.parsed, r.hasTensors, r.sound = true, true, err == nil || fetchErr != nil
 	if err == nil {
 		r.dataStart, r.hasTensors = h.DataStart, len(h.Tensors) > 0
-		if format == weights.GGUF && h.Parts == 1 && !e.Facts.Unsplit[f.file.Path] {
-			e.learn(func(facts model.Facts) { facts.Unsplit[f.file.Path] = true })
+		if format == weights.GGUF && h.Parts == 1 && model.SetName(f.file.Path) != f.file.Path && !e.Facts.Unsplit[f.file.Path] {
+			s.learn(e, func(facts model.Facts) { facts.Unsplit[f.file.Path] = true })
 		}
 	}
 	s.consider(f, r)

@@ -48,7 +48,7 @@ func (s *Store) kept(filter func(*entry) bool) map[cache.ID]int64 {
 	}
 	for _, p := range s.pins {
 		if e := s.pinnedEntry(p); e != nil && !p.Loose && (filter == nil || filter(e)) {
-			maps.Copy(kept, s.footprints(e, e.selection(p.choice)))
+			maps.Copy(kept, s.footprints(e, e.selection(p.Choice).Files))
 		}
 	}
 	return kept
@@ -266,16 +266,40 @@ func (s *Store) tidy() {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, e := range s.entries {
-		if !e.busy() && time.Since(e.made) > time.Minute && len(s.pinsOf(e)) == 0 && !s.holdsBytes(e) {
-			s.forget(e)
-			for _, id := range e.ids {
-				if s.cache.Info(id).DiskBytes == 0 {
-					_ = s.cache.Remove(id) // If it is open, it goes later as a stray.
-				}
+	for _, e := range s.forgettable() {
+		s.forget(e)
+		for _, id := range e.ids {
+			if s.cache.Info(id).DiskBytes == 0 {
+				_ = s.cache.Remove(id) // If it is open, it goes later as a stray.
 			}
 		}
 	}
+}
+
+// keptRevisions is how many of a model's revisions are remembered although the current
+// one has all of their bytes, as it does after a file was added.
+const keptRevisions = 16
+
+// forgettable gives the entries that nothing needs. s.mu is held.
+func (s *Store) forgettable() (gone []*entry) {
+	superseded := map[string][]*entry{}
+	for _, e := range s.entries {
+		switch {
+		case e.busy() || time.Since(e.made) <= time.Minute || len(s.pinsOf(e)) > 0:
+		case e.isUnusedCollection():
+			gone = append(gone, e)
+		case s.holdsBytes(e):
+		case e.Outdated && s.current[e.Name] != nil && s.holdsBytes(s.current[e.Name]):
+			superseded[e.Name] = append(superseded[e.Name], e)
+		default:
+			gone = append(gone, e)
+		}
+	}
+	for _, revisions := range superseded {
+		slices.SortFunc(revisions, func(a, b *entry) int { return cmp.Or(b.LastUsed.Compare(a.LastUsed), b.made.Compare(a.made)) })
+		gone = append(gone, revisions[min(len(revisions), keptRevisions):]...)
+	}
+	return gone
 }
 
 // holdsBytes reports whether e has anything cached that its successor lacks.

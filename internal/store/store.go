@@ -174,6 +174,7 @@ const (
 	Conflict
 	NoSpace
 	Unsettled
+	Incomplete
 )
 
 // A Refusal is an error that the one who asked can put right.
@@ -183,3 +184,8 @@ type Refusal struct {
 }
 
 func (r *Refusal) Error() string { return r.Text }
+
+func isRefusal(err error, kind Kind) bool {
+	refusal, ok := errors.AsType[*Refusal](err)
+	return ok && refusal.Kind == kind
+}

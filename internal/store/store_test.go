@@ -20,6 +20,7 @@ import (
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/catalog"
+	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/synth"
 	"stoke.dev/stoke/internal/tenant"
@@ -152,6 +153,19 @@ func (w *world) put(key string) {
 
 func keyOf(i int) string { return fmt.Sprintf("m%d/model-%05d-of-00003.bin", i/3, 1+i%3) }
 
+func (w *world) pull(name string, pinned bool) error {
+	plan, err := w.Plan(w.t.Context(), name, model.Choice{}, pinned)
+	if err != nil {
+		return err
+	}
+	pull, err := w.Pull(w.t.Context(), plan, pinned)
+	if err != nil {
+		return err
+	}
+	<-pull.Done()
+	return pull.Err()
+}
+
 func (w *world) step() {
 	ctx, key := w.t.Context(), keyOf(w.rng.IntN(12))
 	var err error
@@ -166,11 +180,7 @@ func (w *world) step() {
 	case op < 30:
 		w.put(key)
 	case op < 33:
-		var pull *Pull
-		if pull, err = w.Pull(ctx, path.Dir(key), false, op == 30); err == nil {
-			<-pull.Done()
-			err = pull.Err()
-		}
+		err = w.pull(path.Dir(key), op == 30)
 	case op < 35:
 		_, err = w.Unpin(ctx, path.Dir(key))
 	case op < 37 && len(w.open) == 0:

@@ -1,85 +1,23 @@
 package store
 
+// How a name that a user gave becomes a revision and a set of its files.
+
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"path"
-	"slices"
-	"strings"
 
-	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/model"
-	"stoke.dev/stoke/internal/origin"
 )
-
-// How a name that a user gave becomes a revision and a checkpoint.
-
-// find resolves a name that a user gave, at the source. rel is the part of it
-// inside the model, and exact says that it named a revision.
-func (s *Store) find(ctx context.Context, name string) (e *entry, rel string, exact bool, err error) {
-	e, rel, exact, err = s.resolve(ctx, name)
-	switch _, explained := errors.AsType[*origin.Error](err); {
-	case errors.Is(err, fs.ErrNotExist) && !explained:
-		return nil, "", false, &Refusal{NotFound, fmt.Sprintf("the source has no model %q; a model is named by its path under the mount, and a revision by 40 hex digits after an @", name)}
-	case err != nil:
-		return nil, "", false, err
-	case len(e.Files) == 0:
-		return nil, "", false, &Refusal{Invalid, fmt.Sprintf("%s holds no files of its own; name one of the models inside it", name)}
-	}
-	if _, isFile := model.Find(e.Files, rel); rel != "" && !isFile && len(children(e.Files, rel)) == 0 {
-		return nil, "", false, &Refusal{NotFound, fmt.Sprintf("the model %s has no file %q; list its folder to see what it has", e.Name, rel)}
-	}
-	if e.Dir != e.Name {
-		rel = ""
-	}
-	return e, rel, exact, nil
-}
-
-// recorded is find for a model that is known here, whatever the source says now.
-func (s *Store) recorded(name string) (e *entry, rel string, exact, ok bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for root := name; root != ""; root = model.Parent(root) {
-		if e = cmp.Or(s.entries[root], s.current[root]); e != nil && len(e.Files) > 0 {
-			rel = strings.TrimPrefix(name[len(root):], "/")
-			if _, isFile := model.Find(e.Files, rel); rel == "" || isFile {
-				return e, rel, root != e.Name, true
-			}
-		}
-	}
-	return nil, "", false, false
-}
-
-// known prefers the record, so that what has left the source can still be
-// unpinned, verified and evicted.
-func (s *Store) known(ctx context.Context, name string) (e *entry, rel string, exact bool, err error) {
-	if e, rel, exact, ok := s.recorded(name); ok {
-		return e, rel, exact, nil
-	}
-	return s.find(ctx, name)
-}
-
-// choiceFor picks the checkpoint named by a file or folder in the model, else the
-// one last selected.
-func (e *entry) choiceFor(rel string) choice {
-	for _, c := range e.arranged().Checkpoints {
-		if rel != "" && (c.Has(rel) || strings.HasPrefix(c.Weights[0].Path, rel+"/")) {
-			return choice{File: c.Weights[0].Path}
-		}
-	}
-	return e.Choice
-}
 
 // A target is what a pull or a pin is of.
 type target struct {
 	e      *entry
-	choice choice
+	choice model.Choice
 	files  []model.File
 	exact  bool
+	unread error // Why an index or a header that it depends on could not be read.
 }
 
 // A freshness says how new a target must be.
@@ -91,103 +29,153 @@ const (
 	forced              // Take what it has now: an operator has often just uploaded.
 )
 
-func (s *Store) target(ctx context.Context, name string, all bool, want freshness) (target, error) {
+// target finds what a name means. The choice's File is taken from the name. The target
+// comes with an Ambiguous refusal too.
+func (s *Store) target(ctx context.Context, name string, choice model.Choice, want freshness) (target, error) {
 	if want != withinTTL {
 		s.catalog.Expire(name, want == forced)
 	}
-	e, rel, exact, err := s.find(ctx, name)
+	e, rel, exact, err := s.findWhole(ctx, name, want)
 	if err != nil {
 		return target{}, err
-	} else if want == forced && !exact {
-		s.showLatest(e)
 	}
-	pick := func() (target, model.Checkpoint, error) {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		c := choice{File: e.choiceFor(rel).File}
-		if all {
-			c = choice{All: true}
-		}
-		checkpoint, err := e.checkpoint(c)
-		files := e.selection(c)
-		if named, ok := model.Find(e.Files, rel); ok && !slices.Contains(files, named) {
-			files = append(slices.Clone(files), named)
-		}
-		return target{e, c, files, exact}, checkpoint, err
+	choice.File = rel
+	if pattern := choice.Include.Unmatched(e.Files); pattern != "" {
+		return target{}, &Refusal{NotFound, fmt.Sprintf("no file of %s matches %q; --dry-run --all lists its files", e.Name, pattern)}
 	}
-	// Names give a first answer. The indexes of that format may give a better one.
-	_, guess, ambiguous := pick()
-	s.readIndexes(ctx, e, func(index model.File) bool {
-		return guess.Has(index.Path) || (ambiguous != nil || len(guess.Indexes) == 0) && strings.Contains(index.Path, "."+cmp.Or(guess.Format, "safetensors")+".index")
-	})
-	t, _, err := pick()
+	t := target{e: e, choice: choice, exact: exact}
+	if s.needsAll(e, choice) {
+		return t, &Refusal{Ambiguous, e.Name + " only holds other models; name one of the models inside it, or take them all with --all"}
+	}
+	t.unread = s.readFacts(ctx, e, choice)
+	if settled := s.settle(e, choice); settled != choice {
+		t.choice = settled
+		t.unread = s.readFacts(ctx, e, settled)
+	}
+
+	s.mu.Lock()
+	selected := e.selection(t.choice)
+	s.mu.Unlock()
+	t.files = selected.Files
 	if !exact && s.catalog.Unsettled(e.Manifest) && !s.describe(e, t.choice).Complete {
 		return t, &Refusal{Unsettled, e.Name + " is being overwritten at the source, and its last revision is not cached; try again when the upload has ended"}
-	} else if err != nil {
-		return t, &Refusal{Ambiguous, fmt.Sprintf("%s is ambiguous: %v; or take them all with --all", e.Name, err)}
 	}
-	return t, nil
-}
-
-// ModelOf gives the model that a name is part of, or the name itself if there is none.
-func (s *Store) ModelOf(ctx context.Context, name string) string {
-	if e, _, _, err := s.find(ctx, name); err == nil {
-		return e.Name
-	} else if e, _, _, ok := s.recorded(name); ok {
-		return e.Name
+	if len(t.files) == 0 && choice.IsFiltered() {
+		return t, &Refusal{Invalid, "the patterns leave no file of " + e.Name + "; an --exclude beats an --include"}
 	}
-	return name
+	return t, refusalOf(e, selected.Err())
 }
 
-// A Snapshot is all the files of one revision.
-type Snapshot struct {
-	*catalog.Manifest
-	ids map[string]cache.ID
-}
-
-// Snapshot gives the model of exactly this name, within the metadata TTL.
-func (s *Store) Snapshot(ctx context.Context, name string) (Snapshot, error) {
-	e, rel, _, err := s.find(ctx, name)
+func refusalOf(e *entry, err error) error {
+	if _, incomplete := errors.AsType[*model.IncompleteError](err); incomplete {
+		return &Refusal{Incomplete, fmt.Sprintf("%s is incomplete: %v", e.Name, err)}
+	}
 	if err != nil {
-		return Snapshot{}, err
-	} else if rel != "" {
-		return Snapshot{}, &Refusal{NotFound, fmt.Sprintf("%s is only a part of the model %s", name, e.Name)}
+		return &Refusal{Ambiguous, fmt.Sprintf("%s is ambiguous: %v; or take them all with --all", e.Name, err)}
 	}
-	return Snapshot{e.Manifest, e.ids}, nil
+	return nil
 }
 
-// Path gives a path for Open that is this revision of f, or an error.
-func (s Snapshot) Path(f model.File) string { return revisionPath(s.Manifest, f.Path) }
-
-// ID is hex digits that no other content has.
-func (s Snapshot) ID(f model.File) string { return string(s.ids[f.Path]) }
-
-func revisionPath(m *catalog.Manifest, file string) string {
-	if m.Dir != m.Name { // The model is that one file.
-		return entryKey(m)
+// findWhole is find with all of the tree. While some of its folders cannot be listed, a
+// checkpoint that is known here can still be attached or mounted, but not pulled.
+func (s *Store) findWhole(ctx context.Context, name string, want freshness) (e *entry, rel string, exact bool, err error) {
+	e, rel, exact, err = s.find(ctx, name, catalog.ToTake)
+	if _, refused := errors.AsType[*Refusal](err); err == nil || refused || want == forced || ctx.Err() != nil {
+		return e, rel, exact, err
 	}
-	return path.Join(entryKey(m), file)
+	if e, rel, exact, ok := s.recorded(name); ok && s.hasCheckpoint(e) {
+		return e, rel, exact, nil
+	}
+	return nil, "", false, err
 }
 
-// A Checkpoint is the files that a pull of some name would bring.
+func (s *Store) hasCheckpoint(e *entry) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(e.arranged().Checkpoints) > 0
+}
+
+// needsAll reports whether a choice is the bare name of a folder of other models. A
+// Hub's repo with one checkpoint is that model, wherever in the repo it lies.
+func (s *Store) needsAll(e *entry, c model.Choice) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c.File != "" || c.All || c.Include != "" || !e.arranged().IsCollection() {
+		return false
+	}
+	return e.Commit() == "" || e.selection(c).Ambiguous != nil
+}
+
+// settle gives the choice of the checkpoint last used, where a bare name could mean
+// several. To load one into memory, only a pull or a pin counts as a use: what a
+// replica gets must not depend on what others have read.
+func (s *Store) settle(e *entry, c model.Choice) model.Choice {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	bare := e.selection(c)
+	if c.File != "" || c.All || c.Include != "" || bare.Ambiguous == nil {
+		return c
+	}
+	var last model.Choice
+	if !c.Load && bare.Err() != nil {
+		last = e.selected()
+	} else if c.Load && e.Named != nil {
+		last = *e.Named
+	}
+	if last.File != "" && e.selection(last).alternative {
+		c.File = last.File
+	}
+	return c
+}
+
+// A Checkpoint is the files that a name means.
 type Checkpoint struct {
 	Model
 	Dir     string
+	Digest  string // See model.Selection.Digest.
 	Files   []model.File
 	Weights []model.File // Those of Files that hold tensors, in load order.
 }
 
-// Checkpoint gives the files of the named checkpoint. It may fetch a shard index.
+// Checkpoint gives the files that a pull of the name would bring. It may fetch a shard index.
 func (s *Store) Checkpoint(ctx context.Context, name string) (Checkpoint, error) {
-	t, err := s.target(ctx, name, false, withinTTL)
-	if refusal, ok := errors.AsType[*Refusal](err); ok && refusal.Kind == NotFound { // It may have just been uploaded.
-		t, err = s.target(ctx, name, false, fresh)
+	t, err := s.recentTarget(ctx, name, model.Choice{})
+	if err != nil {
+		return Checkpoint{}, err
 	}
+	return s.checkpointOf(t), nil
+}
+
+// Attachable gives the one checkpoint that an attach to the name loads.
+func (s *Store) Attachable(ctx context.Context, name string) (Checkpoint, error) {
+	t, err := s.recentTarget(ctx, name, model.Choice{Load: true})
 	if err != nil {
 		return Checkpoint{}, err
 	}
 	s.mu.Lock()
+	selected := t.e.selection(t.choice)
+	s.mu.Unlock()
+	if selected.Ambiguous != nil {
+		return Checkpoint{}, &Refusal{Ambiguous, fmt.Sprintf("%s is ambiguous: %v", t.e.Name, selected.Ambiguous)}
+	}
+	if t.unread != nil && !s.allCached(t.e, selected.Checkpoint.Weights) {
+		return Checkpoint{}, t.unread
+	}
+	return s.checkpointOf(t), nil
+}
+
+// recentTarget is target within the metadata TTL, unless that finds it absent or incomplete.
+func (s *Store) recentTarget(ctx context.Context, name string, choice model.Choice) (target, error) {
+	t, err := s.target(ctx, name, choice, withinTTL)
+	if isRefusal(err, NotFound) || isRefusal(err, Incomplete) { // Its upload may have just ended.
+		return s.target(ctx, name, choice, fresh)
+	}
+	return t, err
+}
+
+func (s *Store) checkpointOf(t target) Checkpoint {
+	s.mu.Lock()
 	defer s.mu.Unlock()
-	checkpoint, _ := t.e.checkpoint(t.choice) // target has refused an ambiguous one.
-	return Checkpoint{s.describeLocked(t.e, t.choice), t.e.Dir, t.files, checkpoint.Weights}, nil
+	selected := t.e.selection(t.choice)
+	return Checkpoint{s.describeLocked(t.e, t.choice), t.e.Dir, selected.digest, t.files, selected.Checkpoint.Weights}
 }

@@ -88,11 +88,24 @@ func (s *Store) heldEntry(p string) (e *entry, rel string) {
 	defer s.mu.Unlock()
 	for name := p; name != ""; name = model.Parent(name) {
 		if held, ok := s.underWay[name]; ok && time.Now().Before(held.until) {
-			return held.e, strings.TrimPrefix(p[len(held.e.Dir):], "/")
+			rel = strings.TrimPrefix(p[len(held.e.Dir):], "/")
+			if !held.e.owns(rel) {
+				return nil, ""
+			}
+			return held.e, rel
 		}
 		delete(s.underWay, name)
 	}
 	return nil, ""
+}
+
+// owns reports whether a file or folder in e's tree is loaded with e, and not with a
+// model that is nested in it. s.mu is held.
+func (e *entry) owns(rel string) bool {
+	if _, isFile := model.Find(e.Files, rel); isFile {
+		rel = model.Parent(rel)
+	}
+	return rel == "" || e.Commit() != "" || e.arranged().Owns(rel)
 }
 
 // heldFile is heldEntry for a file that the revision has.

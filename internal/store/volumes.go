@@ -2,8 +2,9 @@ package store
 
 import (
 	"context"
-	"errors"
 	"slices"
+
+	"stoke.dev/stoke/internal/model"
 )
 
 // HoldVolume binds a volume to a model's revision, keeps that from eviction until
@@ -18,18 +19,15 @@ func (s *Store) HoldVolume(ctx context.Context, volume, name string) (string, er
 	}
 	s.mu.Unlock()
 	if i >= 0 {
-		if e, _, _, _ := s.recorded(name); e == nil || e.Name != p.Model {
+		if e, _, _, _ := s.recorded(name); e == nil || e.Name != p.Model && !model.Inside(name, p.Model) {
 			return "", &Refusal{Conflict, "the volume already shows " + p.Model}
 		}
 		return p.path(), nil
 	}
 
 	// A model that has no one checkpoint, or does not fit, can still be read.
-	readable := func(err error) bool {
-		refusal, ok := errors.AsType[*Refusal](err)
-		return ok && (refusal.Kind == Ambiguous || refusal.Kind == NoSpace)
-	}
-	t, err := s.target(ctx, name, false, fresh)
+	readable := func(err error) bool { return isRefusal(err, Ambiguous) || isRefusal(err, NoSpace) }
+	t, err := s.target(ctx, name, model.Choice{}, fresh)
 	if t.exact = true; err == nil {
 		err = s.pin(t, pin{Volume: volume})
 	}

@@ -145,7 +145,7 @@ func (s *Store) DropPages(ctx context.Context, name string) (Model, error) {
 	err = whenIdle(func() (wait bool, err error) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		files, wait = e.selection(e.choiceFor(rel)), e.opens > 0
+		files, wait = e.selection(e.choiceFor(rel)).Files, e.opens > 0
 		for l := range e.loads {
 			if l.warms && e.opens == 0 {
 				l.cancel(errDropped)
@@ -153,7 +153,7 @@ func (s *Store) DropPages(ctx context.Context, name string) (Model, error) {
 			}
 		}
 		if wait {
-			err = errInUse(e)
+			err = errInUse(e.Name)
 		}
 		return wait, err
 	})
