@@ -35,6 +35,11 @@ type Tensor struct {
 	Shape  []int64 `json:"shape"`
 	Offset int64   `json:"offset"`
 	Bytes  int64   `json:"bytes"`
+
+	// Component is the folder of the tensor's file, such as "unet"; empty at the top of
+	// the model. If any two components share a name, every Name starts with its
+	// Component and a slash, except at the top. Otherwise each Name is its file's.
+	Component string `json:"component,omitempty"`
 }
 
 // A Resident is one arena of weights in RAM or on a GPU.

@@ -3,6 +3,7 @@ package gpuload
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"regexp"
@@ -19,6 +20,11 @@ type Tensor struct {
 	Name, DType   string
 	Shape         []int64
 	Offset, Bytes int64
+
+	// Component is the folder of the tensor's file, such as "unet"; empty at the top of
+	// the model. If any two components share a name, every Name starts with its
+	// Component and a slash, except at the top. Otherwise each Name is its file's.
+	Component string
 }
 
 // A table is an arena's tensors.
@@ -117,32 +123,53 @@ func plan(ctx context.Context, names []string, files []File, slicing Slicing) (*
 	if err != nil {
 		return nil, nil, err
 	}
+	headers := make([]header, len(files))
+	for i, f := range files {
+		headers[i], err = readHeader(ctx, names[i], f)
+		if err != nil {
+			return nil, nil, err
+		}
+	}
+	if componentsShareAName(headers) {
+		prefixComponents(headers)
+	}
 	t := &table{}
 	var chunks []chunk
-	for i, f := range files {
-		bad := func(err error) error { return &Error{Invalid, fmt.Sprintf("cannot load %s: %v", names[i], err)} }
-		if weights.FormatOf(names[i]) == "" {
-			return nil, nil, bad(fmt.Errorf("only safetensors and GGUF can be loaded; convert it"))
-		}
-		in := &sequential{ctx: ctx, File: f}
-		h, err := weights.Parse(weights.FormatOf(names[i]), in, f.Size())
-		if in.err != nil {
-			return nil, nil, in.err
-		} else if err != nil {
-			return nil, nil, bad(err)
-		}
-		for _, source := range h.Tensors {
+	for i, h := range headers {
+		for _, source := range h.tensors {
 			part, err := cut(source, dimOf(source), slicing)
-			if err == nil {
-				part.Tensor, err = t.add(part.Tensor)
-			}
 			if err != nil {
-				return nil, nil, bad(err)
+				return nil, nil, cannotLoad(names[i], err)
 			}
-			chunks = part.chunks(chunks, f)
+			part.Component = h.component
+			part.Tensor, err = t.add(part.Tensor)
+			if err != nil {
+				return nil, nil, cannotLoad(names[i], err)
+			}
+			chunks = part.chunks(chunks, files[i])
 		}
 	}
 	return t, chunks, nil
+}
+
+func readHeader(ctx context.Context, name string, f File) (header, error) {
+	format := weights.FormatOf(name)
+	if format == "" {
+		return header{}, cannotLoad(name, errors.New("only safetensors and GGUF can be loaded; convert it"))
+	}
+	in := &sequential{ctx: ctx, File: f}
+	parsed, err := weights.Parse(format, in, f.Size())
+	if in.err != nil {
+		return header{}, in.err
+	}
+	if err != nil {
+		return header{}, cannotLoad(name, err)
+	}
+	return header{component: componentOf(name), tensors: parsed.Tensors}, nil
+}
+
+func cannotLoad(file string, err error) error {
+	return &Error{Invalid, fmt.Sprintf("cannot load %s: %v", file, err)}
 }
 
 // A part is what one rank takes of a tensor: a run of bytes from each of its rows.
