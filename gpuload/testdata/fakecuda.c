@@ -23,6 +23,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int initialised;
 static __thread uintptr_t current; /* A stack of contexts, a byte each. */
 struct stoke_stream { void *to; const void *from; size_t size; };
+static struct stoke_stream kernel; /* The one that is running, if it has a size. */
 
 #define MUST(ok) if (!(ok)) { fprintf(stderr, "fake CUDA: %s needs %s\n", __func__, #ok); abort(); }
 #define ENTER MUST(initialised) if (fails(__func__)) return 999;
@@ -103,7 +104,11 @@ CUresult cuMemMap(CUdeviceptr at, size_t n, size_t off, CUmemGenericAllocationHa
   MUST(mmap((void *)at, n, PROT_NONE, MAP_SHARED | MAP_FIXED, h, 0) != MAP_FAILED)
   return change(RANGE, MAPPING, at, n);
 }
-CUresult cuMemUnmap(CUdeviceptr at, size_t n) { ENTER_IN_CONTEXT mprotect((void *)at, n, PROT_NONE); return change(MAPPING, RANGE, at, n); }
+CUresult cuMemUnmap(CUdeviceptr at, size_t n) {
+  ENTER_IN_CONTEXT MUST(!kernel.size)
+  mprotect((void *)at, n, PROT_NONE);
+  return change(MAPPING, RANGE, at, n);
+}
 CUresult cuMemSetAccess(CUdeviceptr at, size_t n, const CUmemAccessDesc *d, size_t count) {
   ENTER_IN_CONTEXT MUST(count == 1 && has(MAPPING, at, n) && d->location.type == 1 && d->location.id + 1 == (current & 0xff) && (d->flags | 2) == 3)
   return mprotect((void *)at, n, d->flags);
@@ -121,3 +126,13 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t n, CUstre
 }
 CUresult cuStreamSynchronize(CUstream s) { ENTER_IN_CONTEXT memcpy(s->to, s->from, s->size); s->size = 0; return 0; }
 CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t n) { ENTER_IN_CONTEXT MUST(has(MAPPING, from, n)) memcpy(to, (void *)from, n); return 0; }
+
+/* fakeLaunch stands for a kernel that reads device memory. It runs until cuCtxSynchronize. */
+void fakeLaunch(void *to, const void *from, size_t n) { kernel = (struct stoke_stream){to, from, n}; }
+CUresult cuCtxSynchronize(void) {
+  struct stoke_stream ended = kernel;
+  kernel.size = 0;
+  ENTER_IN_CONTEXT
+  if (ended.size) memcpy(ended.to, ended.from, ended.size);
+  return 0;
+}

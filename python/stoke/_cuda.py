@@ -3,9 +3,10 @@
 import contextlib
 import ctypes
 import functools
+import os
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_int, c_size_t, c_ulonglong, c_void_p
 
 from ._lease import StokeError
@@ -51,36 +52,44 @@ def _current(context: c_void_p) -> Iterator[None]:
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
+def _release(undo: contextlib.ExitStack, pid: int) -> None:
+    if os.getpid() == pid:  # A forked child cannot use its parent's CUDA context.
+        undo.close()
+
+
 class Mapping:
-    """Device memory that PyTorch can wrap. It is unmapped when its last tensor goes."""
+    """Device memory that PyTorch can wrap.
 
-    def __init__(self, fd: int, size: int, ordinal: int, writable: bool) -> None:
-        device, context, handle, base, length = (
-            _device(ordinal),
-            c_void_p(),
-            c_ulonglong(),
-            c_ulonglong(),
-            c_size_t(size),
-        )
-        zero = c_ulonglong(0)
-        steps: list[tuple[str, tuple[object, ...]]] = []
+    When its last tensor goes, it waits for the device, unmaps the memory and calls `after_unmap`.
+    """
 
-        def undo() -> None:
+    def __init__(
+        self, fd: int, size: int, ordinal: int, writable: bool, after_unmap: Callable[[], None] = lambda: None
+    ) -> None:
+        device = _device(ordinal)
+        context, handle, base = c_void_p(), c_ulonglong(), c_ulonglong()
+        length, zero = c_size_t(size), c_ulonglong(0)
+        access = (c_int * 3)(_ON_DEVICE, device.value, _READ_WRITE if writable else _READ)
+
+        def call(symbol: str, *args: object) -> None:
             with _current(context):
-                for symbol, args in reversed(steps):
-                    _call(symbol, *args)
-            _call("cuDevicePrimaryCtxRelease_v2", device)
+                _call(symbol, *args)
 
-        _call("cuDevicePrimaryCtxRetain", byref(context), device)
-        weakref.finalize(self, undo).atexit = False  # type: ignore[misc]  # Tensors may still be in use then.
-        with _current(context):
-            _call("cuMemImportFromShareableHandle", byref(handle), c_void_p(fd), _FILE_DESCRIPTOR)
-            steps.append(("cuMemRelease", (handle,)))
-            _call("cuMemAddressReserve", byref(base), length, zero, zero, zero)
-            steps.append(("cuMemAddressFree", (base, length)))
-            _call("cuMemMap", base, length, zero, handle, zero)
-            steps.append(("cuMemUnmap", (base, length)))
-            access = (c_int * 3)(_ON_DEVICE, device.value, _READ_WRITE if writable else _READ)
-            _call("cuMemSetAccess", base, length, access, c_size_t(1))
+        # The steps are undone last first, and one that fails does not stop the rest.
+        with contextlib.ExitStack() as undo:
+            undo.callback(after_unmap)
+            _call("cuDevicePrimaryCtxRetain", byref(context), device)
+            undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
+            call("cuMemImportFromShareableHandle", byref(handle), c_void_p(fd), _FILE_DESCRIPTOR)
+            undo.callback(call, "cuMemRelease", handle)
+            call("cuMemAddressReserve", byref(base), length, zero, zero, zero)
+            undo.callback(call, "cuMemAddressFree", base, length)
+            call("cuMemMap", base, length, zero, handle, zero)
+            undo.callback(call, "cuMemUnmap", base, length)
+            call("cuMemSetAccess", base, length, access, c_size_t(1))
+            # Kernels outlive the tensors that they were given, on any stream, and an unmap does not wait for them.
+            undo.callback(call, "cuCtxSynchronize")
+            finalizer = weakref.finalize(self, _release, undo.pop_all(), os.getpid())
+        finalizer.atexit = False  # type: ignore[misc]  # Tensors may still be in use then.
         # PyTorch refuses memory that says it is read-only.
         self.__cuda_array_interface__ = {"version": 2, "typestr": "|u1", "shape": (size,), "data": (base.value, False)}
