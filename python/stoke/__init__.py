@@ -6,11 +6,12 @@ import mmap
 import os
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import _cuda
+from . import _cuda, _diffusers
 from ._lease import Lease, StokeError
 
 __all__ = ["StokeError", "attach", "build_model", "publish"]
@@ -35,24 +36,36 @@ def _resolve(device: str | torch.device) -> tuple[torch.device, str]:
     return torch.device("cuda", index), _cuda.device_uuid(index)
 
 
-def _map(lease: Lease, device: torch.device) -> dict[str, torch.Tensor]:
-    """Wraps an arena. The lease then ends when its last tensor does."""
+def _component(arena: dict[str, Any], component: str) -> list[dict[str, Any]]:
+    """Gives the part of an arena's table that is one component's, under the names in its files."""
+    table = [t for t in arena["tensors"] if t.get("component", "") == component]
+    if not table:
+        others = sorted({t.get("component", "") for t in arena["tensors"]})
+        raise StokeError(f"{arena['model']} has no component {component!r}; name one of {others}", 404)
+    prefix = f"{component}/"
+    if all(t["name"].startswith(prefix) for t in table):
+        return [t | {"name": t["name"].removeprefix(prefix)} for t in table]
+    return table
+
+
+def _map(lease: Lease, device: torch.device, table: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    """Wraps these tensors of an arena. The lease then ends when the last of them does."""
     size = lease.arena["map_bytes"]
     owner: Any
     if device.type == "cpu":
         # PyTorch has no read-only tensors. In a private mapping a write changes only this process's copy.
         no_reserve = 0x4000
         owner = mmap.mmap(lease.fd, size, mmap.MAP_PRIVATE | no_reserve, mmap.PROT_READ | mmap.PROT_WRITE)
+        weakref.finalize(owner, lease.close)
         whole = torch.frombuffer(owner, dtype=torch.uint8)
     else:
-        owner = _cuda.Mapping(lease.fd, size, device.index, writable=False)
+        owner = _cuda.Mapping(lease.fd, size, device.index, writable=False, after_unmap=lease.close)
         whole = torch.as_tensor(owner, device=device)
     state = {}
-    for t in lease.arena["tensors"]:
+    for t in table:
         raw = whole[t["offset"] : t["offset"] + t["bytes"]]
         # What PyTorch has no type for, such as a GGUF quantisation, stays bytes.
         state[t["name"]] = raw.view(_DTYPES[t["dtype"]]).view(t["shape"]) if t["dtype"] in _DTYPES else raw
-    weakref.finalize(owner, lease.close)
     lease.keep()
     return state
 
@@ -61,6 +74,7 @@ def attach(
     model: str,
     device: str | torch.device = "cuda",
     *,
+    component: str | None = None,
     variant: str | None = None,
     rank: int = 0,
     ranks: int = 1,
@@ -69,6 +83,7 @@ def attach(
 ) -> dict[str, torch.Tensor]:
     """Returns a state dict over the daemon's copy of a model, which it loads first if need be.
 
+    `component` gives only the tensors of one subfolder, such as "unet", under the names in its files.
     `variant` names tensors that were published. With `ranks`, each tensor is this rank's slice:
     `rules` maps a regular expression on its name to the dimension to cut, and defaults to Llama's.
     The model stays resident while any of the tensors lives. On a GPU, never write to them.
@@ -79,7 +94,8 @@ def attach(
         request["rules"] = [{"match": match, "dim": dim} for match, dim in rules.items()]
     with contextlib.ExitStack() as undo:
         lease = undo.enter_context(contextlib.closing(Lease(socket, "/v1/attach", request)))
-        state = _map(lease, where)
+        table = lease.arena["tensors"] if component is None else _component(lease.arena, component)
+        state = _map(lease, where, table)
         undo.pop_all()
     return state
 
@@ -107,7 +123,7 @@ def publish(
         lease = undo.enter_context(contextlib.closing(Lease(socket, "/v1/publish", request)))
         _write(lease, tensors, where)
         lease.commit()
-        state = _map(lease, where)
+        state = _map(lease, where, lease.arena["tensors"])
         undo.pop_all()
     return state
 
@@ -134,20 +150,23 @@ def _write(lease: Lease, tensors: Mapping[str, torch.Tensor], device: torch.devi
         torch.cuda.synchronize(device)
 
 
-def build_model(config: Any, state: Mapping[str, torch.Tensor]) -> Any:
-    """Builds a transformers model on attached tensors.
+def build_model(config: Any, state: Mapping[str, torch.Tensor], **kwargs: Any) -> Any:
+    """Builds the model that `from_pretrained` would give, on attached tensors.
 
-    `config` is a transformers config, or the model's folder under the mount. Tensors that
-    transformers has to convert, such as experts that it fuses, are copied; the rest are not.
+    `config` is the folder of a transformers or diffusers model, or a transformers config. The
+    other arguments are those of `from_pretrained`. Tensors that have to be cast or converted,
+    such as experts that transformers fuses, are copied; the rest are not.
+
+    A state that lacks tensors, or has them in other shapes, raises a ValueError that names them.
     """
-    import transformers
-
+    if not state:
+        raise ValueError("the state has no tensors; pass what `attach` returned")
     if isinstance(config, str | os.PathLike):
-        config = transformers.AutoConfig.from_pretrained(config)
-    kind = getattr(transformers, (config.architectures or [""])[0], None)
-    if kind is None:
-        raise ValueError(f"transformers has no architecture {config.architectures}; set it in the config")
-    largest = max(state.values(), key=lambda t: t.numel())
-    # Without a device map, transformers would copy a GPU's tensors to the CPU. With one it needs accelerate.
-    place = {} if largest.device.type == "cpu" else {"device_map": {"": largest.device}}
-    return kind.from_pretrained(None, config=config, state_dict=dict(state), dtype=largest.dtype, **place)
+        config = os.fspath(config)
+        folder = Path(config, kwargs.get("subfolder") or "")
+        if _diffusers.is_model(folder):
+            kwargs.pop("subfolder", None)
+            return _diffusers.build(folder, state, kwargs)
+    from . import _transformers  # It imports transformers, which is optional.
+
+    return _transformers.build(config, state, kwargs)
