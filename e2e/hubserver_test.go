@@ -71,7 +71,7 @@ func TestTheDaemonAnswersAsAHub(t *testing.T) {
 	route, shard := url+"/meta/llama/resolve/main/"+shard1, files[shard1]
 	origin.Reset()
 	_, header, _ := ask(t, "HEAD "+route, as...)
-	if gets, _ := origin.Sent(""); gets > 0 || header.Get("X-Repo-Commit") != revision || header.Get("Content-Length") != fmt.Sprint(shard.Size) || len(header.Get("ETag")) != 34 {
+	if gets, _ := origin.Sent(""); gets > 0 || header.Get("X-Repo-Commit") != revision || header.Get("Content-Length") != fmt.Sprint(shard.Size) || len(header.Get("ETag")) != 66 {
 		t.Errorf("a HEAD gave %v, for %d GETs", header, gets)
 	}
 	for spec, want := range map[string][3]int64{

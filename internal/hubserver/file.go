@@ -2,7 +2,6 @@ package hubserver
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"strconv"
@@ -12,13 +11,14 @@ import (
 
 	"stoke.dev/stoke/internal/httpjson"
 	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/store"
 )
 
 const (
 	chunk      = 256 << 10
 	writeLimit = time.Minute // For one chunk, so that a client that has stalled holds no model.
-	// vetLimit is how long the last chunk waits for the file's checksum. The client waits 10 s.
-	vetLimit = 8 * time.Second
+	// keepAliveEvery is how often a byte is sent while a file is checked. The client waits 10 s for one.
+	keepAliveEvery = time.Second
 )
 
 var buffers = sync.Pool{New: func() any { return new([chunk]byte) }}
@@ -26,68 +26,143 @@ var buffers = sync.Pool{New: func() any { return new([chunk]byte) }}
 // serveFile streams bytes as they arrive. After the first, an error can only cut the
 // body short, and the client then resumes.
 func (s *Server) serveFile(w http.ResponseWriter, r *http.Request, m repo, name string) error {
+	ctx := r.Context()
 	f, ok := model.Find(m.Files, name)
 	if !ok {
 		return missing(entryNotFound, "%s has no file %.200s", m.Name, name)
 	}
-	etag, h := `"`+m.etag(f)+`"`, w.Header()
-	wanted := r.Header.Get("Range")
-	if same := r.Header.Get("If-Range"); same != "" && same != etag {
-		wanted = ""
-	}
-	off, end, partial := parseRange(wanted, f.Size)
-	if partial && off >= end {
-		h.Set("Content-Range", fmt.Sprint("bytes */", f.Size))
-		return httpjson.Errorf(http.StatusRequestedRangeNotSatisfiable, "%s has only %d bytes", name, f.Size)
-	}
-	begin := sync.OnceFunc(func() {
-		h.Set("ETag", etag)
-		h.Set("Accept-Ranges", "bytes")
-		h.Set("Content-Type", "application/octet-stream")
-		h.Set("X-Content-Type-Options", "nosniff")
-		h.Set("Content-Length", strconv.FormatInt(end-off, 10))
-		if partial {
-			h.Set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", off, end-1, f.Size))
-			w.WriteHeader(http.StatusPartialContent)
-		}
-	})
-	if r.Method == http.MethodHead || f.Size == 0 {
-		begin()
-		return nil
-	}
-	file, err := s.Store.Open(r.Context(), m.Path(f), f.Version)
+	ids, err := m.identify(ctx, []model.File{f})
 	if err != nil {
 		return err
 	}
-	defer file.Close()
-	buf, control := buffers.Get().(*[chunk]byte), http.NewResponseController(w)
-	defer buffers.Put(buf)
+	out := &fileReply{w: w, etag: `"` + ids[f.Path].Hex + `"`, size: f.Size}
+	wanted := r.Header.Get("Range")
+	ifRange := r.Header.Get("If-Range")
+	if ifRange != "" && ifRange != out.etag {
+		wanted = ""
+	}
+	out.off, out.end, out.partial = parseRange(wanted, f.Size)
+	if out.partial && out.off >= out.end {
+		w.Header().Set("Content-Range", fmt.Sprint("bytes */", f.Size))
+		return httpjson.Errorf(http.StatusRequestedRangeNotSatisfiable, "%s has only %d bytes", name, f.Size)
+	}
+	if r.Method == http.MethodHead || f.Size == 0 {
+		out.begin()
+		return nil
+	}
+	download, err := s.Store.Download(ctx, m.Path(f), f.Version, out.off, out.end)
+	if err != nil {
+		return err
+	}
+	defer download.Close()
+	err = out.stream(ctx, download)
+	if !out.begun {
+		return err
+	}
+	if err != nil && !out.abandoned && ctx.Err() == nil {
+		s.Log.Error("broke off a download", "file", m.Path(f), "cause", err)
+	}
+	return nil
+}
+
+// A fileReply is bytes [off, end) of a file. Its headers wait for its first byte, so
+// that an error before that has a status and a message.
+type fileReply struct {
+	w              http.ResponseWriter
+	etag           string
+	off, end, size int64
+	partial        bool
+	begun          bool
+	abandoned      bool // The client has stopped taking bytes.
+}
+
+func (r *fileReply) begin() {
+	r.begun = true
+	h := r.w.Header()
+	h.Set("ETag", r.etag)
+	h.Set("Accept-Ranges", "bytes")
+	h.Set("Content-Type", "application/octet-stream")
+	h.Set("X-Content-Type-Options", "nosniff")
+	h.Set("Content-Length", strconv.FormatInt(r.end-r.off, 10))
+	if r.partial {
+		h.Set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", r.off, r.end-1, r.size))
+		r.w.WriteHeader(http.StatusPartialContent)
+	}
+}
+
+func (r *fileReply) send(p []byte) error {
+	if !r.begun {
+		r.begin()
+	}
+	control := http.NewResponseController(r.w)
+	_ = control.SetWriteDeadline(time.Now().Add(writeLimit)) // If it has closed, the write says so.
 	defer func() { _ = control.SetWriteDeadline(time.Time{}) }()
-	for at := off; at < end; {
-		part := buf[:min(chunk-at%chunk, end-at)]
-		if err = file.ReadAt(r.Context(), part, at); err == nil && at+int64(len(part)) == f.Size && end-off > chunk {
-			ctx, cancel := context.WithTimeout(r.Context(), vetLimit)
-			err = file.Vet(ctx)
-			if cancel(); errors.Is(err, context.DeadlineExceeded) {
-				err = nil
-			}
-		}
-		if err != nil && at == off {
+	_, err := r.w.Write(p)
+	if err == nil {
+		err = control.Flush()
+	}
+	r.abandoned = err != nil
+	return err
+}
+
+func (r *fileReply) stream(ctx context.Context, download *store.Download) error {
+	buf := buffers.Get().(*[chunk]byte)
+	defer buffers.Put(buf)
+	lastChunk := max(r.off, r.end-chunk)
+	for at := r.off; at < lastChunk; {
+		part := buf[:min(chunk-at%chunk, lastChunk-at)]
+		err := download.Read(ctx, part)
+		if err != nil {
 			return err
-		} else if err != nil {
-			if r.Context().Err() == nil {
-				s.Log.Error("broke off a download", "file", m.Path(f), "cause", err)
-			}
-			return nil
 		}
-		begin()
-		_ = control.SetWriteDeadline(time.Now().Add(writeLimit)) // If it has closed, the write says so.
-		if _, err := w.Write(part); err != nil || control.Flush() != nil {
-			return nil
+		err = r.send(part)
+		if err != nil {
+			return err
 		}
 		at += int64(len(part))
 	}
-	return nil
+	last := buf[:r.end-lastChunk]
+	err := download.Read(ctx, last)
+	if err != nil {
+		return err
+	}
+	if r.end < r.size {
+		return r.send(last)
+	}
+	return r.sendVerified(ctx, download, last)
+}
+
+// sendVerified sends the end of a file once the file has passed its check. That may take
+// minutes, so meanwhile it sends single bytes of it, but never the last.
+func (r *fileReply) sendVerified(ctx context.Context, download *store.Download, last []byte) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	verdict := make(chan error, 1)
+	go func() { verdict <- download.Verify(ctx) }()
+	keepAlive := time.NewTicker(keepAliveEvery)
+	defer keepAlive.Stop()
+	for len(last) > 1 {
+		select {
+		case err := <-verdict:
+			if err != nil {
+				return err
+			}
+			return r.send(last)
+		case <-keepAlive.C:
+		}
+		err := r.send(last[:1])
+		if err != nil {
+			cancel(err)
+			<-verdict // The download must not be closed under Verify.
+			return err
+		}
+		last = last[1:]
+	}
+	err := <-verdict
+	if err != nil {
+		return err
+	}
+	return r.send(last)
 }
 
 // parseRange reads one range of bytes. Any other header means the whole file, as HTTP allows.

@@ -2,68 +2,55 @@ package hubserver
 
 import (
 	"cmp"
-	"fmt"
-	"net/http"
-	"path"
-	"strconv"
+	"context"
+	"errors"
 	"strings"
-	"time"
 
-	"stoke.dev/stoke/internal/httpjson"
-	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/access"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/store"
+	"stoke.dev/stoke/internal/tenant"
 )
 
 // A repo is one revision of a model, in the Hub's terms.
-type repo struct{ store.Snapshot }
+type repo struct {
+	store.Snapshot
+	id     string // As the client wrote it.
+	server *Server
+}
 
 func (m repo) commit() string { return cmp.Or(m.Commit(), m.Revision) }
 
-// etag becomes a file's name in the client's cache, so it is plain hex that no other content has.
-func (m repo) etag(f model.File) string {
-	content, _ := origin.SplitVersion(f.Version)
-	return cmp.Or(content.Hex, m.ID(f))
-}
-
-func (m repo) info(id string) map[string]any {
-	siblings, modified := make([]map[string]any, len(m.Files)), int64(0)
-	for i, f := range m.Files {
-		siblings[i], modified = map[string]any{"rfilename": f.Path, "size": f.Size}, max(modified, f.ModTime)
+// find gives the repo that a call names, if its caller may read that.
+func (s *Server) find(ctx context.Context, c call) (repo, error) {
+	name := s.place(c.repo)
+	notFound := missing(origin.RepoNotFound, "there is no model %s that this token may read", name)
+	if !access.Caller(ctx).May(tenant.Reader, name) {
+		return repo{}, notFound
 	}
-	return map[string]any{
-		"id": id, "modelId": id, "sha": m.commit(), "private": false, "gated": false, "siblings": siblings, "tags": []string{},
-		"lastModified": time.Unix(modified, 0).UTC().Format("2006-01-02T15:04:05.000Z"),
+	lookUp := func(name string) (m repo, absent bool, err error) {
+		snapshot, err := s.Store.Snapshot(ctx, name)
+		_, absent = errors.AsType[*store.Refusal](err)
+		return repo{snapshot, c.repo, s}, absent, err
 	}
-}
-
-// serveTree answers in one page.
-func (m repo) serveTree(w http.ResponseWriter, r *http.Request, dir string) error {
-	recursive, _ := strconv.ParseBool(r.URL.Query().Get("recursive"))
-	entries, listed := []map[string]any{}, map[string]bool{}
-	for _, f := range m.Files {
-		if dir != "" && !strings.HasPrefix(f.Path, dir+"/") {
-			continue
-		}
-		for folder := model.Parent(f.Path); folder != dir && !listed[folder]; folder = model.Parent(folder) {
-			if listed[folder] = true; recursive || model.Parent(folder) == dir {
-				entries = append(entries, map[string]any{"type": "directory", "path": folder, "oid": m.commit(), "size": 0})
-			}
-		}
-		if recursive || model.Parent(f.Path) == dir {
-			entry := map[string]any{"type": "file", "path": f.Path, "size": f.Size, "oid": m.etag(f)}
-			if content, _ := origin.SplitVersion(f.Version); content.Algorithm == origin.SHA256 {
-				pointer := fmt.Sprintf("version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize %d\n", content.Hex, f.Size)
-				hash := origin.Checksum{Algorithm: origin.GitBlob}.New(int64(len(pointer)))
-				fmt.Fprint(hash, pointer)
-				entry["oid"], entry["lfs"] = fmt.Sprintf("%x", hash.Sum(nil)), map[string]any{"oid": content.Hex, "size": f.Size, "pointerSize": len(pointer)}
-			}
-			entries = append(entries, entry)
+	onMain := c.revision == "main"
+	atRevision := name + "@" + strings.ReplaceAll(c.revision, "/", "%2F")
+	if !onMain {
+		m, absent, err := lookUp(atRevision)
+		if !absent {
+			return m, err
 		}
 	}
-	if len(entries) == 0 {
-		return missing(entryNotFound, "%s has no folder %.200s", m.Name, path.Clean(dir))
+	m, absent, err := lookUp(name)
+	switch {
+	case absent && onMain && !strings.Contains(c.repo, "/"): // On a Hub, one with no organisation.
+		m, absent, err = lookUp(atRevision)
+	case err == nil && !onMain && c.revision != m.commit(): // An alias may name a revision itself.
+		return m, missing(origin.RevisionNotFound,
+			"%s has no revision %.100s here; it is neither current at the source, nor cached", name, c.revision)
 	}
-	httpjson.Reply(w, entries, nil)
-	return nil
+	if absent {
+		return m, notFound
+	}
+	return m, err
 }

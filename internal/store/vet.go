@@ -23,6 +23,8 @@ import (
 
 const (
 	checksumLimit = 10 * time.Second
+	checksumTries = 3
+	checksumPause = 100 * time.Millisecond
 	vetAgainAfter = time.Minute
 	vetsAtOnce    = 16
 	// A file that has failed its checksum twice is not fetched again for this long.
@@ -75,19 +77,24 @@ func (f *File) mustVet(end int64) bool {
 	return suspect || !f.e.Windowed || f.o.size <= headerSlack // A window never has it whole.
 }
 
-// Vet is for a reader who has had all of the file, and will keep it. It fails if that
-// may not match the source's checksum.
-func (f *File) Vet(ctx context.Context) (err error) {
-	if f.s.cache.Info(f.o.id).Sealable {
-		err = f.s.vetIfPossible(ctx, f.o, f.use)
-	}
-	if err == nil && f.s.failures(f.path(), f.file.Version) > f.failures && f.o.size > headerSlack {
-		err = errors.New("the bytes read so far failed the source's checksum; read the file again")
-	}
-	return err
-}
-
 var errNoChecksum = errors.New("the source's checksum cannot be had")
+
+// checksum asks the source for u's, which is nil if it has none. Its errors are errNoChecksum.
+func (s *Store) checksum(ctx context.Context, u use) (*origin.Checksum, error) {
+	ctx, cancel := context.WithTimeout(ctx, checksumLimit)
+	defer cancel()
+	src, obj := s.source(u)
+	for try := 1; ; try++ {
+		sum, err := src.Checksum(ctx, obj)
+		if err == nil {
+			return sum, nil
+		}
+		lastTry := try == checksumTries || origin.IsPermanent(err)
+		if lastTry || !sleep(ctx, checksumPause) {
+			return nil, fmt.Errorf("%w: %w", errNoChecksum, err)
+		}
+	}
+}
 
 func (s *Store) vetIfPossible(ctx context.Context, o *object, u use) error {
 	if err := s.vet(ctx, o, u); !errors.Is(err, errNoChecksum) {
@@ -98,6 +105,9 @@ func (s *Store) vetIfPossible(ctx context.Context, o *object, u use) error {
 
 // vet returns once o is whole and has passed. What fails is discarded, and fetched once more.
 func (s *Store) vet(ctx context.Context, o *object, u use) error {
+	if s.cache.Info(o.id).Vetted {
+		return nil
+	}
 	select {
 	case o.vetting <- struct{}{}:
 		defer func() { <-o.vetting }()
@@ -108,11 +118,9 @@ func (s *Store) vet(ctx context.Context, o *object, u use) error {
 		if s.failures(u.path(), u.file.Version) >= 2 || tries > 4 {
 			return &origin.Error{Final: true, Cause: u.path() + " does not match its source's checksum, though it was fetched twice; upload it again, or check the network path. `stoke evict` allows another try"}
 		}
-		src, obj := s.source(u)
-		limited, cancel := context.WithTimeout(ctx, checksumLimit)
-		sum, err := src.Checksum(limited, obj)
-		if cancel(); err != nil {
-			return fmt.Errorf("%w: %w", errNoChecksum, err)
+		sum, err := s.checksum(ctx, u)
+		if err != nil {
+			return err
 		}
 		if err := s.compare(ctx, o, u, sum); err != nil {
 			return err
@@ -153,6 +161,12 @@ func (s *Store) compare(ctx context.Context, o *object, u use, sum *origin.Check
 		o.blob.MarkVetted()
 		return nil
 	}
+	s.reject(o, u, sum)
+	return nil
+}
+
+// reject discards a copy that does not match sum. The caller holds o.vetting.
+func (s *Store) reject(o *object, u use, sum *origin.Checksum) {
 	s.mu.Lock()
 	key := suspectKey(u.path(), u.file.Version)
 	s.suspects[key] = &suspect{cmp.Or(s.suspects[key], &suspect{}).failures + 1, time.Now()}
@@ -161,7 +175,6 @@ func (s *Store) compare(ctx context.Context, o *object, u use, sum *origin.Check
 	s.mu.Unlock()
 	o.blob.Discard()
 	s.log.Error("a file does not match its source's checksum, and is discarded; restart whatever has read it", "file", u.path(), "algorithm", sum.Algorithm)
-	return nil
 }
 
 func (s *Store) unvetted(e *entry, f model.File) bool {
