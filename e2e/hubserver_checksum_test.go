@@ -244,3 +244,23 @@ func TestADownloadWhenTheChecksumCannotBeHad(t *testing.T) {
 		}
 	}
 }
+
+func TestAFailureInOneRepoStopsAResumeInAnotherThatSharesTheFile(t *testing.T) {
+	t.Parallel()
+	hub, files := hubstub.Start(t), synth.Model{"w": synth.Noise(12*MiB, 1)}
+	hub.Commit("org/m", "main", files)
+	hub.Commit("org/copy", "main", files)
+	hub.Set(hubstub.Settings{Files: damagingFirstByte(everyTime)})
+	n := hubNode(t, hub, "--no-mount")
+	url := n.listen() + "/org/m/resolve/main/w"
+	n.start()
+	start := getRange(t, url, "bytes=0-999")
+	if len(start) != 1000 || files["w"].Matches(start, 0) {
+		t.Fatalf("got %d bytes; want 1000 damaged ones", len(start))
+	}
+	hub.Set(hubstub.Settings{})
+	n.run("pull", "org/copy")
+	if status, _, _ := ask(t, "GET "+url, "Range", "bytes=1000-"); status != http.StatusConflict {
+		t.Errorf("the resume gave %d", status)
+	}
+}

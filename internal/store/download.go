@@ -86,11 +86,10 @@ func (d *Download) Verify(ctx context.Context) error {
 // is right. A range does not say when the bytes before it were sent, so any failure counts.
 func (d *Download) tainted() bool {
 	f := d.file
-	failures := f.s.failures(f.path(), f.file.Version)
 	if d.start > 0 {
-		return failures > 0
+		return f.s.hasFailed(f.o.id)
 	}
-	return failures > f.failures
+	return f.s.failures(f.path(), f.file.Version) > f.failures
 }
 
 func (d *Download) compare(ctx context.Context) error {

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/prefetch"
@@ -37,6 +38,7 @@ const (
 type suspect struct {
 	failures int
 	last     time.Time
+	blob     cache.ID
 }
 
 func suspectKey(p, version string) string { return p + "\x00" + version }
@@ -58,6 +60,18 @@ func (s *Store) failuresLocked(p, version string) int {
 		found.failures = 1
 	}
 	return found.failures
+}
+
+// hasFailed reports whether a blob has failed its checksum, in any revision or repo that shares it.
+func (s *Store) hasFailed(id cache.ID) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, found := range s.suspects {
+		if found.blob == id {
+			return true
+		}
+	}
+	return false
 }
 
 // checkedFirst reports whether a read that ends at end must wait for the file's check:
@@ -169,7 +183,7 @@ func (s *Store) compare(ctx context.Context, o *object, u use, sum *origin.Check
 func (s *Store) reject(o *object, u use, sum *origin.Checksum) {
 	s.mu.Lock()
 	key := suspectKey(u.path(), u.file.Version)
-	s.suspects[key] = &suspect{cmp.Or(s.suspects[key], &suspect{}).failures + 1, time.Now()}
+	s.suspects[key] = &suspect{cmp.Or(s.suspects[key], &suspect{}).failures + 1, time.Now(), o.id}
 	s.activity.ChecksumFailures++
 	s.Notify()
 	s.mu.Unlock()
