@@ -92,11 +92,14 @@ func openSources(ctx context.Context, cfg Config) ([]catalog.Root, error) {
 			roots[i].Source = file.New(s.path, cfg.Log)
 		case "hf":
 			endpoint := cmp.Or(cfg.HFEndpoint, os.Getenv("HF_ENDPOINT"), hf.DefaultEndpoint)
-			if roots[i].Source, err = hf.New(endpoint, s.host); err == nil && isSelf(endpoint, cfg.Listen) {
+			roots[i].Source, err = hf.New(endpoint, s.host, cfg.ReadTimeout)
+			if err == nil && isSelf(endpoint, cfg.Listen) {
 				err = fmt.Errorf("the Hub's endpoint %s is this daemon itself; HF_ENDPOINT is for its clients, so pass it --hf-endpoint %s", endpoint, hf.DefaultEndpoint)
 			}
 		default:
-			roots[i].Source, err = s3.New(ctx, s.host, s.path, cfg.S3)
+			opts := cfg.S3
+			opts.Patience = cfg.ReadTimeout
+			roots[i].Source, err = s3.New(ctx, s.host, s.path, opts)
 		}
 		if err != nil {
 			return nil, err

@@ -6,9 +6,7 @@ import (
 	"context"
 	"errors"
 	"io"
-	"io/fs"
 	"iter"
-	"time"
 )
 
 // A Source is a read-only store of versioned objects, safe for concurrent use.
@@ -30,6 +28,7 @@ type Source interface {
 	// Read streams bytes [off, off+n) of exactly obj.Version, or fails with
 	// ErrChanged. The range is not empty and lies inside the object. A body that
 	// ends early gives io.ErrUnexpectedEOF; the bytes before that are good.
+	// Where the server ignores Range, all but a read of the whole object fails with NoRanges.
 	Read(ctx context.Context, obj Object, off, n int64) (io.ReadCloser, error)
 
 	// Checksum gives the source's checksum of all of obj, or nil if it has none.
@@ -60,6 +59,7 @@ type Entry struct {
 	Size    int64  `json:"s,omitempty"`
 	Version string `json:"v,omitempty"` // Opaque; differs whenever the bytes do.
 	ModTime int64  `json:"t,omitempty"` // Unix seconds.
+	Gated   bool   `json:"g,omitempty"` // A Hub hides its hash for now, so Version will change when access is given.
 
 	Inside []Entry `json:"in,omitempty"` // Of a Hub's folder, whose Version changes with it.
 }
@@ -69,44 +69,6 @@ type Object struct {
 	Key     string
 	Version string
 	Size    int64
-}
-
-// ErrChanged means that the source no longer has the version asked for.
-var ErrChanged error = &Error{Cause: "the object changed at the source; open it again to get the new version", Final: true}
-
-// An Error is a failure that the source could explain.
-type Error struct {
-	Cause string        // What happened and what to do, on one line.
-	Code  string        // A Hub's name for it, if it is one of those below.
-	Final bool          // Asking again now cannot help.
-	Busy  bool          // The source asks for fewer requests,
-	After time.Duration // and perhaps for none until this has passed.
-}
-
-// The codes.
-const (
-	RepoNotFound     = "RepoNotFound" // Or it is private.
-	RevisionNotFound = "RevisionNotFound"
-	GatedRepo        = "GatedRepo"
-)
-
-func (e *Error) Error() string { return e.Cause }
-
-// Is makes a missing repo or revision an fs.ErrNotExist.
-func (e *Error) Is(target error) bool {
-	return target == fs.ErrNotExist && (e.Code == RepoNotFound || e.Code == RevisionNotFound)
-}
-
-// Permanent reports whether a retry is pointless.
-func (e *Error) Permanent() bool { return e.Final }
-
-// Throttled reports whether the source asked for a pause, and how long.
-func (e *Error) Throttled() (time.Duration, bool) { return e.After, e.Busy }
-
-// IsPermanent reports whether err says that a retry is pointless.
-func IsPermanent(err error) bool {
-	e, ok := errors.AsType[*Error](err)
-	return ok && e.Final
 }
 
 // Exactly returns a body that gives the first n bytes of r, or

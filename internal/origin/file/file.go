@@ -12,6 +12,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"stoke.dev/stoke/internal/origin"
@@ -127,7 +128,8 @@ func explain(err, gone error) error {
 }
 
 // version includes the change time, because `cp -p` and rsync can replace the
-// bytes while keeping the size and the modification time.
+// bytes while keeping the size and the modification time. A chmod or a new hard link
+// moves it too, and nothing short of reading the file tells those apart.
 func version(info fs.FileInfo) string {
 	changed := info.Sys().(*syscall.Stat_t).Ctim
 	return fmt.Sprintf("%x-%x-%x", info.Size(), info.ModTime().UnixNano(), changed.Nano())
@@ -152,10 +154,18 @@ func (b *body) Read(p []byte) (int, error) {
 
 func (b *body) check() error {
 	info, err := b.f.Stat()
-	if err == nil && version(info) != b.version {
-		return origin.ErrChanged
+	if err != nil {
+		return err
 	}
-	return err
+	now := version(info)
+	if now == b.version {
+		return nil
+	}
+	sizeAndModTime := now[:strings.LastIndex(now, "-")+1]
+	if strings.HasPrefix(b.version, sizeAndModTime) {
+		return fmt.Errorf("only its change time has moved, as after a chmod, a new hard link or `cp -p`: %w", origin.ErrChanged)
+	}
+	return origin.ErrChanged
 }
 
 func (b *body) Close() error { return b.f.Close() }

@@ -2,11 +2,13 @@ package file
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"log/slog"
 	"os"
 	"path/filepath"
+	"syscall"
 	"testing"
 	"time"
 
@@ -53,5 +55,22 @@ func TestAMissingShareIsNotADeletion(t *testing.T) {
 		if err == nil || errors.Is(err, fs.ErrNotExist) {
 			t.Errorf("got %v", err)
 		}
+	}
+}
+
+// Revisions and cache files are named after versions, so the form of one can never change.
+func TestAVersionIsSizeAndBothTimes(t *testing.T) {
+	dir := t.TempDir()
+	put(t, dir+"/w", make([]byte, 255))
+	var stat syscall.Stat_t
+	if err := syscall.Stat(dir+"/w", &stat); err != nil {
+		t.Fatal(err)
+	}
+	var got string
+	for e := range New(dir, slog.Default()).List(t.Context(), "") {
+		got = e.Version
+	}
+	if want := fmt.Sprintf("ff-3b9aca00-%x", stat.Ctim.Nano()); got != want {
+		t.Errorf("got %q; want %q", got, want)
 	}
 }

@@ -9,7 +9,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"iter"
 	"net/http"
@@ -26,34 +25,32 @@ import (
 // DefaultEndpoint is the public Hub.
 const DefaultEndpoint = "https://huggingface.co"
 
-const (
-	maxFiles = 1_000_000
-	maxTrees = 16
-)
-
 // Source serves the repos of one Hub, or of one organisation on it.
 type Source struct {
 	endpoint *url.URL
 	org      string
 	hub, cdn *http.Client
+	patience time.Duration
 
-	mu    sync.Mutex // Guards the fields below.
-	quiet time.Time  // The Hub has asked for no request before this.
-	trees map[string]*tree
-	links map[string]*link
+	mu     sync.Mutex // Guards the fields below.
+	pauses map[bucket]pause
+	trees  map[string]*tree
+	links  map[string]*link
 }
 
-// New returns the source. It sends no request.
-func New(endpoint, org string) (*Source, error) {
+// New returns the source, which waits up to patience for an answer. It sends no request.
+func New(endpoint, org string, patience time.Duration) (*Source, error) {
 	u, err := url.Parse(strings.TrimRight(endpoint, "/"))
 	if err != nil || u.Host == "" || u.User != nil || u.RawQuery != "" || u.Scheme != "http" && u.Scheme != "https" {
 		return nil, errors.New("the Hub's endpoint is not a plain http or https URL; write --hf-endpoint or HF_ENDPOINT like " + DefaultEndpoint + ", and give a token as HF_TOKEN")
 	}
 	transport := http.DefaultTransport.(*http.Transport).Clone()
-	origin.TuneTransport(transport)
+	origin.TuneTransport(transport, patience)
+	stay := func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
 	return &Source{
-		endpoint: u, org: org, trees: map[string]*tree{}, links: map[string]*link{}, cdn: &http.Client{Transport: transport},
-		hub: &http.Client{Transport: transport, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }},
+		endpoint: u, org: org, patience: patience,
+		hub: &http.Client{Transport: transport, CheckRedirect: stay}, cdn: &http.Client{Transport: transport},
+		pauses: map[bucket]pause{}, trees: map[string]*tree{}, links: map[string]*link{},
 	}, nil
 }
 
@@ -129,115 +126,4 @@ func (s *Source) list(ctx context.Context, dir string) ([]origin.Entry, error) {
 		return nil, fs.ErrNotExist
 	}
 	return t.children(files, len(path)+1), nil
-}
-
-// A tree is the files of one commit, named by their paths and sorted. It never changes.
-type tree struct {
-	commit string
-	files  []origin.Entry
-}
-
-// children nests files that share the first skip bytes of their paths.
-func (t *tree) children(files []origin.Entry, skip int) (list []origin.Entry) {
-	for len(files) > 0 {
-		e, n := files[0], 1
-		name, _, deeper := strings.Cut(e.Name[skip:], "/")
-		if deeper {
-			prefix := e.Name[:skip+len(name)+1]
-			for n < len(files) && strings.HasPrefix(files[n].Name, prefix) {
-				n++
-			}
-			e = origin.Entry{Dir: true, Version: t.commit, Inside: t.children(files[:n], len(prefix))}
-		}
-		e.Name = name
-		list, files = append(list, e), files[n:]
-	}
-	return list
-}
-
-func isHex(text string, digits int) bool {
-	return len(text) == digits && strings.Trim(text, "0123456789abcdef") == ""
-}
-
-func (s *Source) knownTree(repo, commit string) *tree {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.trees[repo+"@"+commit]
-}
-
-func (s *Source) tree(ctx context.Context, repo, revision string) (*tree, error) {
-	if t := s.knownTree(repo, revision); t != nil {
-		return t, nil
-	}
-	var info struct {
-		SHA          string
-		LastModified string
-	}
-	if _, err := s.getJSON(ctx, repo, s.url("api/models", repo, "revision", url.PathEscape(revision)), &info); err != nil {
-		return nil, err
-	} else if !isHex(info.SHA, 40) || isHex(revision, 40) && info.SHA != revision {
-		return nil, s.notTheHub(repo)
-	} else if t := s.knownTree(repo, info.SHA); t != nil {
-		return t, nil
-	}
-	t := &tree{commit: info.SHA}
-	modified, _ := time.Parse(time.RFC3339, info.LastModified) // Mirrors may not say.
-	next := s.url("api/models", repo, "tree", t.commit)
-	next.RawQuery = "recursive=true&expand=false"
-	for seen := map[string]bool{}; next != nil; {
-		if seen[next.String()] || len(t.files) > maxFiles {
-			return nil, &origin.Error{Final: true, Cause: fmt.Sprintf("hf://%s: its tree has no end, or over %d files; check --hf-endpoint", repo, maxFiles)}
-		}
-		seen[next.String()] = true
-		var page []treeEntry
-		var err error
-		if next, err = s.getJSON(ctx, repo, next, &page); err != nil {
-			return nil, err
-		}
-		for _, e := range page {
-			if e.Type == "file" {
-				content, size := e.content()
-				t.files = append(t.files, origin.Entry{Name: e.Path, Size: size, Version: content.At(t.commit), ModTime: max(0, modified.Unix())})
-			}
-		}
-	}
-	slices.SortFunc(t.files, func(a, b origin.Entry) int { return cmp.Compare(a.Name, b.Name) })
-
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for key := range s.trees {
-		if len(s.trees) >= maxTrees {
-			delete(s.trees, key)
-		}
-	}
-	s.trees[repo+"@"+t.commit] = t
-	return t, nil
-}
-
-type treeEntry struct {
-	Type, Path, OID string
-	Size            int64
-	LFS             *struct {
-		OID  string
-		Size int64
-	}
-}
-
-// content is opaque where a mirror gives no hash, or the Hub hides that of a gated file.
-func (e treeEntry) content() (origin.Checksum, int64) {
-	switch {
-	case e.LFS != nil && isHex(e.LFS.OID, 64):
-		return origin.Checksum{Algorithm: origin.SHA256, Hex: e.LFS.OID}, cmp.Or(e.LFS.Size, e.Size)
-	case e.LFS == nil && isHex(e.OID, 40):
-		return origin.Checksum{Algorithm: origin.GitBlob, Hex: e.OID}, e.Size
-	}
-	return origin.Checksum{Algorithm: origin.Opaque}, e.Size
-}
-
-// Checksum implements origin.Source. It needs no request.
-func (s *Source) Checksum(_ context.Context, obj origin.Object) (*origin.Checksum, error) {
-	if content, _ := origin.SplitVersion(obj.Version); content.New(0) != nil {
-		return &content, nil
-	}
-	return nil, nil
 }

@@ -29,14 +29,20 @@ func (s inRepo) Read(ctx context.Context, obj origin.Object, off, n int64) (io.R
 }
 
 func TestConformance(t *testing.T) {
+	origintest.Trust(t)
 	t.Setenv("HF_TOKEN", hubstub.Token)
-	hub, files, last := hubstub.Start(t), synth.Model{}, ""
-	hub.Set(hubstub.Settings{PageSize: 2, Private: map[string]bool{"org/r": true}})
+	t.Run("plain", func(t *testing.T) { conform(t, hubstub.Start(t)) })
+	t.Run("TLS with HTTP/2 on offer", func(t *testing.T) { conform(t, hubstub.StartTLS(t)) })
+}
+
+func conform(t *testing.T, hub *hubstub.Hub) {
+	files, last := synth.Model{}, ""
+	hub.Set(hubstub.Settings{PageSize: 2, Xet: true, Private: map[string]bool{"org/r": true}})
 	commit := func() {
 		hub.Squash(last)
 		last = hub.Commit("org/r", "main", files)
 	}
-	source, err := New(hub.URL+"/", "org")
+	source, err := New(hub.URL+"/", "org", time.Minute)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -48,7 +54,7 @@ func TestConformance(t *testing.T) {
 }
 
 func TestKeys(t *testing.T) {
-	s, _ := New(DefaultEndpoint, "")
+	s, _ := New(DefaultEndpoint, "", time.Minute)
 	for key, want := range map[string][3]string{
 		"org/m/a/b": {"org/m", "main", "a/b"}, "org/m@v1": {"org/m", "v1", ""}, "gpt2@main/config.json": {"gpt2", "main", "config.json"},
 		"org/m@refs/pr/4/x": {"org/m", "refs/pr/4", "x"}, "org/m@refs%2Fpr%2F4/x": {"org/m", "refs/pr/4", "x"},
@@ -63,8 +69,9 @@ func TestKeys(t *testing.T) {
 func TestPauses(t *testing.T) {
 	now := time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
 	for want, header := range map[time.Duration]http.Header{
-		55 * time.Second: {"Ratelimit": {`"api";r=0;t=55`}}, 7 * time.Second: {"Retry-After": {"7"}}, time.Second: {},
-		time.Minute: {"Retry-After": {now.Add(time.Minute).Format(http.TimeFormat)}}, time.Hour: {"Retry-After": {"999999999"}},
+		55 * time.Second: {"Ratelimit": {`"api";r=0;t=55`}}, 7 * time.Second: {"Retry-After": {"7"}}, 0: {},
+		9 * time.Second: {"Ratelimit": {`"api";r=40;t=200, "resolvers";r=0;t=9`}},
+		time.Minute:     {"Retry-After": {now.Add(time.Minute).Format(http.TimeFormat)}}, time.Hour: {"Retry-After": {"999999999"}},
 	} {
 		if got := pauseOf(header, now); got != want {
 			t.Errorf("%v gave %v", header, got)

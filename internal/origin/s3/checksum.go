@@ -4,13 +4,11 @@ import (
 	"context"
 	"encoding/base64"
 	"encoding/hex"
-	"errors"
 	"net/http"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
-	smithyhttp "github.com/aws/smithy-go/transport/http"
 
 	"stoke.dev/stoke/internal/origin"
 )
@@ -19,12 +17,11 @@ import (
 // where they were cut; nor is an ETag, which is often no MD5.
 func (s *Source) Checksum(ctx context.Context, obj origin.Object) (*origin.Checksum, error) {
 	key := s.prefix + obj.Key
-	out, err := s.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: &s.bucket, Key: &key, ChecksumMode: types.ChecksumModeEnabled})
-	if reply, ok := errors.AsType[*smithyhttp.ResponseError](err); ok {
-		switch reply.HTTPStatusCode() {
-		case http.StatusNotFound, http.StatusMethodNotAllowed, http.StatusNotImplemented: // There will never be one.
-			return nil, nil
-		}
+	in := &s3.HeadObjectInput{Bucket: &s.bucket, Key: &key, ChecksumMode: types.ChecksumModeEnabled}
+	out, err := signed(ctx, s.keys, func() (*s3.HeadObjectOutput, error) { return s.client.HeadObject(ctx, in) })
+	switch refusalOf(err).status {
+	case http.StatusNotFound, http.StatusMethodNotAllowed, http.StatusNotImplemented: // There will never be one.
+		return nil, nil
 	}
 	if err != nil {
 		return nil, s.explain(ctx, err, getAction, key)

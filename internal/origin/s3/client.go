@@ -3,12 +3,17 @@ package s3
 import (
 	"context"
 	"fmt"
+	"net/http"
 	"net/url"
 	"strings"
+	"sync/atomic"
+	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	"github.com/aws/aws-sdk-go-v2/config"
+	"github.com/aws/aws-sdk-go-v2/credentials/endpointcreds"
+	"github.com/aws/aws-sdk-go-v2/credentials/processcreds"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/smithy-go/logging"
 	"github.com/aws/smithy-go/middleware"
@@ -22,7 +27,8 @@ type Options struct {
 	Endpoint    string
 	Region      string
 	Anonymous   bool
-	VirtualHost bool // Address a custom endpoint as bucket.host, not host/bucket.
+	VirtualHost bool          // Address a custom endpoint as bucket.host, not host/bucket.
+	Patience    time.Duration // How long a server may take to answer. Zero is no limit.
 }
 
 // Source serves the objects under one prefix of one bucket. It makes no request
@@ -33,17 +39,12 @@ type Source struct {
 	bucket, prefix string   // The prefix is empty or ends in a slash.
 	endpoint       string   // Empty for AWS.
 	region         string
+	noIfMatch      atomic.Bool // The server has refused a correct one.
 }
 
 // New returns the source for a bucket and prefix. It sends no request.
 func New(ctx context.Context, bucket, prefix string, opts Options) (*Source, error) {
-	load := func(ctx context.Context) (aws.Config, error) {
-		return config.LoadDefaultConfig(ctx,
-			config.WithRegion(opts.Region),
-			config.WithDefaultRegion("us-east-1"),
-			config.WithLogger(logging.Nop{}),
-			config.WithHTTPClient(awshttp.NewBuildableClient().WithTransportOptions(origin.TuneTransport)))
-	}
+	load := func(ctx context.Context) (aws.Config, error) { return loadConfig(ctx, opts) }
 	cfg, err := load(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("load the AWS settings: %w; check AWS_PROFILE and ~/.aws/config", err)
@@ -75,6 +76,20 @@ func New(ctx context.Context, bucket, prefix string, opts Options) (*Source, err
 		}
 	}
 	return s, nil
+}
+
+// loadConfig gives the servers that hand out credentials as long as the store itself. The
+// instance metadata service keeps the SDK's short limits, since most machines have none.
+func loadConfig(ctx context.Context, opts Options) (aws.Config, error) {
+	client := awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) { origin.TuneTransport(t, opts.Patience) })
+	return config.LoadDefaultConfig(ctx,
+		config.WithRegion(opts.Region),
+		config.WithDefaultRegion("us-east-1"),
+		config.WithLogger(logging.Nop{}),
+		config.WithHTTPClient(client),
+		config.WithDefaultsMode(aws.DefaultsModeLegacy), // Any other replaces the dialer, and sets limits of a few seconds.
+		config.WithEndpointCredentialOptions(func(o *endpointcreds.Options) { o.HTTPClient = client }),
+		config.WithProcessCredentialOptions(func(o *processcreds.Options) { o.Timeout = max(processcreds.DefaultTimeout, opts.Patience) }))
 }
 
 // ID implements origin.Source.

@@ -1,5 +1,8 @@
 package s3
 
+// How an SDK error becomes a cause and a fix. A server's words can repeat keys and
+// tokens, so they go through keyring.quote.
+
 import (
 	"cmp"
 	"context"
@@ -8,11 +11,13 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"os/exec"
 	"regexp"
-	"strconv"
+	"slices"
 	"strings"
 	"time"
 
+	"github.com/aws/aws-sdk-go-v2/credentials/processcreds"
 	"github.com/aws/smithy-go"
 	smithyhttp "github.com/aws/smithy-go/transport/http"
 
@@ -25,71 +30,172 @@ const (
 	getAction  = "s3:GetObject"
 )
 
+const maxPause = 5 * time.Minute
+
 var expectedRegion = regexp.MustCompile(`expecting '([a-z0-9-]+)'`)
 
-// explain is the one place where an SDK error becomes a cause and a fix. It
-// quotes no server message, since those can repeat keys and tokens.
+// A refusal is what a server answered. Its status is zero if none did.
+type refusal struct {
+	status        int
+	code, message string
+	response      *http.Response
+}
+
+func refusalOf(err error) (r refusal) {
+	if reply, ok := errors.AsType[*smithyhttp.ResponseError](err); ok {
+		r.status, r.response = reply.HTTPStatusCode(), reply.Response.Response
+	}
+	if api, ok := errors.AsType[smithy.APIError](err); ok {
+		r.code, r.message = api.ErrorCode(), api.ErrorMessage()
+	}
+	return r
+}
+
+func (r refusal) denied() bool {
+	return r.status == http.StatusForbidden || r.status == http.StatusUnauthorized
+}
+
+func (r refusal) expired() bool {
+	return strings.HasPrefix(r.code, "ExpiredToken") || r.code == "TokenRefreshRequired"
+}
+
+// explains reports whether the message says more than the code and the status do.
+func (r refusal) explains() bool {
+	plain := strings.NewReplacer(" ", "", ".", "")
+	repeats := func(text string) bool { return strings.EqualFold(plain.Replace(text), plain.Replace(r.message)) }
+	return !slices.ContainsFunc([]string{"", "UnknownError", r.code, http.StatusText(r.status)}, repeats)
+}
+
+// pointsTo gives the server that the endpoint redirected to, or "". The SDK follows
+// a 307 or 308, without the keys, and no other.
+func (r refusal) pointsTo() string {
+	next, err := r.response.Location()
+	if err == nil && r.status/100 == 3 {
+		return origin.Server(next)
+	}
+	if sent := r.response.Request; sent != nil && sent.Response != nil && r.denied() {
+		return origin.Server(sent.URL)
+	}
+	return ""
+}
+
+// blamesKeys reports whether other keys might be accepted.
+func blamesKeys(err error) bool {
+	if _, none := errors.AsType[keysError](err); none {
+		return true
+	}
+	r := refusalOf(err)
+	return r.expired() || r.code == "InvalidToken" || r.denied() && r.code != "InvalidObjectState"
+}
+
 func (s *Source) explain(ctx context.Context, err error, action, key string) error {
 	if ctx.Err() != nil {
 		return fmt.Errorf("%s: %w", s.where(key), context.Cause(ctx))
 	}
-	fail := func(final bool, format string, args ...any) *origin.Error {
-		return &origin.Error{Final: final, Cause: s.where(key) + ": " + fmt.Sprintf(format, args...)}
-	}
-	if errors.Is(err, errNoCredentials) {
-		s.keys.reload(ctx)
-		return fail(false, "found no usable AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a role, or pass --s3-anonymous for a public bucket")
-	}
-	if bad, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return fail(true, "%v; check --s3-endpoint, or name its authority in AWS_CA_BUNDLE", bad)
-	}
-	reply, ok := errors.AsType[*smithyhttp.ResponseError](err)
-	if !ok || reply.HTTPStatusCode() == 0 {
-		if sent, ok := errors.AsType[*url.Error](err); ok {
-			err = sent.Err
-		}
-		return fail(false, "cannot reach the server (%v); check --s3-endpoint, --s3-region and the network", err)
-	}
-
-	status, header := reply.HTTPStatusCode(), reply.Response.Header
-	region, code := header.Get("X-Amz-Bucket-Region"), ""
-	if api, ok := errors.AsType[smithy.APIError](err); ok {
-		code = api.ErrorCode()
-		if m := expectedRegion.FindStringSubmatch(api.ErrorMessage()); m != nil {
-			region = cmp.Or(region, m[1])
-		}
-	}
+	r := refusalOf(err)
+	noKeys, keyless := errors.AsType[keysError](err)
+	untrusted, insecure := errors.AsType[*tls.CertificateVerificationError](err)
+	var e *origin.Error
 	switch {
-	case code == "NoSuchBucket":
-		return fail(true, "there is no bucket %q; check its name in --source", s.bucket)
-	case status == http.StatusMovedPermanently || code == "AuthorizationHeaderMalformed" || code == "IllegalLocationConstraintException":
-		return fail(true, "the bucket is not in region %s; pass --s3-region %s", s.region, cmp.Or(region, "with the bucket's region"))
-	case action == getAction && (code == "NoSuchKey" || status == http.StatusPreconditionFailed || status == http.StatusRequestedRangeNotSatisfiable):
+	case keyless:
+		e = passing("%s", s.explainKeys(noKeys.error))
+	case insecure:
+		e = final("%v; check --s3-endpoint, or name its authority in AWS_CA_BUNDLE", untrusted)
+	case r.status == 0:
+		e = passing("cannot reach the server (%v); check --s3-endpoint, --s3-region and the network", withoutURL(err))
+	case action == getAction && (r.code == "NoSuchKey" || r.status == http.StatusRequestedRangeNotSatisfiable):
 		return origin.ErrChanged
-	case code == "InvalidObjectState":
-		return fail(true, "the object is archived and needs restoring; restore it (aws s3api restore-object) and read it again")
-	case strings.HasPrefix(code, "ExpiredToken") || code == "TokenRefreshRequired":
-		s.keys.reload(ctx)
-		return fail(false, "the credentials have expired; renew them, and Stoke will pick them up")
-	case code == "InvalidAccessKeyId" || code == "InvalidToken":
-		return fail(!s.keys.reload(ctx), "the server does not know the access key (%s); check AWS_ACCESS_KEY_ID or the profile", code)
-	case code == "SignatureDoesNotMatch":
-		return fail(!s.keys.reload(ctx), "the secret key is wrong (%s); check AWS_SECRET_ACCESS_KEY or the profile", code)
-	case code == "RequestTimeTooSkewed":
-		return fail(false, "this machine's clock is too far from the server's; set the time")
-	case status == http.StatusForbidden || status == http.StatusUnauthorized:
-		if s.keys == nil {
-			return fail(true, "access denied; drop --s3-anonymous, or grant everyone %s on it", action)
-		}
-		return fail(!s.keys.reload(ctx), "access denied; check the credentials, and grant them %s on it", action)
-	case status == http.StatusServiceUnavailable || status == http.StatusTooManyRequests:
-		e := fail(false, "the server is throttling requests (HTTP %d); it should pass, or else lower --max-connections", status)
-		seconds, _ := strconv.Atoi(header.Get("Retry-After"))
-		e.Busy, e.After = true, time.Duration(min(seconds, 300))*time.Second
-		return e
-	case status >= 500 || status == http.StatusRequestTimeout || code == "RequestTimeout":
-		return fail(false, "the server failed (HTTP %d %s); check its health", status, code)
-	default: // A listing cut off in mid-body also arrives here, as a 200.
-		return fail(status >= 300, "the answer (HTTP %d %s) is not S3's; check that --s3-endpoint names the S3 API", status, code)
+	default:
+		e = s.explainRefusal(r, action)
 	}
+	e.Cause = s.where(key) + ": " + e.Cause
+	return e
+}
+
+func final(format string, args ...any) *origin.Error {
+	return &origin.Error{Final: true, Cause: fmt.Sprintf(format, args...)}
+}
+
+func passing(format string, args ...any) *origin.Error {
+	return &origin.Error{Cause: fmt.Sprintf(format, args...)}
+}
+
+func withoutURL(err error) error {
+	if sent, ok := errors.AsType[*url.Error](err); ok {
+		return sent.Err
+	}
+	return err
+}
+
+func (s *Source) explainRefusal(r refusal, action string) *origin.Error {
+	region := r.response.Header.Get("X-Amz-Bucket-Region")
+	if m := expectedRegion.FindStringSubmatch(r.message); m != nil {
+		region = cmp.Or(region, m[1])
+	}
+	answer := strings.TrimSpace(fmt.Sprintf("HTTP %d %.64s", r.status, r.code))
+	if r.explains() {
+		answer += ": " + s.keys.quote(r.message)
+	}
+	otherRegion := region != "" && region != s.region
+	switch {
+	case r.code == "NoSuchBucket":
+		return final("there is no bucket %q; check its name in --source", s.bucket)
+	case r.pointsTo() != "" && !otherRegion:
+		return final("the endpoint points to %s, which gets no keys (%s); make that the --s3-endpoint", r.pointsTo(), answer)
+	case r.status == http.StatusMovedPermanently, r.pointsTo() != "",
+		r.code == "AuthorizationHeaderMalformed", r.code == "IllegalLocationConstraintException":
+		return final("the bucket is not in region %s; pass --s3-region %s", s.region, cmp.Or(region, "with the bucket's region"))
+	case r.code == "InvalidObjectState":
+		return final("the object is archived and needs restoring; restore it (aws s3api restore-object) and read it again")
+	case r.expired():
+		return passing("the credentials have expired; renew them, and Stoke will pick them up")
+	case r.code == "InvalidAccessKeyId" || r.code == "InvalidToken":
+		return final("the server does not know the access key (%s); check AWS_ACCESS_KEY_ID or the profile", r.code)
+	case r.code == "SignatureDoesNotMatch":
+		return final("the secret key is wrong (%s); check AWS_SECRET_ACCESS_KEY or the profile", r.code)
+	case r.code == "RequestTimeTooSkewed":
+		return passing("this machine's clock is too far from the server's; set the time")
+	case r.denied() && s.keys == nil:
+		return final("access denied (%s); drop --s3-anonymous, or grant everyone %s on it", answer, action)
+	case r.denied() && r.explains():
+		return final("access denied (%s); change the credentials, or the policy that refuses them", answer)
+	case r.denied():
+		return final("access denied (%s); check the credentials, and grant them %s on it", answer, action)
+	case r.status == http.StatusServiceUnavailable || r.status == http.StatusTooManyRequests:
+		e := passing("the server is throttling requests (%s); it should pass, or else lower --max-connections", answer)
+		e.Busy, e.After = true, min(origin.Delay(r.response.Header.Get("Retry-After"), time.Now()), maxPause)
+		return e
+	case r.status >= 500 || r.status == http.StatusRequestTimeout || r.code == "RequestTimeout":
+		return passing("the server failed (%s); check its health", answer)
+	case r.status < 300: // A listing that was cut off in mid-body.
+		return passing("the answer (%s) is not S3's; check that --s3-endpoint names the S3 API", answer)
+	case r.explains():
+		return final("the server refuses the request (%s); put that right at the server", answer)
+	default:
+		return final("the answer (%s) is not S3's; check that --s3-endpoint names the S3 API", answer)
+	}
+}
+
+// explainKeys says why the credential chain failed.
+func (s *Source) explainKeys(err error) string {
+	if strings.Contains(err.Error(), "no EC2 IMDS role found") { // That is the chain's last link.
+		return "found no usable AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a role, " +
+			"or pass --s3-anonymous for a public bucket"
+	}
+	if _, ok := errors.AsType[*processcreds.ProviderError](err); ok { // Its text may hold what the process printed.
+		outcome := "gave no credentials"
+		if exit, ok := errors.AsType[*exec.ExitError](err); ok {
+			outcome = "ended with " + exit.String()
+		}
+		return "the profile's credential_process " + outcome + "; run it by hand to see why"
+	}
+	cause := withoutURL(err).Error()
+	if r := refusalOf(err); r.code != "" {
+		cause = r.code + ": " + r.message
+	}
+	from := "AWS credentials"
+	if call, ok := errors.AsType[*smithy.OperationError](err); ok {
+		from += " by " + call.Service() + " " + call.Operation()
+	}
+	return fmt.Sprintf("cannot get %s (%s); check the role and its token, or the profile", from, s.keys.quote(cause))
 }

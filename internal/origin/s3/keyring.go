@@ -2,28 +2,35 @@ package s3
 
 import (
 	"context"
-	"errors"
+	"os"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
+
+	"stoke.dev/stoke/internal/origin"
 )
 
-// reloadEvery spaces out walks of the credential chain. Requests refused in
-// between were signed before the last walk, and share its result.
+// reloadEvery spaces out walks of the credential chain.
 const reloadEvery = time.Second
 
-var errNoCredentials = errors.New("no AWS credentials")
+// A keysError is why the credential chain gave no keys.
+type keysError struct{ error }
 
 // A keyring is the SDK's credential chain, walked again when the server refuses
-// its keys. The SDK itself reads a credentials file only once.
+// its keys. The SDK itself reads a credentials file only once. An anonymous source
+// has a nil one.
 type keyring struct {
 	load func(context.Context) (aws.Config, error)
 
-	mu       sync.Mutex // Guards the fields below.
-	provider aws.CredentialsProvider
-	reloaded time.Time
-	rotated  bool // Whether the last reload found other keys.
+	reloading sync.Mutex // Held for a walk, and guards reloaded.
+	reloaded  time.Time
+
+	mu           sync.Mutex // Guards the fields below.
+	provider     aws.CredentialsProvider
+	rotations    int             // Walks that found other keys.
+	last, before aws.Credentials // Those that requests in flight may have.
 }
 
 // Retrieve implements aws.CredentialsProvider.
@@ -33,33 +40,85 @@ func (k *keyring) Retrieve(ctx context.Context) (aws.Credentials, error) {
 	k.mu.Unlock()
 	keys, err := provider.Retrieve(ctx)
 	if err != nil {
-		return keys, errors.Join(errNoCredentials, err)
+		return keys, keysError{err}
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if !sameKeys(keys, k.last) {
+		k.last, k.before = keys, k.last
 	}
 	return keys, nil
 }
 
-// reload reports whether there are new keys to try.
-func (k *keyring) reload(ctx context.Context) bool {
+func sameKeys(a, b aws.Credentials) bool {
+	return a.AccessKeyID == b.AccessKeyID && a.SecretAccessKey == b.SecretAccessKey && a.SessionToken == b.SessionToken
+}
+
+// edition changes when a walk finds other keys.
+func (k *keyring) edition() int {
 	if k == nil {
-		return false
+		return 0
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if time.Since(k.reloaded) < reloadEvery {
-		return k.rotated
+	return k.rotations
+}
+
+// renew reports whether there are newer keys than those of the edition refused.
+func (k *keyring) renew(ctx context.Context, refused int) bool {
+	if k == nil {
+		return false
 	}
-	k.rotated = false
-	defer func() { k.reloaded = time.Now() }()
+	k.reloading.Lock()
+	defer k.reloading.Unlock()
+	if k.edition() == refused && time.Since(k.reloaded) >= reloadEvery {
+		k.reload(ctx)
+		if ctx.Err() == nil { // A walk that was called off proves nothing to other requests.
+			k.reloaded = time.Now()
+		}
+	}
+	return k.edition() != refused
+}
+
+func (k *keyring) reload(ctx context.Context) {
 	cfg, err := k.load(ctx)
 	if err != nil {
-		return false
+		return
 	}
 	fresh, err := cfg.Credentials.Retrieve(ctx)
 	if err != nil {
-		return false
+		return
 	}
-	old, _ := k.provider.Retrieve(ctx) // No keys at all also differ from the fresh ones.
+	k.mu.Lock()
+	defer k.mu.Unlock()
 	k.provider = cfg.Credentials
-	k.rotated = old.AccessKeyID != fresh.AccessKeyID || old.SecretAccessKey != fresh.SecretAccessKey || old.SessionToken != fresh.SessionToken
-	return k.rotated
+	if !sameKeys(fresh, k.last) {
+		k.rotations++
+	}
+}
+
+// quote is origin.Quote with every secret that a server may have been sent.
+func (k *keyring) quote(text string) string {
+	if k == nil {
+		return origin.Quote(text)
+	}
+	identity, _ := os.ReadFile(os.Getenv("AWS_WEB_IDENTITY_TOKEN_FILE")) // There is often none.
+	secrets := []string{strings.TrimSpace(string(identity)), os.Getenv("AWS_CONTAINER_AUTHORIZATION_TOKEN")}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, keys := range []aws.Credentials{k.last, k.before} {
+		secrets = append(secrets, keys.SessionToken, keys.SecretAccessKey, keys.AccessKeyID)
+	}
+	return origin.Quote(text, secrets...)
+}
+
+// signed makes a request, and once more if its keys are refused and there are newer
+// ones. It does not go on: a role gives new keys each time that it is asked.
+func signed[Out any](ctx context.Context, k *keyring, request func() (Out, error)) (Out, error) {
+	edition := k.edition()
+	out, err := request()
+	if blamesKeys(err) && k.renew(ctx, edition) {
+		return request()
+	}
+	return out, err
 }

@@ -4,7 +4,6 @@ package s3
 import (
 	"context"
 	"fmt"
-	"io"
 	"io/fs"
 	"iter"
 	"net/url"
@@ -17,10 +16,6 @@ import (
 
 	"stoke.dev/stoke/internal/origin"
 )
-
-// maxSkip is how far into an object a read can start when the server ignores
-// Range and sends it from the first byte.
-const maxSkip = 64 << 20
 
 // List implements origin.Source.
 func (s *Source) List(ctx context.Context, dir string) iter.Seq2[origin.Entry, error] {
@@ -42,7 +37,7 @@ func (s *Source) list(ctx context.Context, dir string, delimiter *string) iter.S
 		in := &s3.ListObjectsV2Input{Bucket: &s.bucket, Prefix: &prefix, Delimiter: delimiter, EncodingType: types.EncodingTypeUrl}
 		exists := prefix == ""
 		for {
-			page, err := s.client.ListObjectsV2(ctx, in)
+			page, err := signed(ctx, s.keys, func() (*s3.ListObjectsV2Output, error) { return s.client.ListObjectsV2(ctx, in) })
 			if err != nil {
 				yield(origin.Entry{}, s.explain(ctx, err, listAction, prefix))
 				return
@@ -114,48 +109,3 @@ func version(etag *string, modified *time.Time) string {
 }
 
 func timeVersion(modified *time.Time) string { return fmt.Sprint("t", aws.ToTime(modified).Unix()) }
-
-// Read implements origin.Source.
-func (s *Source) Read(ctx context.Context, obj origin.Object, off, n int64) (io.ReadCloser, error) {
-	key := s.prefix + obj.Key
-	in := &s3.GetObjectInput{Bucket: &s.bucket, Key: &key, Range: aws.String(fmt.Sprintf("bytes=%d-%d", off, off+n-1))}
-	if strings.HasPrefix(obj.Version, `"`) {
-		in.IfMatch = &obj.Version
-	}
-	out, err := s.client.GetObject(ctx, in)
-	if err != nil {
-		return nil, s.explain(ctx, err, getAction, key)
-	}
-	if err := s.align(out, obj, off, n); err != nil {
-		out.Body.Close()
-		return nil, err
-	}
-	return origin.Exactly(out.Body, n), nil
-}
-
-// align proves that the reply is of obj and leaves its body at off. The SDK
-// checks neither, and servers exist that ignore If-Match or Range.
-func (s *Source) align(out *s3.GetObjectOutput, obj origin.Object, off, n int64) error {
-	if obj.Version != version(out.ETag, out.LastModified) && obj.Version != timeVersion(out.LastModified) {
-		return origin.ErrChanged
-	}
-	where := s.where(s.prefix + obj.Key)
-	first, size := int64(0), aws.ToInt64(out.ContentLength)
-	if out.ContentRange != nil {
-		var last int64
-		_, err := fmt.Sscanf(*out.ContentRange, "bytes %d-%d/%d", &first, &last, &size)
-		if err != nil || first != off || out.ContentLength != nil && *out.ContentLength != last-first+1 {
-			return &origin.Error{Cause: fmt.Sprintf("%s: asked for %d bytes at %d and got %q; check the server and any proxy before it", where, n, off, *out.ContentRange)}
-		}
-	} else if out.ContentLength == nil || size != obj.Size && size == n {
-		return &origin.Error{Cause: where + ": the reply does not say which bytes it holds; check that no proxy strips Content-Range"}
-	}
-	if size != obj.Size {
-		return origin.ErrChanged
-	}
-	if off-first > maxSkip {
-		return &origin.Error{Cause: where + ": the server ignores Range; Stoke needs ranged GETs, so check any proxy before it"}
-	}
-	_, err := io.CopyN(io.Discard, origin.Exactly(out.Body, obj.Size), off-first)
-	return err
-}
