@@ -1,9 +1,7 @@
 package prefetch
 
 import (
-	"cmp"
 	"errors"
-	"fmt"
 	"time"
 
 	"stoke.dev/stoke/cache"
@@ -20,10 +18,6 @@ const (
 	// new ones go to the next file. The kernel takes one write to a file at a time,
 	// so on a fast wire that is the limit, and only other files can get past it.
 	maxWriters = 3
-
-	// failAgainFor covers the kernel's own retry of a failed read, which would
-	// otherwise make the reader wait out the patience twice.
-	failAgainFor = time.Second
 )
 
 // dispatch starts fetches while there are slots and wants. q.mu is held.
@@ -84,18 +78,17 @@ func (q *Queue) startOne(class Class, now time.Time) bool {
 			copy(wants[i:], wants[i+1:])
 			wants[len(wants)-1] = w
 		}
-		if class >= Rest && !checkable {
-			q.cap.take(int64(hi-lo) * j.blob.BlockSize())
+		f := &fetch{job: j, class: class, span: span{lo, hi}, checkOnly: checkable, began: now}
+		if j.whole && !checkable {
+			f.whole, f.wanted, f.span = true, f.span, span{0, j.blocks()}
 		}
-		q.start(&fetch{job: j, class: class, lo: lo, hi: hi, checkOnly: checkable, began: now})
+		if class >= Rest && !checkable {
+			q.cap.take(int64(f.hi-f.lo) * j.blob.BlockSize())
+		}
+		q.start(f)
 		return true
 	}
 	return false
-}
-
-// mayTry holds a failing file to one request at a time, after its back-off.
-func (j *Job) mayTry(now time.Time) bool {
-	return j.gate.open(now) && !now.Before(j.notBefore) && (j.failures < 2 || j.inFlight == 0)
 }
 
 // nextRange gives the first run of w's blocks that nobody has or is bringing.
@@ -113,7 +106,7 @@ func (q *Queue) nextRange(w *Want) (lo, hi int, checkable bool) {
 	// leave few scraps between them.
 	size, end := q.rangeBlocks(w), w.hi
 	if j.eager > 0 {
-		end = int((j.blob.Size() + j.blob.BlockSize() - 1) / j.blob.BlockSize())
+		end = j.blocks()
 	}
 	lo, hi, checkable = j.blob.Gap(w.next, end, size-w.next%size)
 	for i := lo; i < hi; i++ {
@@ -171,29 +164,25 @@ func (q *Queue) finish(f *fetch, err error) {
 		}
 	}
 
+	if f.whole {
+		j.whole = false // A proxy may ignore Range only now and then.
+	}
+
 	var permanent interface{ Permanent() bool }
-	var throttle interface{ Throttled() (time.Duration, bool) }
 	switch _, full := errors.AsType[*cache.FullError](err); {
 	case f.checkOnly || errors.Is(err, errAborted):
 	case err == nil:
 		j.backoff, j.lastErr = backoff{}, nil
 		j.gate.succeeded()
+	case needsWhole(err) && !f.whole:
+		j.whole = true
 	case errors.As(err, &permanent) && permanent.Permanent():
 		q.end(err, func(w *Want) bool { return w.job == j && (w.class != Blocked || overlaps(w)) })
 	case full && f.class != Blocked:
 		q.end(err, func(w *Want) bool { return w.job == j && w.class == f.class })
 	default:
 		q.stats.Retries++
-		if j.lastErr == nil {
-			j.failingSince = f.began
-		}
-		j.lastErr = err
-		j.fail(f.began, now, 0)
-		if errors.As(err, &throttle) {
-			if after, ok := throttle.Throttled(); ok {
-				j.gate.throttled(f.began, now, after)
-			}
-		}
+		j.failed(f, err, now)
 	}
 }
 
@@ -226,34 +215,4 @@ func (q *Queue) tickLoop() {
 		q.dispatch()
 	}
 	q.ticking = false
-}
-
-// expire fails the wants of files that have made no progress for too long. Only
-// a reader's clock runs while nothing has failed: a pull may simply be queued.
-func (q *Queue) expire(now time.Time) {
-	// Blocks also come and go behind the queue's back, when they are checked.
-	q.end(nil, (*Want).satisfied)
-	var late []*Want
-	for _, wants := range q.wants {
-		for _, w := range wants {
-			j := w.job
-			if j.inFlight == 0 && w.class != Ahead {
-				w.next = w.lo
-			}
-			waited := min(now.Sub(w.since), now.Sub(j.progress))
-			if waited > q.opts.Patience && (w.class == Blocked || j.lastErr != nil && now.Sub(j.failingSince) > q.opts.Patience) {
-				late = append(late, w)
-			}
-		}
-	}
-	for _, w := range late {
-		if j := w.job; !w.ended {
-			j.gaveUp = now
-			q.end(q.timeout(j), func(other *Want) bool { return other.job == j })
-		}
-	}
-}
-
-func (q *Queue) timeout(j *Job) error {
-	return fmt.Errorf("no bytes for %v: %w", q.opts.Patience, cmp.Or(j.lastErr, errStalled))
 }

@@ -23,12 +23,17 @@ var (
 	errStalled = errors.New("the origin does not answer; check the network and the server")
 )
 
+// A span is blocks [lo, hi).
+type span struct{ lo, hi int }
+
 // A fetch brings one run of blocks, in as many attempts as make progress.
 type fetch struct {
-	job       *Job
-	class     Class
-	lo, hi    int
+	job   *Job
+	class Class
+	span
 	checkOnly bool // The blocks are on disk, and only need their hashes checked.
+	whole     bool // It takes the blob in one pass,
+	wanted    span // for the sake of these blocks.
 	began     time.Time
 	ctx       context.Context
 	cancel    context.CancelCauseFunc
@@ -50,6 +55,14 @@ type attempt struct {
 	body    io.ReadCloser
 }
 
+// cause gives why a was cancelled, if that is what err comes of.
+func (a *attempt) cause(err error) error {
+	if err != nil && a.ctx.Err() != nil {
+		return context.Cause(a.ctx)
+	}
+	return err
+}
+
 func (a *attempt) close() {
 	if a.body != nil {
 		a.body.Close()
@@ -64,11 +77,12 @@ func (q *Queue) start(f *fetch) {
 		j.claimed[i] = true
 	}
 	f.ctx, f.cancel = context.WithCancelCause(q.ctx)
-	q.fetches[f] = true
-	j.inFlight++
 	if !f.checkOnly {
+		j.retrying(f.began)
 		j.gate.inFlight++
 	}
+	q.fetches[f] = true
+	j.inFlight++
 	q.running.Go(func() {
 		err := f.run()
 		f.cancel(errAborted)
@@ -94,6 +108,9 @@ func (f *fetch) run() error {
 		}
 		return nil
 	}
+	if f.whole {
+		return f.runWhole()
+	}
 	w, err := j.src.Fill(f.lo, f.hi, f.class)
 	if err != nil {
 		return err
@@ -107,9 +124,7 @@ func (f *fetch) run() error {
 		off, n := w.Remaining()
 		a := f.nextAttempt(off, n)
 		retry, err := f.stream(a, w)
-		if err != nil && a.ctx.Err() != nil {
-			err = context.Cause(a.ctx)
-		}
+		err = a.cause(err)
 		a.close()
 		// A body that broke resumes where it stopped. One that gave nothing goes
 		// back to the queue, which backs off.
@@ -175,8 +190,9 @@ func (f *fetch) stream(a *attempt, w *cache.Writer) (retry bool, err error) {
 	}
 	buf := buffers.Get().(*[bufferSize]byte)
 	defer buffers.Put(buf)
+	body := &pulse{body: a.body, fetch: f, noted: time.Now()}
 	for ; n > 0; off, n = w.Remaining() {
-		got, readErr := io.ReadFull(a.body, buf[:min(n, bufferSize-off%bufferSize)])
+		got, readErr := io.ReadFull(body, buf[:min(n, bufferSize-off%bufferSize)])
 		f.arrived(int64(got))
 		_, err := w.Write(buf[:got])
 		f.written()
@@ -188,6 +204,25 @@ func (f *fetch) stream(a *attempt, w *cache.Writer) (retry bool, err error) {
 		}
 	}
 	return false, nil
+}
+
+// A pulse counts a body as alive while bytes come, even too slowly to fill a buffer.
+type pulse struct {
+	body  io.Reader
+	fetch *fetch
+	noted time.Time
+}
+
+func (p *pulse) Read(buf []byte) (int, error) {
+	n, err := p.body.Read(buf)
+	if n > 0 && time.Since(p.noted) > tickEvery {
+		p.noted = time.Now()
+		j := p.fetch.job
+		j.q.mu.Lock()
+		j.progress, p.fetch.moved = p.noted, p.noted
+		j.q.mu.Unlock()
+	}
+	return n, err
 }
 
 func (f *fetch) arrived(n int64) {

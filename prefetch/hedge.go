@@ -1,7 +1,9 @@
 package prefetch
 
 import (
+	"bufio"
 	"errors"
+	"io"
 	"time"
 )
 
@@ -13,6 +15,11 @@ const (
 	hedgeStart = 2
 )
 
+// longestSilence is the longest that a silent request goes without a new hedge,
+// whatever the budget. Its connection may be dead; but the source may only be slow,
+// so the request itself is kept for all of the patience.
+const longestSilence = 10 * time.Second
+
 var errOvertaken = errors.New("a second request answered first")
 
 // A watchdog is what the queue knows of a fetch's recent speed.
@@ -20,6 +27,7 @@ type watchdog struct {
 	since   time.Time // When the current look began,
 	from    int64     // and the offset then.
 	moved   time.Time // When the last bytes came.
+	rescued time.Time // When silence last brought a hedge.
 	writing bool      // Time spent on the disk is not the origin's fault.
 	hedge   *attempt  // A second request that has not answered yet.
 	winner  *attempt  // One that has, and is about to take over.
@@ -49,8 +57,18 @@ func (q *Queue) watch(f *fetch, now time.Time) {
 	if f.current == nil || f.writing || f.winner != nil {
 		return
 	}
-	if now.Sub(f.moved) > q.opts.Patience/2 {
+	if now.Sub(f.moved) > q.opts.Patience {
 		f.current.cancel(errStalled)
+		return
+	}
+	if f.whole || f.off >= f.end {
+		return
+	}
+	silence := now.Sub(later(f.moved, f.rescued))
+	if silence > min(q.opts.Patience/3, longestSilence) && now.After(f.job.pauseEnd()) {
+		f.rescued = now
+		f.dropHedge()
+		q.sendHedge(f, now)
 		return
 	}
 	if now.Sub(f.since) < q.pace.hedgeAfter() || f.current.patient {
@@ -62,21 +80,42 @@ func (q *Queue) watch(f *fetch, now time.Time) {
 		return
 	}
 	budget := q.stats.Bytes/hedgeShare + hedgeStart*int64(q.opts.RangeBlocks)*f.job.blob.BlockSize()
-	if f.hedge == nil && f.off < f.end && q.hedged+f.end-f.off <= budget && f.job.lastErr == nil && f.job.gate.open(now) {
+	healthy := f.job.lastErr == nil && f.job.gate.open(now)
+	if f.hedge == nil && healthy && q.hedged+f.end-f.off <= budget {
 		q.hedged += f.end - f.off
-		q.stats.Hedges++
-		f.hedge = f.newAttempt()
-		f.hedge.hedge = true
-		f.since, f.from = now, f.off
-		hedge, end := f.hedge, f.end
-		q.running.Go(func() { f.race(hedge, end) })
+		q.sendHedge(f, now)
 	}
 }
 
-// race sends a hedge. If the first request is still crawling when it answers,
+// sendHedge is called with q.mu held.
+func (q *Queue) sendHedge(f *fetch, now time.Time) {
+	q.stats.Hedges++
+	f.hedge = f.newAttempt()
+	f.hedge.hedge = true
+	f.since, f.from = now, f.off
+	hedge, end := f.hedge, f.end
+	q.running.Go(func() { f.race(hedge, end) })
+}
+
+// awaitByte waits for the first byte of a's body, and leaves it there. Headers prove
+// nothing: a proxy may send them long before it has the bytes.
+func (a *attempt) awaitByte() error {
+	peeked := bufio.NewReaderSize(a.body, 16)
+	_, err := peeked.Peek(1)
+	a.body = struct {
+		io.Reader
+		io.Closer
+	}{peeked, a.body}
+	return err
+}
+
+// race sends a hedge. If the first request is still crawling when its bytes begin,
 // it takes over. Only one of them ever writes.
 func (f *fetch) race(hedge *attempt, end int64) {
 	err := f.open(hedge, end)
+	if err == nil {
+		err = hedge.awaitByte()
+	}
 	q := f.job.q
 	q.mu.Lock()
 	won := err == nil && f.hedge == hedge && f.current != nil && q.crawling(f, time.Now())

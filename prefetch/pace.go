@@ -97,7 +97,7 @@ type backoff struct {
 
 // fail reports whether the failure was news. Requests that were in flight
 // together fail together, and count as one.
-func (b *backoff) fail(began, now time.Time, atLeast time.Duration) bool {
+func (b *backoff) fail(began, now time.Time) bool {
 	if began.Before(b.failedAt) {
 		return false
 	}
@@ -106,7 +106,7 @@ func (b *backoff) fail(began, now time.Time, atLeast time.Duration) bool {
 		pause = min(25*time.Millisecond<<min(b.failures, 10), 2*time.Second)
 		pause -= rand.N(pause / 2)
 	}
-	b.failures, b.failedAt, b.notBefore = b.failures+1, now, now.Add(max(pause, atLeast))
+	b.failures, b.failedAt, b.notBefore = b.failures+1, now, now.Add(pause)
 	return true
 }
 
@@ -114,16 +114,20 @@ func (b *backoff) fail(began, now time.Time, atLeast time.Duration) bool {
 // refusal halves the number allowed, and each success adds one.
 type gate struct {
 	backoff
-	inFlight int
-	allowed  int // Zero when not throttled.
+	inFlight    int
+	allowed     int // Zero when not throttled.
+	pausedUntil time.Time
 }
 
 func (g *gate) open(now time.Time) bool {
-	return !now.Before(g.notBefore) && (g.allowed == 0 || g.inFlight < g.allowed)
+	return !now.Before(later(g.notBefore, g.pausedUntil)) && (g.allowed == 0 || g.inFlight < g.allowed)
 }
 
 func (g *gate) throttled(began, now time.Time, after time.Duration) {
-	if g.fail(began, now, after) {
+	if after > 0 {
+		g.pausedUntil = later(g.pausedUntil, now.Add(after))
+	}
+	if g.fail(began, now) {
 		g.allowed = max(1, (g.inFlight+1)/2)
 	}
 }

@@ -108,10 +108,16 @@ type Source struct {
 	// Origin names the server. Sources that share it are throttled together.
 	Origin string
 
-	// Read makes one attempt to stream a range. An error is retried
-	// unless it has a method Permanent() that returns true. One with a method
-	// Throttled() (time.Duration, bool) can ask for a pause. A body with a method
-	// Patient() that returns true is slow for a good reason, and is not hedged.
+	// Read makes one attempt to stream a range. An error is retried. Its methods,
+	// if it has them, can say more:
+	//
+	//	Permanent() bool                   A retry is pointless.
+	//	Throttled() (time.Duration, bool)  The server asks for fewer requests, and perhaps for a pause.
+	//	Alone() bool                       That pause is only for this blob.
+	//	Whole() bool                       The server sends no ranges, only the whole blob.
+	//
+	// A body with a method Patient() that returns true is slow for a good reason,
+	// and is hedged only after a long silence.
 	Read func(ctx context.Context, r Request) (io.ReadCloser, error)
 
 	// Fill reserves blocks [lo, hi), as cache.Blob.Fill does, making room if it can.
@@ -122,7 +128,7 @@ type Source struct {
 }
 
 // A Request is one attempt at a range. It never crosses a multiple of the full
-// range size.
+// range size, unless the source has asked to send the whole blob.
 type Request struct {
 	Offset, Bytes int64
 	Class         Class
@@ -152,7 +158,9 @@ type Job struct {
 	backoff
 	lastErr      error
 	failingSince time.Time
+	pausedUntil  time.Time
 	gaveUp       time.Time
+	whole        bool // The next fetch, or the one in flight, takes the blob in one pass.
 }
 
 // NewJob lets blob be wanted.

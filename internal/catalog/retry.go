@@ -7,15 +7,18 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
 	"math/rand/v2"
+	"sync"
 	"time"
 
 	"stoke.dev/stoke/internal/origin"
 )
 
 const (
-	attempts      = 3
-	checkPatience = 15 * time.Second
+	attempts = 3 // Of a listing that fails outright.
+	// longestUnraced is the longest that a silent listing is left to itself.
+	longestUnraced = 10 * time.Second
 )
 
 // Check asks each source for its first entry, so that a wrong setting fails at
@@ -37,8 +40,8 @@ func (c *Catalog) Check(ctx context.Context) error {
 		if known {
 			continue // The refresh warns if it fails.
 		}
-		err := c.retry(ctx, checkPatience, func() {}, func(ctx context.Context, _ func()) error {
-			for _, err := range root.Source.List(ctx, "") {
+		err := c.retry(ctx, c.opts.Patience, func() {}, func(ctx context.Context, _ func()) error {
+			for _, err := range c.raced(ctx, root.Source.List, "") {
 				return err
 			}
 			return nil
@@ -53,17 +56,12 @@ func (c *Catalog) Check(ctx context.Context) error {
 }
 
 // retry makes a few attempts, and more while the source only asks for a pause.
-// An attempt ends if it goes too long without calling alive.
-func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func(), attempt func(ctx context.Context, alive func()) error) error {
-	began, silence := time.Now(), patience/attempts
+// It gives up once patience has passed with no sign of life, which is a call of
+// alive or of origin.Progress. A pause that would outlast that is the caller's to wait out.
+func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func(), attempt func(context.Context, func()) error) error {
+	deadline := time.Now().Add(patience)
 	for n := 1; ; n++ {
-		ctx, cancel := context.WithCancelCause(ctx)
-		timer := time.AfterFunc(silence, func() {
-			cancel(fmt.Errorf("no answer for %v; check the endpoint and the network", silence))
-		})
-		err := attempt(ctx, func() { timer.Reset(silence) })
-		timer.Stop()
-		cancel(nil)
+		err := untilSilent(ctx, time.Until(deadline), patience, attempt)
 		if err == nil || errors.Is(err, fs.ErrNotExist) || origin.IsPermanent(err) {
 			return err
 		}
@@ -75,13 +73,75 @@ func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func
 		} else if n >= attempts {
 			return err
 		}
-		if time.Since(began)+pause > patience {
+		if pause > time.Until(deadline) {
 			return err
 		}
 		select {
 		case <-time.After(pause):
-		case <-c.ctx.Done():
+		case <-ctx.Done():
 			return err
 		}
+	}
+}
+
+// untilSilent ends attempt if its first sign of life takes longer than left, or any other longer than patience.
+func untilSilent(ctx context.Context, left, patience time.Duration, attempt func(context.Context, func()) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	timer := time.AfterFunc(left, func() {
+		cancel(fmt.Errorf("no answer for %v; check the endpoint and the network, or raise --read-timeout", patience))
+	})
+	defer timer.Stop()
+	alive := func() { timer.Reset(patience) }
+	return attempt(origin.WithProgress(ctx, alive), alive)
+}
+
+// A listFunc is a source's List or ListTree.
+type listFunc = func(ctx context.Context, dir string) iter.Seq2[origin.Entry, error]
+
+// raced lists dir, and lists it again beside that if it stays silent: its connection may be
+// dead, or the source merely slow. The first to show a sign of life is the one that is read.
+func (c *Catalog) raced(ctx context.Context, list listFunc, dir string) iter.Seq2[origin.Entry, error] {
+	return func(yield func(origin.Entry, error) bool) {
+		var mu sync.Mutex
+		var leader context.Context
+		race, decide := context.WithCancel(ctx)
+		defer decide()
+		run := func() {
+			own, cancel := context.WithCancel(ctx)
+			defer cancel()
+			stayIn := context.AfterFunc(race, cancel)
+			leads := func() bool {
+				mu.Lock()
+				defer mu.Unlock()
+				if leader == nil {
+					leader = own
+					stayIn()
+					decide()
+				}
+				return leader == own
+			}
+			progress := func() {
+				if leads() {
+					origin.Progress(ctx)
+				}
+			}
+			for e, err := range list(origin.WithProgress(own, progress), dir) {
+				if !leads() || !yield(e, err) {
+					return
+				}
+			}
+			leads() // An empty folder is an answer too.
+		}
+		var second sync.WaitGroup
+		defer second.Wait()
+		second.Go(func() {
+			select {
+			case <-time.After(min(c.opts.Patience/3, longestUnraced)):
+				run()
+			case <-race.Done():
+			}
+		})
+		run()
 	}
 }

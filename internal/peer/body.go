@@ -20,8 +20,11 @@ import (
 )
 
 const (
-	frameLimit = 2 * time.Second  // For a beat, or for the whole of a block once it has begun.
-	blockLimit = 10 * time.Second // For a block that the peer is still fetching.
+	frameLimit = 2 * time.Second // For a beat, or for the whole of a block once it has begun.
+
+	// A peer that beats is waiting for the source, and only the queue ends that wait. If it
+	// had lasted this long by then, the source did better without the peer.
+	longWait = 5 * time.Second
 )
 
 var (
@@ -39,6 +42,7 @@ type body struct {
 	ctx       context.Context
 	cancel    context.CancelCauseFunc
 	timer     *time.Timer
+	awaited   time.Time // When the wait for the next block began, or zero.
 	in        io.ReadCloser
 	buf       *[blockSize]byte
 	ready     []byte
@@ -85,11 +89,14 @@ func (r *Router) open(ctx context.Context, p api.Peer, ref store.Ref, req prefet
 	return nil
 }
 
-// fail blames the peer, unless this node called the request off.
+// fail blames the peer, unless this node soon called the request off.
 func (b *body) fail(err error) error {
-	if cause := context.Cause(b.ctx); errors.Is(cause, errSlow) {
-		err = cause
-	} else if cause != nil {
+	cause := context.Cause(b.ctx)
+	waitedLong := !b.awaited.IsZero() && time.Since(b.awaited) > longWait
+	switch {
+	case errors.Is(cause, errSlow), cause != nil && waitedLong:
+		err = errSlow
+	case cause != nil:
 		return err
 	}
 	b.router.shun(b.peer, err)
@@ -118,11 +125,12 @@ func (b *body) Read(p []byte) (int, error) {
 func (b *body) next() error {
 	defer b.timer.Stop()
 	var head [9]byte
-	for began := time.Now(); head[0] != frameBlock; {
+	b.awaited = time.Now()
+	for head[0] != frameBlock {
 		b.timer.Reset(frameLimit)
 		if _, err := io.ReadFull(b.in, head[:1]); err != nil {
 			return errors.New("its answer broke off")
-		} else if head[0] > frameBlock || time.Since(began) > blockLimit {
+		} else if head[0] > frameBlock {
 			return errSlow
 		}
 	}

@@ -61,7 +61,7 @@ func (r *Router) Status() api.PeerStatus {
 // stripe, so none can wait in a circle, however their views differ. Before it goes
 // to the source, the owner asks those who began earlier whether they have it already.
 func (r *Router) Read(ctx context.Context, ref store.Ref, req prefetch.Request) io.ReadCloser {
-	if req.Hedge {
+	if req.Hedge || req.Offset%stripe+req.Bytes > stripe { // The second is a whole file, from a source that has no ranges.
 		return nil
 	}
 	rank := func(node string) uint64 {

@@ -93,8 +93,10 @@ var errLost = errors.New("the block did not arrive")
 func (s *Server) send(w http.ResponseWriter, r *http.Request, loan *store.Loan, off, n int64) error {
 	hold, control := loan.Hold(off), http.NewResponseController(w)
 	defer hold.Release()
-	_ = control.SetWriteDeadline(time.Now().Add(writeLimit)) // A paused peer must not hold the file for ever.
+	// A paused peer must not hold the file for ever. The wait for the source does not count.
+	allowWrite := func() { _ = control.SetWriteDeadline(time.Now().Add(writeLimit)) }
 	for !hold.Ready() {
+		allowWrite()
 		if _, err := w.Write([]byte{frameBeat}); err != nil || control.Flush() != nil {
 			return errLost
 		}
@@ -109,6 +111,7 @@ func (s *Server) send(w http.ResponseWriter, r *http.Request, loan *store.Loan, 
 			return errLost
 		}
 	}
+	allowWrite()
 	if _, err := w.Write(binary.LittleEndian.AppendUint64([]byte{frameBlock}, loan.Sum(off))); err != nil {
 		return err
 	}
