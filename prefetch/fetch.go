@@ -185,12 +185,13 @@ func (f *fetch) stream(a *attempt, w *cache.Writer) (retry bool, err error) {
 			return true, err
 		}
 	}
-	if _, err := io.CopyN(io.Discard, a.body, off-a.off); err != nil { // A hedge may start behind.
+	body := &pulse{body: a.body, fetch: f, noted: time.Now()}
+	if _, err := io.CopyN(io.Discard, body, off-a.off); err != nil { // A hedge, or a whole pass, may start behind.
 		return true, err
 	}
+	body.wanted = true
 	buf := buffers.Get().(*[bufferSize]byte)
 	defer buffers.Put(buf)
-	body := &pulse{body: a.body, fetch: f, noted: time.Now()}
 	for ; n > 0; off, n = w.Remaining() {
 		got, readErr := io.ReadFull(body, buf[:min(n, bufferSize-off%bufferSize)])
 		f.arrived(int64(got))
@@ -208,9 +209,10 @@ func (f *fetch) stream(a *attempt, w *cache.Writer) (retry bool, err error) {
 
 // A pulse counts a body as alive while bytes come, even too slowly to fill a buffer.
 type pulse struct {
-	body  io.Reader
-	fetch *fetch
-	noted time.Time
+	body   io.Reader
+	fetch  *fetch
+	noted  time.Time
+	wanted bool // The bytes are new, so they are also the file's progress.
 }
 
 func (p *pulse) Read(buf []byte) (int, error) {
@@ -219,7 +221,10 @@ func (p *pulse) Read(buf []byte) (int, error) {
 		p.noted = time.Now()
 		j := p.fetch.job
 		j.q.mu.Lock()
-		j.progress, p.fetch.moved = p.noted, p.noted
+		p.fetch.moved = p.noted
+		if p.wanted {
+			j.progress = p.noted
+		}
 		j.q.mu.Unlock()
 	}
 	return n, err

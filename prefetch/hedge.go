@@ -61,7 +61,7 @@ func (q *Queue) watch(f *fetch, now time.Time) {
 		f.current.cancel(errStalled)
 		return
 	}
-	if f.whole || f.off >= f.end {
+	if f.off >= f.end {
 		return
 	}
 	silence := now.Sub(later(f.moved, f.rescued))
@@ -71,7 +71,7 @@ func (q *Queue) watch(f *fetch, now time.Time) {
 		q.sendHedge(f, now)
 		return
 	}
-	if now.Sub(f.since) < q.pace.hedgeAfter() || f.current.patient {
+	if now.Sub(f.since) < q.pace.hedgeAfter() || f.current.patient || f.whole {
 		return
 	}
 	if !q.crawling(f, now) {
@@ -92,6 +92,9 @@ func (q *Queue) sendHedge(f *fetch, now time.Time) {
 	q.stats.Hedges++
 	f.hedge = f.newAttempt()
 	f.hedge.hedge = true
+	if f.whole {
+		f.hedge.off = 0
+	}
 	f.since, f.from = now, f.off
 	hedge, end := f.hedge, f.end
 	q.running.Go(func() { f.race(hedge, end) })

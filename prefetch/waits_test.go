@@ -153,3 +153,24 @@ func TestASourceWithoutRangesIsReadInOnePass(t *testing.T) {
 		}
 	})
 }
+
+func TestAPassThatStallsIsRaced(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var passes atomic.Int32
+		r := newRig(t, Options{}, 60, func(ctx context.Context, _, n int64, body io.Reader) (io.Reader, error) {
+			switch {
+			case n != 60*block-7:
+				return nil, &origin.Error{Cause: "no ranges", WholeOnly: true}
+			case passes.Add(1) == 1:
+				return io.MultiReader(io.LimitReader(body, 10*block+5), dripping(ctx, body, 1, time.Hour)), nil
+			}
+			return body, nil
+		})
+		if err := wait(r.Want(50*block, 1, Blocked)); err != nil {
+			t.Fatal(err)
+		}
+		if r.fetchAll(t); passes.Load() != 2 {
+			t.Errorf("%d passes", passes.Load())
+		}
+	})
+}

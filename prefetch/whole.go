@@ -18,37 +18,41 @@ func needsWhole(err error) bool {
 
 func (j *Job) blocks() int { return int((j.blob.Size() + j.blob.BlockSize() - 1) / j.blob.BlockSize()) }
 
-// runWhole asks for all of the blob, and keeps each run of blocks that is missing
-// and has room. The job has no other fetch meanwhile.
+// runWhole asks for all of the blob. The job has no other fetch meanwhile.
 func (f *fetch) runWhole() error {
 	j := f.job
-	a := f.nextAttempt(0, j.blob.Size())
 	defer f.retire()
-	defer a.close()
 	if j.src.Fetched != nil {
 		defer func() { j.src.Fetched(Transfer{f.class, 0, f.bytes, f.began, time.Now()}) }()
 	}
-	var noRoom error
-	for next := 0; ; {
-		lo, hi, checkable := j.blob.Gap(next, j.blocks(), j.q.opts.RangeBlocks)
-		if lo >= hi {
-			return noRoom
+	for {
+		a := f.nextAttempt(0, j.blob.Size())
+		err := a.cause(f.pass(a))
+		a.close()
+		if !errors.Is(err, errOvertaken) {
+			return err
 		}
-		if checkable {
-			for i := lo; i < hi; i++ {
-				j.blob.Check(i)
-			}
-			next = hi
+	}
+}
+
+// pass keeps each run of blocks that is missing and has room. Blocks that are on
+// disk and only need a check are left to a fetch of their own.
+func (f *fetch) pass(a *attempt) (noRoom error) {
+	j := f.job
+	for next := 0; next < j.blocks(); {
+		lo, hi, checkable := j.blob.Gap(next, j.blocks(), j.q.opts.RangeBlocks)
+		next = hi
+		if lo == hi || checkable {
 			continue
 		}
 		err := f.keep(a, lo, hi)
 		if _, full := errors.AsType[*cache.FullError](err); full {
 			noRoom = err
 		} else if err != nil {
-			return a.cause(err)
+			return err
 		}
-		next = hi
 	}
+	return noRoom
 }
 
 // keep reads on to blocks [lo, hi), and writes them.
