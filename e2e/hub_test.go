@@ -24,7 +24,8 @@ import (
 // hubNode has no token, unless it is added to its environment.
 func hubNode(t *testing.T, hub *hubstub.Hub, flags ...string) *node {
 	n := newNode(t, "", flags...)
-	n.env = append(n.env, "STOKE_SOURCE=hf://", "HF_ENDPOINT="+hub.URL, "HF_TOKEN=", "HF_TOKEN_PATH=", "HF_HOME="+n.cache+".home")
+	n.env = append(n.env, "STOKE_SOURCE=hf://", "HF_ENDPOINT="+hub.URL, "HF_HOME="+n.cache+".home")
+	n.env = append(n.env, "HF_TOKEN=", "HUGGING_FACE_HUB_TOKEN=", "HF_TOKEN_PATH=")
 	return n
 }
 
