@@ -141,7 +141,7 @@ func (s *Source) explainRefusal(r refusal, action string) *origin.Error {
 	case r.code == "NoSuchBucket":
 		return final("there is no bucket %q; check its name in --source", s.bucket)
 	case r.pointsTo() != "" && !otherRegion:
-		return final("the endpoint points to %s, which gets no keys (%s); make that the --s3-endpoint", r.pointsTo(), answer)
+		return final("the endpoint points to %s (%s); make that the --s3-endpoint", r.pointsTo(), answer)
 	case r.status == http.StatusMovedPermanently, r.pointsTo() != "",
 		r.code == "AuthorizationHeaderMalformed", r.code == "IllegalLocationConstraintException":
 		return final("the bucket is not in region %s; pass --s3-region %s", s.region, cmp.Or(region, "with the bucket's region"))
