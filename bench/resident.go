@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"path"
 	"path/filepath"
 	"slices"
 	"time"
@@ -88,7 +89,7 @@ func (m *mounted) sameTensors(a *client.Attachment, data []byte) error {
 		}
 		defer f.Close()
 		for _, t := range h.Tensors {
-			if len(tensors) == 0 || tensors[0].Name != t.Name || tensors[0].Bytes != t.Size {
+			if len(tensors) == 0 || !isTensor(tensors[0], t) {
 				return fmt.Errorf("%w: tensor %q", errWrongBytes, t.Name)
 			}
 			for done := int64(0); done < t.Size; done += int64(len(buf)) {
@@ -103,4 +104,10 @@ func (m *mounted) sameTensors(a *client.Attachment, data []byte) error {
 		}
 	}
 	return nil
+}
+
+// isTensor allows for a name that starts with its component.
+func isTensor(got api.Tensor, want weights.Tensor) bool {
+	named := got.Name == want.Name || got.Name == path.Join(got.Component, want.Name)
+	return named && got.Bytes == want.Size
 }

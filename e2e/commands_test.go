@@ -73,7 +73,7 @@ func TestMistakesInCommands(t *testing.T) {
 	}{
 		"pull nope": {1, "no model"}, "pull org": {1, "models inside"}, "pull ../x": {1, `".."`}, "pull /etc": {1, "not under the mount"},
 		"evict nope": {1, "no model"}, "ls nope": {1, "no model"}, "status --socket " + n.socket + "x": {1, "stoke serve"},
-		"pull": {2, "MODEL is missing"}, "pull a b": {2, "unexpected"}, "pull m --to tape": {2, "disk, memory, gpu"},
+		"pull": {2, "MODEL is missing"}, "pin a b": {2, "unexpected"}, "pull m --to tape": {2, "disk, memory, gpu"},
 		"frobnicate": {2, "unknown command"}, "ls --wide": {2, "unknown flag"}, "completion csh": {2, "bash"},
 	} {
 		n.fails(c.code, strings.Fields(command), c.words)

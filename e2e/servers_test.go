@@ -96,15 +96,31 @@ func TestTheHubsRateLimitsAreSeparate(t *testing.T) {
 
 func TestAPullWaitsOutAStatedDelay(t *testing.T) {
 	t.Parallel()
-	hub, file := hubstub.Start(t), synth.Noise(4*MiB, 1)
-	hub.Commit("org/m", "main", synth.Model{"w.bin": file})
-	n := hubNode(t, hub, "--read-timeout", "3s").start()
-	hub.Limit(hubstub.Resolvers, 0, 7*time.Second)
-	n.run("pull", "org/m")
-	if calls, _ := hub.Traffic(); countOf(calls, "/resolve/") > 2 {
-		t.Errorf("the delay was not honoured: %q", calls)
+	plain := synth.Model{"w.bin": synth.Noise(4*MiB, 1)}
+	for name, c := range map[string]struct {
+		bucket, timeout string
+		files           synth.Model
+	}{
+		"for a file":                        {hubstub.Resolvers, "3s", plain},
+		"for an index":                      {hubstub.Resolvers, "3s", twoShards(4*MiB, 0)},
+		"for a listing":                     {hubstub.API, "3s", plain},
+		"for a listing, within the timeout": {hubstub.API, "1m", plain},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			hub := hubstub.Start(t)
+			hub.Commit("org/m", "main", c.files)
+			n := hubNode(t, hub, "--read-timeout", c.timeout).start()
+			hub.Limit(c.bucket, 0, 7*time.Second)
+			if _, said, code := n.try("pull", "org/m"); code != 0 || !strings.Contains(said, "rate limit; waiting until") {
+				t.Errorf("the pull exited with %d, and said %q", code, said)
+			}
+			if calls, _ := hub.Traffic(); len(calls) > 4+3*len(c.files) {
+				t.Errorf("the delay was not honoured: %q", calls)
+			}
+			n.mustReadModel("org/m", c.files)
+		})
 	}
-	n.mustRead("org/m/w.bin", file)
 }
 
 func TestAGatedRepoThatWasListedWithoutAccess(t *testing.T) {

@@ -50,6 +50,10 @@ type Checkpoint struct {
 	Files                 []string
 	Bytes                 int64
 	Open                  func(ctx context.Context, file string) (File, error)
+
+	// Content, if set, is the same in each revision that has these very weights. Such
+	// revisions share an arena, which goes by the one that asked for it last.
+	Content string
 }
 
 // A File gives its bytes as they arrive, so a cold model streams to the device.
@@ -85,7 +89,8 @@ type Resident struct {
 	Priority int
 	LastUsed time.Time
 	Loading  bool
-	External bool // Another process holds the memory, and it cannot be attached to.
+	External bool   // Another process holds the memory, and it cannot be attached to.
+	Content  string // Of the checkpoint that it was loaded from.
 }
 
 type resident struct {
@@ -246,6 +251,21 @@ func (r *resident) free() {
 	}
 }
 
+// carryOver gives the request's revision to the arenas of other revisions with the same
+// weights, as when a file has been added to the model's folder. m.mu is held.
+func (m *Manager) carryOver(req Request) {
+	if req.Checkpoint.Content == "" || req.Variant != "" {
+		return
+	}
+	for _, r := range m.residents {
+		key := r.Key
+		key.Revision = req.Checkpoint.Revision
+		if key == req.key() && r.Content == req.Checkpoint.Content && !r.Loading && !r.External {
+			r.Key = key
+		}
+	}
+}
+
 // find gives the arena with a key on a device, or on any if device is empty. m.mu is held.
 func (m *Manager) find(key Key, device string) *resident {
 	for _, r := range m.residents {
@@ -275,6 +295,7 @@ func (m *Manager) Attach(ctx context.Context, req Request) (*Lease, error) {
 		return nil, err
 	}
 	m.mu.Lock()
+	m.carryOver(req)
 	r := m.find(req.key(), t.name)
 	for ; r != nil && r.Loading; r = m.find(req.key(), t.name) {
 		m.mu.Unlock()
@@ -299,6 +320,9 @@ func (m *Manager) Attach(ctx context.Context, req Request) (*Lease, error) {
 		req.Priority = cmp.Or(req.Priority, new(from.Priority))
 	}
 	r = m.begin(req.key(), t, req.priority())
+	if req.Variant == "" {
+		r.Content = req.Checkpoint.Content
+	}
 	m.mu.Unlock()
 
 	if err := m.load(ctx, r, t, from, req); err != nil {

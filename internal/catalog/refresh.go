@@ -9,6 +9,7 @@ import (
 	"path"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"stoke.dev/stoke/internal/model"
@@ -44,6 +45,38 @@ type flight struct {
 	began    time.Time
 	stumbled chan struct{} // Closed at the first failure, or at the end.
 	done     chan struct{}
+	resumes  atomic.Int64 // The end of a delay that the source has stated, in Unix nanoseconds.
+}
+
+func newFlight() *flight {
+	return &flight{began: time.Now(), stumbled: make(chan struct{}), done: make(chan struct{})}
+}
+
+// failed gives the function that is told of each failed attempt.
+func (fl *flight) failed(stumble func()) func(error) {
+	return func(err error) {
+		if e, ok := errors.AsType[*origin.Error](err); ok && e.After > 0 {
+			fl.resumes.Store(time.Now().Add(e.After).UnixNano())
+		}
+		stumble()
+	}
+}
+
+// PausedUntil gives the end of a delay that holds up a listing for p. It has passed if there is none.
+func (c *Catalog) PausedUntil(p string) time.Time {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var resumes int64
+	for dir := p; dir != ""; dir = model.Parent(dir) {
+		f := c.folders[dir]
+		if f != nil && f.flight != nil {
+			resumes = max(resumes, f.flight.resumes.Load())
+		}
+		if f != nil && f.tree.flight != nil {
+			resumes = max(resumes, f.tree.flight.resumes.Load())
+		}
+	}
+	return time.Unix(0, resumes)
 }
 
 func (f *folder) expire(force bool) {
@@ -65,7 +98,7 @@ func (c *Catalog) refresh(dir string) *folder {
 	f, now := c.folder(dir), time.Now()
 	f.used = now
 	if f.flight == nil && !now.Before(f.due) && c.ctx.Err() == nil {
-		fl := &flight{began: now, stumbled: make(chan struct{}), done: make(chan struct{})}
+		fl := newFlight()
 		f.flight = fl
 		c.running.Go(func() { c.fly(dir, f, fl) })
 	}
@@ -133,9 +166,9 @@ func (c *Catalog) fly(dir string, f *folder, fl *flight) {
 	src, key := c.Locate(dir)
 	stumble := sync.OnceFunc(func() { close(fl.stumbled) })
 	var entries []origin.Entry
-	err := c.retry(c.ctx, c.opts.Patience, stumble, func(ctx context.Context, alive func()) error {
+	err := c.retry(c.ctx, c.opts.Patience, fl.failed(stumble), func(ctx context.Context, alive func()) error {
 		entries = entries[:0]
-		for e, err := range src.List(ctx, key) {
+		for e, err := range c.raced(ctx, src.List, key) {
 			if err != nil {
 				return err
 			}
@@ -156,7 +189,11 @@ func (c *Catalog) fly(dir string, f *folder, fl *flight) {
 	defer c.mu.Unlock()
 	defer close(fl.done)
 	defer stumble()
+	defer f.doubtIfGated()
 	f.flight = nil
+	if err == nil {
+		err = f.lostAccess(l)
+	}
 	if err == nil || gone || time.Since(fl.began) < staleWait {
 		delete(c.hung, src)
 	}

@@ -40,7 +40,7 @@ func (c *Catalog) Check(ctx context.Context) error {
 		if known {
 			continue // The refresh warns if it fails.
 		}
-		err := c.retry(ctx, c.opts.Patience, func() {}, func(ctx context.Context, _ func()) error {
+		err := c.retry(ctx, c.opts.Patience, func(error) {}, func(ctx context.Context, _ func()) error {
 			for _, err := range c.raced(ctx, root.Source.List, "") {
 				return err
 			}
@@ -58,14 +58,14 @@ func (c *Catalog) Check(ctx context.Context) error {
 // retry makes a few attempts, and more while the source only asks for a pause.
 // It gives up once patience has passed with no sign of life, which is a call of
 // alive or of origin.Progress. A pause that would outlast that is the caller's to wait out.
-func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func(), attempt func(context.Context, func()) error) error {
+func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func(error), attempt func(context.Context, func()) error) error {
 	deadline := time.Now().Add(patience)
 	for n := 1; ; n++ {
 		err := untilSilent(ctx, time.Until(deadline), patience, attempt)
 		if err == nil || errors.Is(err, fs.ErrNotExist) || origin.IsPermanent(err) {
 			return err
 		}
-		failed()
+		failed(err)
 		pause := min(25*time.Millisecond<<min(n, 10), 2*time.Second)
 		pause -= rand.N(pause / 2)
 		if e, ok := errors.AsType[*origin.Error](err); ok && e.Busy {

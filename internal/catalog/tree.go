@@ -46,7 +46,7 @@ type treeState struct {
 
 // A treeFlight is one refresh of a tree, shared by all who need it.
 type treeFlight struct {
-	flight
+	*flight
 	large chan struct{} // Closed once it has passed largeTree.
 }
 
@@ -125,7 +125,7 @@ func (c *Catalog) knownTree(root string, top *Listing) tree {
 func (c *Catalog) refreshTree(root string) *treeFlight {
 	state := &c.folder(root).tree
 	if state.flight == nil && !time.Now().Before(state.retryAt) && c.ctx.Err() == nil {
-		fl := &treeFlight{flight{time.Now(), make(chan struct{}), make(chan struct{})}, make(chan struct{})}
+		fl := &treeFlight{newFlight(), make(chan struct{})}
 		state.flight = fl
 		c.running.Go(func() { c.flyTree(root, state, fl) })
 	}
@@ -184,9 +184,9 @@ func (c *Catalog) flyTree(root string, state *treeState, fl *treeFlight) {
 	stumble := sync.OnceFunc(func() { close(fl.stumbled) })
 	grown := sync.OnceFunc(func() { close(fl.large) })
 	var found *gathering
-	err := c.retry(c.ctx, c.opts.Patience, stumble, func(ctx context.Context, alive func()) error {
+	err := c.retry(c.ctx, c.opts.Patience, fl.failed(stumble), func(ctx context.Context, alive func()) error {
 		found = &gathering{children: map[string][]origin.Entry{"": nil}}
-		return listTree(ctx, src, key, func(e origin.Entry) error {
+		return c.listTree(ctx, src, key, func(e origin.Entry) error {
 			alive()
 			if found.entries > largeTree {
 				grown()
@@ -274,9 +274,9 @@ func (g *gathering) add(e origin.Entry) error {
 }
 
 // listTree calls add, one call at a time, for all that lies under dir, named by its path from there.
-func listTree(ctx context.Context, src origin.Source, dir string, add func(origin.Entry) error) error {
+func (c *Catalog) listTree(ctx context.Context, src origin.Source, dir string, add func(origin.Entry) error) error {
 	if lister, ok := src.(origin.TreeLister); ok {
-		for e, err := range lister.ListTree(ctx, dir) {
+		for e, err := range c.raced(ctx, lister.ListTree, dir) {
 			if err == nil {
 				err = add(e)
 			}

@@ -226,7 +226,7 @@ func (d *daemon) startStore(ctx context.Context) error {
 	d.queue = prefetch.New(prefetch.Options{MaxConnections: d.MaxConnections, MaxBandwidth: d.MaxBandwidth, Patience: d.ReadTimeout})
 	d.onStop(func() error { d.queue.Close(); return nil })
 	opts := store.Options{
-		Dir: d.CacheDir, Cache: d.cache, Catalog: names, Queue: d.queue, Prefetch: d.Prefetch, Log: d.Log,
+		Dir: d.CacheDir, Cache: d.cache, Catalog: names, Queue: d.queue, Prefetch: d.Prefetch, Patience: d.ReadTimeout, Log: d.Log,
 		Tenants: d.guard.Tenants, Observer: observer{d.metrics, d}, Scrub: d.Scrub,
 	}
 	if d.Peers && len(d.Hints) > 0 {

@@ -83,7 +83,10 @@ func (s *Server) runPull(out *pullStream, r *http.Request) (api.Pulled, error) {
 	if err != nil {
 		return api.Pulled{}, translate(err)
 	}
-	err = s.follow(out, pull)
+	everyTickUntil(pull.Done(), func() {
+		out.send(api.PullEvent{Model: s.wire(pull.Progress()), Notice: noticeOf(s.Store.PausedUntil(name))})
+	})
+	err = pull.Err()
 	if device := deviceOf[req.To]; err == nil && device != "" {
 		_, err = s.load(r, api.ResidentRequest{Model: req.Model, Device: device})
 	}
@@ -115,12 +118,24 @@ func (s *Server) checkPull(req api.PullRequest) (model.Choice, error) {
 // planPatiently is Store.Plan, and waits out each delay that a rate limit states.
 func (s *Server) planPatiently(ctx context.Context, out *pullStream, name string, choice model.Choice, pinned bool) (store.Plan, error) {
 	for {
-		plan, err := s.Store.Plan(ctx, name, choice, pinned)
+		var plan store.Plan
+		var err error
+		planned := make(chan struct{})
+		go func() {
+			defer close(planned)
+			plan, err = s.Store.Plan(ctx, name, choice, pinned)
+		}()
+		everyTickUntil(planned, func() {
+			if notice := noticeOf(s.Store.PausedUntil(name)); notice != "" {
+				out.send(api.PullEvent{Notice: notice})
+			}
+		})
+
 		limit, ok := errors.AsType[*origin.Error](err)
 		if !ok || !limit.Busy || limit.After <= 0 {
 			return plan, err
 		}
-		out.send(api.PullEvent{Notice: waitingUntil(time.Now().Add(limit.After))})
+		out.send(api.PullEvent{Notice: noticeOf(time.Now().Add(limit.After))})
 		select {
 		case <-time.After(limit.After):
 		case <-ctx.Done():
@@ -129,18 +144,22 @@ func (s *Server) planPatiently(ctx context.Context, out *pullStream, name string
 	}
 }
 
-func waitingUntil(end time.Time) string {
-	return fmt.Sprintf("the source has limited the rate of requests; waiting until %s UTC, as it asks", end.UTC().Format(time.TimeOnly))
+// noticeOf explains a delay that ends then, or is empty if it has ended.
+func noticeOf(end time.Time) string {
+	if !end.After(time.Now()) {
+		return ""
+	}
+	return fmt.Sprintf("the source has hit its rate limit; waiting until %s UTC, as it asks", end.UTC().Format(time.TimeOnly))
 }
 
-// follow sends a pull's progress until it has ended.
-func (s *Server) follow(out *pullStream, pull *store.Pull) error {
+// everyTickUntil reports at once, and then at intervals until done is closed.
+func everyTickUntil(done <-chan struct{}, report func()) {
 	for tick := time.Tick(progressEvery); ; {
-		out.send(api.PullEvent{Model: s.wire(pull.Progress())})
+		report()
 		select {
 		case <-tick:
-		case <-pull.Done():
-			return pull.Err()
+		case <-done:
+			return
 		}
 	}
 }

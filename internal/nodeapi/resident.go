@@ -27,7 +27,7 @@ func (s *Server) request(ctx context.Context, role tenant.Role, req api.Resident
 	c, err := s.Store.Attachable(ctx, name)
 	out := gpuload.Request{
 		Device: cmp.Or(req.Device, "cuda"), Variant: req.Variant, Priority: req.Priority, Slicing: gpuload.Slicing{Rank: req.Rank, Ranks: req.Ranks},
-		Checkpoint: gpuload.Checkpoint{Model: c.Name, Revision: c.Revision, Name: c.Checkpoint, Bytes: c.TotalBytes},
+		Checkpoint: gpuload.Checkpoint{Model: c.Name, Revision: c.Revision, Name: c.Checkpoint, Bytes: c.TotalBytes, Content: c.Digest},
 	}
 	// The kernel keeps a checkpoint in RAM from being changed, so all can share its owner's.
 	caller, payer := access.Caller(ctx), s.Guard.Tenants().Owner(c.Name)
@@ -144,7 +144,8 @@ func (s *Server) tierOf(m store.Model) api.Tier {
 		tier = api.TierPartial
 	}
 	for _, r := range s.Memory.Residents() {
-		if r.Model == m.Name && r.Revision == m.Revision && !r.Loading && (r.Checkpoint == "" || r.Checkpoint == m.Checkpoint) {
+		sameWeights := r.Revision == m.Revision || r.Content != "" && r.Content == m.Digest
+		if r.Model == m.Name && sameWeights && !r.Loading && (r.Checkpoint == "" || r.Checkpoint == m.Checkpoint) {
 			if tier = api.TierMemory; r.Device != gpuload.Host {
 				return api.TierGPU
 			}

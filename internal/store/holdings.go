@@ -18,8 +18,7 @@ const (
 // A Held is the state of one checkpoint.
 type Held struct {
 	Model
-	Digest string   // See model.Selection.Digest.
-	Sets   []string // See model.Checkpoint.SetNames. Nil for a Holding's own.
+	Sets []string // See model.Checkpoint.SetNames. Nil for a Holding's own.
 }
 
 // A Holding is a revision's selected checkpoint, and those that can be asked for by name.
@@ -46,7 +45,7 @@ func (s *Store) Holdings() []Holding {
 // held is called with s.mu held, as is heldCheckpoints.
 func (s *Store) held(e *entry, c model.Choice) Held {
 	selected := e.selection(c)
-	h := Held{Model: s.measure(e, c), Digest: selected.digest}
+	h := Held{Model: s.measure(e, c)}
 	if c.All { // It has more than the model, and is no worse for lacking one more adapter.
 		h.Digest = e.selection(model.Choice{}).digest
 	}

@@ -15,6 +15,7 @@ import (
 type Model struct {
 	Name, Revision string
 	Checkpoint     string // Empty for the whole folder.
+	Digest         string // Of its weights. See model.Selection.Digest.
 	TotalBytes     int64
 	CachedBytes    int64
 	Complete       bool   // All of it is here, and it can be loaded.
@@ -58,7 +59,7 @@ func (s *Store) describeLocked(e *entry, c model.Choice) Model {
 func (s *Store) measure(e *entry, c model.Choice) Model {
 	selected := e.selection(c)
 	m := Model{
-		Name: e.Name, Revision: e.Revision, Checkpoint: selected.Checkpoint.Name, Outdated: e.Outdated,
+		Name: e.Name, Revision: e.Revision, Checkpoint: selected.Checkpoint.Name, Digest: selected.digest, Outdated: e.Outdated,
 		OpenFiles: e.opens, LastUsed: e.LastUsed, Confirmed: e.Confirmed,
 	}
 	for _, f := range selected.Files {

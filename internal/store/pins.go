@@ -14,7 +14,6 @@ import (
 	"os"
 	"path"
 	"slices"
-	"time"
 
 	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/kvfile"
@@ -73,7 +72,7 @@ func (s *Store) loadPins() error {
 // findPinned lists pinned models whose record was lost, before any eviction
 // could take their files for strays.
 func (s *Store) findPinned() {
-	ctx, cancel := context.WithTimeout(s.ctx, 5*time.Second)
+	ctx, cancel := context.WithTimeout(s.ctx, s.patience)
 	defer cancel()
 	for _, p := range s.pins {
 		if s.pinnedEntry(p) == nil {

@@ -3,6 +3,7 @@ package store
 import (
 	"cmp"
 	"context"
+	"strings"
 	"time"
 
 	"stoke.dev/stoke/internal/model"
@@ -85,6 +86,26 @@ func (s *Store) pull(ctx context.Context, t target, pinned bool) (_ *Pull, err e
 		return nil, prefetch.ErrClosed
 	}
 	return p, nil
+}
+
+// PausedUntil gives the end of a delay that the source has stated, and that holds up
+// a listing or a fetch for the name. It has passed if there is none.
+func (s *Store) PausedUntil(name string) time.Time {
+	until := s.catalog.PausedUntil(name)
+	var jobs []*prefetch.Job
+	s.mu.Lock()
+	for _, o := range s.objects {
+		if e := o.use().e; model.Inside(name, e.Name) || strings.HasPrefix(name, e.Name+"@") {
+			jobs = append(jobs, o.job)
+		}
+	}
+	s.mu.Unlock()
+	for _, job := range jobs {
+		if paused := job.PausedUntil(); paused.After(until) {
+			until = paused
+		}
+	}
+	return until
 }
 
 // Done is closed when the model is on disk for good, or the pull has failed.

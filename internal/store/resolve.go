@@ -96,11 +96,12 @@ func (s *Store) recordedRevision(name, revision string) (e *entry, ownModel bool
 		return e, false
 	}
 	for _, other := range s.entries {
-		if other.Name == name && other.Commit() == revision {
-			return other, false
+		// A gated repo's commit has a second revision, from before its hashes were shown.
+		if other.Name == name && other.Commit() == revision && (e == nil || other.Confirmed.After(e.Confirmed)) {
+			e = other
 		}
 	}
-	return nil, s.current[key] != nil
+	return e, e == nil && s.current[key] != nil
 }
 
 // currentRevision gives the revision if that is what the source has now, or else nil.

@@ -9,6 +9,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -31,8 +32,9 @@ type Options struct {
 	Cache    *cache.Cache
 	Catalog  *catalog.Catalog
 	Queue    *prefetch.Queue
-	Prefetch bool       // Fetch the rest of a checkpoint once it is being loaded.
-	Peers    PeerReader // May be nil.
+	Prefetch bool          // Fetch the rest of a checkpoint once it is being loaded.
+	Patience time.Duration // How long a source is waited for outside the queue. Default: 30 s.
+	Peers    PeerReader    // May be nil.
 	Tenants  func() *tenant.Table
 	Observer Observer
 	Scrub    Scrub
@@ -45,6 +47,7 @@ type Store struct {
 	catalog     *catalog.Catalog
 	queue       *prefetch.Queue
 	prefetch    bool
+	patience    time.Duration
 	peers       PeerReader
 	tenants     func() *tenant.Table
 	observer    Observer
@@ -82,7 +85,8 @@ type Store struct {
 func Open(opts Options) (*Store, error) {
 	s := &Store{
 		cache: opts.Cache, catalog: opts.Catalog, queue: opts.Queue, prefetch: opts.Prefetch, peers: opts.Peers, log: opts.Log,
-		tenants: opts.Tenants, observer: opts.Observer, hashing: make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/2)), changed: make(chan struct{}, 1),
+		patience: cmp.Or(opts.Patience, 30*time.Second),
+		tenants:  opts.Tenants, observer: opts.Observer, hashing: make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/2)), changed: make(chan struct{}, 1),
 		underWay: map[string]heldLoad{}, suspects: map[string]*suspect{}, mirrors: map[string]context.CancelFunc{},
 		pinsFile: filepath.Join(opts.Dir, "pins.json"), parsing: make(chan struct{}, 2),
 		entries: map[string]*entry{}, current: map[string]*entry{}, objects: map[cache.ID]*object{},

@@ -132,7 +132,6 @@ func (s *Store) settle(e *entry, c model.Choice) model.Choice {
 type Checkpoint struct {
 	Model
 	Dir     string
-	Digest  string // See model.Selection.Digest.
 	Files   []model.File
 	Weights []model.File // Those of Files that hold tensors, in load order.
 }
@@ -177,5 +176,5 @@ func (s *Store) checkpointOf(t target) Checkpoint {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	selected := t.e.selection(t.choice)
-	return Checkpoint{s.describeLocked(t.e, t.choice), t.e.Dir, selected.digest, t.files, selected.Checkpoint.Weights}
+	return Checkpoint{s.describeLocked(t.e, t.choice), t.e.Dir, t.files, selected.Checkpoint.Weights}
 }

@@ -23,7 +23,6 @@ import (
 )
 
 const (
-	checksumLimit = 10 * time.Second
 	checksumTries = 3
 	checksumPause = 100 * time.Millisecond
 	vetAgainAfter = time.Minute
@@ -95,7 +94,7 @@ var errNoChecksum = errors.New("the source's checksum cannot be had")
 
 // checksum asks the source for u's, which is nil if it has none. Its errors are errNoChecksum.
 func (s *Store) checksum(ctx context.Context, u use) (*origin.Checksum, error) {
-	ctx, cancel := context.WithTimeout(ctx, checksumLimit)
+	ctx, cancel := context.WithTimeout(ctx, s.patience)
 	defer cancel()
 	src, obj := s.source(u)
 	for try := 1; ; try++ {
