@@ -39,6 +39,7 @@ func newOrigin(t testing.TB) *s3stub.Server {
 type node struct {
 	t                    testing.TB
 	mount, cache, socket string
+	binary               string // What the next daemon, keeper or command runs. Empty means today's.
 	netns                string // A network namespace to run in, if any.
 	flags, env           []string
 	process              *child.Process
@@ -73,9 +74,10 @@ func serve(t testing.TB, origin *s3stub.Server, flags ...string) *node {
 }
 
 func (n *node) command(ctx context.Context, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, stoke, args...)
+	binary := cmp.Or(n.binary, stoke)
+	cmd := exec.CommandContext(ctx, binary, args...)
 	if n.netns != "" {
-		cmd = exec.CommandContext(ctx, "nsenter", slices.Concat([]string{"--net=/run/netns/" + n.netns, stoke}, args)...)
+		cmd = exec.CommandContext(ctx, "nsenter", slices.Concat([]string{"--net=/run/netns/" + n.netns, binary}, args)...)
 	}
 	cmd.Env = child.Environ(append(slices.Clone(n.env), "STOKE_MOUNT="+n.mount, "STOKE_CACHE_DIR="+n.cache, "STOKE_SOCKET="+n.socket)...)
 	return cmd
