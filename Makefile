@@ -9,7 +9,7 @@ export GOFLAGS += -trimpath
 # $(call with,GROUPS) puts those tools on PATH for one command, installing them first.
 with = tools=$$(scripts/tools $(1)) && PATH="$$tools:$$PATH"
 
-.PHONY: build install dist demo test test-real soak lint bench bench-cluster gpu-check clean
+.PHONY: build install dist demo test test-real soak lint apidiff surface bench bench-cluster gpu-check clean
 
 build: ## Build bin/stoke
 	go build -ldflags "-X main.release=$(VERSION)" -o bin/stoke ./cmd/stoke
@@ -44,6 +44,12 @@ lint: ## Formatters, linters and type checkers
 	go vet -tags real ./...
 	$(call with,lint) golangci-lint run
 	$(call with,lint) sh -c 'ruff check . && ruff format --check . && cd python && mypy'
+
+apidiff: ## Compare the exported Go API with each release's
+	scripts/apidiff
+
+surface: ## List new commands, flags, routes and other names in releases/unreleased.txt
+	go test -count 1 -run TestTheSurfaceIsKept ./cmd/stoke -add-names
 
 bench: build ## Stoke beside its peers; see docs/performance.md
 	$(call with,s3) bin/stoke bench compare --html bin/bench.html

@@ -38,10 +38,7 @@ func run() int {
 	root := newRoot()
 	accepted := false // Until then, any error is about the arguments.
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
-		var err error
-		if cmd.Annotations[noEnvironment] == "" {
-			err = config.Apply(cmd.Flags())
-		}
+		err := applySettings(cmd)
 		accepted = err == nil
 		return err
 	}
@@ -59,6 +56,14 @@ func run() int {
 	}
 	fmt.Fprintln(os.Stderr, "stoke:", line)
 	return 1
+}
+
+// applySettings fills the flags that the command line left alone, from the environment and the config file.
+func applySettings(cmd *cobra.Command) error {
+	if cmd.Annotations[noEnvironment] != "" {
+		return nil
+	}
+	return config.Apply(cmd.Flags())
 }
 
 func newRoot() *cobra.Command {
