@@ -28,6 +28,15 @@ func defaultSocket() string {
 	return filepath.Join(defaultCacheDir(), "stoke.sock")
 }
 
+// findSocket gives this user's socket. A user who runs no daemon means the machine's.
+func findSocket() string {
+	own := defaultSocket()
+	if !exists(own) && exists(systemSocket) {
+		return systemSocket
+	}
+	return own
+}
+
 func defaultCacheDir() string {
 	if dir, err := os.UserCacheDir(); err == nil && os.Geteuid() != 0 {
 		return filepath.Join(dir, "stoke")
@@ -43,12 +52,7 @@ type remote struct {
 
 func newRemote(cmd *cobra.Command) *remote {
 	r := &remote{reporter: newReporter(cmd)}
-	// A user who runs no daemon means the machine's.
-	socket := defaultSocket()
-	if !exists(socket) && exists(systemSocket) {
-		socket = systemSocket
-	}
-	cmd.Flags().StringVar(&r.socket, "socket", socket, "the daemon's control socket")
+	cmd.Flags().StringVar(&r.socket, "socket", findSocket(), "the daemon's control socket")
 	tokenFile := cmd.Flags().String("token-file", "", "call with the token in this file, and not as your user")
 	cmd.PreRunE = func(*cobra.Command, []string) (err error) {
 		if *tokenFile != "" {

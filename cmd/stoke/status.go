@@ -2,6 +2,8 @@ package main
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"io"
 	"path"
@@ -10,20 +12,70 @@ import (
 	"github.com/spf13/cobra"
 
 	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/client"
+	"stoke.dev/stoke/internal/config"
 	"stoke.dev/stoke/internal/units"
 )
 
 func statusCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "status", Short: "Show the node's totals and transfers", Args: takes()}
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show the node's totals and transfers",
+		Example: `  stoke serve --source s3://my-bucket/models &
+  stoke status --wait 30s`,
+		Args: takes(),
+	}
 	r := newRemote(cmd)
+	var wait time.Duration
+	config.Var(cmd.Flags(), &wait, "wait", "duration", "", units.ParseDuration, "first wait up to this long for the daemon to answer and serve its mount")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		s, err := r.node().Status(cmd.Context())
+		var s api.Status
+		var err error
+		if wait > 0 {
+			s, err = awaitReady(cmd, r, wait)
+		} else {
+			s, err = r.node().Status(cmd.Context())
+		}
 		if err != nil {
 			return err
 		}
 		return r.print(s, func(w io.Writer) { printStatus(w, s) })
 	}
 	return cmd
+}
+
+// awaitReady asks until the daemon is ready, or refuses the caller.
+func awaitReady(cmd *cobra.Command, r *remote, limit time.Duration) (api.Status, error) {
+	ctx, cancel := context.WithTimeout(cmd.Context(), limit)
+	defer cancel()
+	cause := fmt.Errorf("the daemon at %s does not answer; see its log", r.socket)
+	for ctx.Err() == nil {
+		if !cmd.Flags().Changed("socket") {
+			r.socket = findSocket() // A daemon that is starting has not made its socket yet.
+		}
+		s, err := readyStatus(ctx, r.node())
+		_, refused := errors.AsType[*api.Error](err)
+		if err == nil || refused {
+			return s, err
+		}
+		if ctx.Err() == nil {
+			cause = err
+		}
+		time.Sleep(50 * time.Millisecond)
+	}
+	return api.Status{}, cmp.Or(cmd.Context().Err(), fmt.Errorf("not ready after %v: %w", limit, cause))
+}
+
+// readyStatus fails while a daemon has lost its keeper. One with --no-mount is ready once it answers.
+func readyStatus(ctx context.Context, node *client.Node) (api.Status, error) {
+	s, err := node.Status(ctx)
+	if err != nil {
+		return s, err
+	}
+	if s.Mount.Path != "" && s.Mount.Mode == api.ModeNone {
+		return s, fmt.Errorf("the mount %s is not being served: %s", s.Mount.Path, s.Mount.Reason)
+	}
+	return s, nil
 }
 
 func printStatus(w io.Writer, s api.Status) {
