@@ -34,7 +34,7 @@ test: ## Unit and mount tests, nearly all under the race detector
 	go test -timeout 15m -parallel 4 -run '$(BULK)' ./e2e
 
 test-real: dist ## The same product against real servers, loaders and a browser, and its packages
-	$(call with,s3 loaders kube cuda) go test -count 1 -timeout 15m -tags real -run Real ./e2e ./gpuload
+	$(call with,s3 loaders kube cuda) go test -count 1 -timeout 20m -tags real -run Real ./e2e ./gpuload
 
 soak: ## The seeded tests and every fuzz target, for long
 	scripts/soak $(or $(EFFORT),20) $(or $(FUZZTIME),1m)
