@@ -16,7 +16,7 @@ func TestACacheThatAReleaseFilledOpensOffline(t *testing.T) {
 	eachRelease(t, func(t *testing.T, commit string) {
 		origin, hub := newOrigin(t), hubstub.Start(t)
 		n := hubNode(t, hub, "--source", "s3=s3://"+s3stub.Bucket, "--source", "hub=hf://", "--s3-endpoint", origin.URL,
-			"--prefetch", "off", "--metadata-ttl", "0", "--read-timeout", "2s")
+			"--prefetch", "off", "--metadata-ttl", "0")
 		n.startAs(commit)
 		n.binary = releasedStoke(t, commit)
 		whole := fillFromS3(n, origin)
@@ -39,7 +39,7 @@ func TestACacheThatAReleaseFilledOpensOffline(t *testing.T) {
 		hub.Set(hubstub.Settings{Hub: dropConnection, Files: dropConnection})
 		n.binary = ""
 		for _, state := range []string{"as the release left it", "as today's daemon left it"} {
-			n.start()
+			n.start("--read-timeout", "2s")
 			gotModels, gotUse := n.holdings(), n.usage()
 			if !slices.Equal(gotModels, models) {
 				t.Errorf("%s, the cache has\n%+v; want\n%+v", state, gotModels, models)

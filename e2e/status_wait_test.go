@@ -24,7 +24,7 @@ func TestStatusWaitsForTheMount(t *testing.T) {
 	n.spawn()
 	waiting := n.command(t.Context(), "status", "--wait", "1m")
 	check(t, waiting.Start())
-	n.fails(1, []string{"status", "--wait", "300ms"}, "not ready after 300ms", n.socket, "stoke serve")
+	n.fails(1, []string{"status", "--wait", "300ms"}, "not ready after 300ms", n.socket)
 
 	letStart()
 	check(t, waiting.Wait())

@@ -51,7 +51,8 @@ func TestTheSurfaceIsKept(t *testing.T) {
 	today.addMetrics(t, servers)
 
 	for commit, names := range released {
-		reportLines(t, names.without(today), "These names of the release "+commit+" are gone or changed; restore each, and add the new one beside it:")
+		advice := "These names of the release " + commit + " are gone or changed; restore each, and add the new one beside it:"
+		reportLines(t, names.without(today), advice)
 	}
 	reportLines(t, unreleased.without(today), "These names are gone or changed; if that is meant, delete them from "+unreleasedFile+":")
 	added := today.without(listed)
