@@ -27,14 +27,14 @@ demo: build ## A cold and a warm start from an embedded S3 store
 	bin/stoke demo
 
 # These move gigabytes, which takes minutes under the race detector. `make soak` runs them under it.
-BULK = ManyOpenFiles|BenchMeasuresARunningMount|ShardsThatFit
+BULK = ManyOpenFiles|BenchMeasuresARunningMount|ShardsThatFit|NeverDeliveredWhole|LargerThanTheCacheIsDelivered
 
 test: ## Unit and mount tests, nearly all under the race detector
 	go test -race -timeout 15m -parallel 4 -skip '$(BULK)' ./...
 	go test -timeout 15m -parallel 4 -run '$(BULK)' ./e2e
 
 test-real: dist ## The same product against real servers, loaders and a browser, and its packages
-	$(call with,s3 loaders kube cuda) go test -count 1 -timeout 20m -tags real -run Real ./e2e ./gpuload
+	$(call with,s3 loaders libraries kube cuda) go test -count 1 -timeout 20m -tags real -run Real ./e2e ./gpuload
 
 soak: ## The seeded tests and every fuzz target, for long
 	scripts/soak $(or $(EFFORT),20) $(or $(FUZZTIME),1m)

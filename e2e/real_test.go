@@ -38,9 +38,10 @@ const fromTools = "`make test-real`"
 
 // A seaweed is a real S3 server that checks signatures.
 type seaweed struct {
-	t      *testing.T
-	url    string
-	client *s3.Client
+	t       *testing.T
+	url     string
+	client  *s3.Client
+	process *child.Process
 }
 
 func startSeaweed(t *testing.T) *seaweed {
@@ -57,7 +58,7 @@ func startSeaweed(t *testing.T) *seaweed {
 	process, err := child.Start(cmd)
 	check(t, err)
 	t.Cleanup(process.Kill)
-	s := &seaweed{t: t, url: fmt.Sprint("http://127.0.0.1:", port)}
+	s := &seaweed{t: t, process: process, url: fmt.Sprint("http://127.0.0.1:", port)}
 	s.client = s3.New(s3.Options{
 		BaseEndpoint: &s.url, UsePathStyle: true, Region: "us-east-1", Retryer: aws.NopRetryer{},
 		Credentials: credentials.NewStaticCredentialsProvider("stoketest", "stoketestsecret", ""),
