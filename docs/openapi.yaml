@@ -60,8 +60,8 @@ paths:
   /v1/pull:
     post:
       tags: [node, listen]
-      summary: Mirror a checkpoint. Closing the connection ends the pull.
-      requestBody: {$ref: "#/components/requestBodies/Model"}
+      summary: Mirror a model; see models.md. Closing the connection ends the pull.
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/PullRequest"}}}}
       responses:
         "200":
           description: A line of progress at a time. The last has `done` or `error`.
@@ -161,15 +161,36 @@ paths:
       - &revision {name: revision, in: path, required: true, schema: {type: string}}
     get:
       tags: [listen]
-      summary: A repo's commit and files, as the Hub gives them. Without /revision/…, those of main. These three routes refuse the cluster's token.
+      summary: A repo's commit and files, as the Hub gives them. Without /revision/…, those of main. The Hub's routes refuse the cluster's token.
+      parameters: [{name: blobs, in: query, schema: {type: boolean}}]
       responses: {"200": {description: "Has id, sha and siblings."}, default: {$ref: "#/components/responses/HubError"}}
   /api/models/{repo}/tree/{revision}/{path}:
     parameters: &file [*id, *revision, {name: path, in: path, required: true, schema: {type: string}}]
     get:
       tags: [listen]
-      summary: The entries of a folder, whose path may be left out, in one page.
-      parameters: [{name: recursive, in: query, schema: {type: boolean}}]
+      summary: The entries of a folder, whose path may be left out, in pages. Link names the next.
+      parameters:
+        - {name: recursive, in: query, schema: {type: boolean}}
+        - {name: expand, in: query, schema: {type: boolean}}
+        - {name: cursor, in: query, schema: {type: string}}
       responses: {"200": {description: "Each has type, path, size and oid."}, default: {$ref: "#/components/responses/HubError"}}
+  /api/whoami-v2:
+    get:
+      tags: [listen]
+      summary: The token's tenant.
+      responses: &hub {"200": {description: As the Hub gives it.}, default: {$ref: "#/components/responses/HubError"}}
+  /api/models/{repo}/refs:
+    parameters: [*id]
+    get: {tags: [listen], summary: The commit of main., responses: *hub}
+  /api/models/{repo}/auth-check:
+    parameters: [*id]
+    get: {tags: [listen], summary: "Whether the token may read the repo. With /write, 403.", responses: *hub}
+  /api/models/{repo}/commits/{revision}:
+    parameters: [*id, *revision]
+    get: {tags: [listen], summary: That one commit., responses: *hub}
+  /api/models/{repo}/paths-info/{revision}:
+    parameters: [*id, *revision]
+    post: {tags: [listen], summary: "The entries of up to 1,000 paths, from a form or JSON of up to 1 MiB.", responses: *hub}
   /{repo}/resolve/{revision}/{path}:
     parameters: *file
     head:
@@ -254,7 +275,7 @@ components:
     Error:
       description: >-
         400 malformed or ambiguous, 401 no token, 403 not this caller's, 404 unknown, 409 pinned or in use, 413 too large,
-        429 too many requests, 502 the source failed, 503 try again later, 507 it cannot fit.
+        429 too many requests, 502 the source failed or lacks a shard, 503 try again later, 507 it cannot fit.
       content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
     HubError:
       description: An Error. X-Error-Code may be RepoNotFound, RevisionNotFound, EntryNotFound or GatedRepo.
@@ -269,6 +290,12 @@ components:
         all: {type: boolean, description: Pull and pin the whole folder.}
         pin: {type: boolean, description: Pin what is pulled.}
         to: {$ref: "#/components/schemas/Tier"}
+    PullRequest:
+      $ref: "#/components/schemas/ModelRequest"
+      properties:
+        include: {type: array, maxItems: 64, items: {type: string}, description: "Take the files that match, and no others."}
+        exclude: {type: array, maxItems: 64, items: {type: string}}
+        dry_run: {type: boolean, description: Only say what would be taken.}
     Model:
       properties:
         model: {type: string}
@@ -280,6 +307,7 @@ components:
         tenant: {type: string}
         blocks: {type: string, description: "On request, a digit for each 128th of it: 0 is empty, and 9 full."}
         checkpoint: {type: string, description: Absent for the whole folder.}
+        missing: {type: string, description: "The first file that the checkpoint needs, and its source lacks."}
         volumes: {type: integer, description: CSI volumes that hold it.}
         open_files: {type: integer}
         fetching: {type: boolean}
@@ -289,7 +317,19 @@ components:
       properties: {models: {type: array, items: {$ref: "#/components/schemas/Model"}}}
     PullEvent:
       $ref: "#/components/schemas/Model"
-      properties: {done: {type: boolean}, error: {type: string}}
+      properties:
+        done: {type: boolean}
+        error: {type: string}
+        notice: {type: string, description: Why the pull is waiting. It may come before the model is known.}
+        files: {type: array, description: "With `done`, in a dry run: what would be taken, as in Files.", items: {type: object}}
+        left_out:
+          type: array
+          description: With `done`.
+          items:
+            properties:
+              path: {type: string}
+              bytes: {type: integer}
+              reason: {enum: [format, precision, version, duplicate, training, adapter, sidecar, unnamed, filtered]}
     Evicted:
       $ref: "#/components/schemas/Model"
       properties: {freed_bytes: {type: integer}}
@@ -447,6 +487,17 @@ components:
         model: {type: string}
         count: {type: integer, description: "How many nodes should have it. Default: all of `nodes`, or 1."}
         nodes: {type: array, items: {type: string}, description: The only ones to consider.}
+    Holding:
+      properties:
+        model: {type: string}
+        revision: {type: string}
+        tier: {$ref: "#/components/schemas/Tier"}
+        total_bytes: {type: integer}
+        cached_bytes: {type: integer}
+        fetching: {type: boolean}
+        confirmed: {type: string, format: date-time}
+        checkpoint: {type: string}
+        weights: {type: string, description: "Opaque, and the same in each revision that has that checkpoint's weights."}
     Report:
       required: [node]
       properties:
@@ -455,17 +506,13 @@ components:
         peer_url: {type: string, description: An empty host stands for the sender's address.}
         leaving: {type: boolean}
         digest: {type: string, description: "Stands for `models`, which a heartbeat leaves out."}
-        models:
+        models: {type: array, items: {$ref: "#/components/schemas/Holding"}}
+        checkpoints:
           type: array
+          description: Those of the revisions that have several.
           items:
-            properties:
-              model: {type: string}
-              revision: {type: string}
-              tier: {$ref: "#/components/schemas/Tier"}
-              total_bytes: {type: integer}
-              cached_bytes: {type: integer}
-              fetching: {type: boolean}
-              confirmed: {type: string, format: date-time}
+            $ref: "#/components/schemas/Holding"
+            properties: {sets: {type: array, items: {type: string}, description: "The paths of its files, without the numbers of shards."}}
         free_bytes: {type: integer}
         room_bytes: {type: integer, description: Of the cache that is not pinned.}
         queued_bytes: {type: integer}
@@ -498,6 +545,9 @@ components:
         shape: {type: array, items: {type: integer}}
         offset: {type: integer}
         bytes: {type: integer}
+        component:
+          type: string
+          description: The folder of the tensor's file. If two components share a name, every name in a folder starts with that folder and a slash.
     ResidentRequest:
       required: [model]
       properties:

@@ -113,7 +113,7 @@ func TestAPinnedFolderIsWholeWithoutItsSource(t *testing.T) {
 		k.unpublish(name)
 	}
 	var listed api.Models
-	if k.runJSON(&listed, "ls"); len(listed.Models) != len(wholeFolders) {
+	if k.runJSON(&listed, "ls"); len(listed.Models) != len(wholeFolders)+1 { // No layout says that the codec is a part.
 		t.Errorf("ls shows %+v", listed.Models)
 	}
 	for name, files := range wholeFolders {
@@ -128,13 +128,17 @@ func TestAPinnedFolderIsWholeWithoutItsSource(t *testing.T) {
 func TestAReadPrefetchesWhatItsLayoutLoads(t *testing.T) {
 	t.Parallel()
 	origin := newOrigin(t)
+	for name, files := range wholeFolders {
+		origin.PutModel(name, files)
+	}
+	heap := folderOf("a.gguf b.safetensors llama/config.json llama/model.safetensors")
+	origin.PutModel("heap", heap)
 	n := serve(t, origin)
 	for name, read := range map[string]string{
 		"embedder": "model.safetensors", "triton": "1/model.onnx", "mlflow": "data/model.pth", "onnx": "model.onnx",
 		"vision": "m-Q4_K_M.gguf", "cache": "snapshots/abc/model.safetensors",
 	} {
 		files := wholeFolders[name]
-		origin.PutModel(name, files)
 		n.mustRead(name+"/"+read, files[read])
 		n.awaitDisk(name)
 		if m := n.model(name); m.TotalBytes != files.Size() {
@@ -143,8 +147,6 @@ func TestAReadPrefetchesWhatItsLayoutLoads(t *testing.T) {
 	}
 
 	// A file among others is no reason to fetch them.
-	heap := folderOf("a.gguf b.safetensors llama/config.json llama/model.safetensors")
-	origin.PutModel("heap", heap)
 	n.mustRead("heap/a.gguf", heap["a.gguf"])
 	n.quiet()
 	if _, sent := origin.Sent("heap/"); sent != heap["a.gguf"].Size {

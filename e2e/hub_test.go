@@ -171,7 +171,7 @@ func TestRateLimitsStopNoCachedModel(t *testing.T) {
 	check(t, readers.Wait())
 	n.mustReadModel("org/m@"+commit, files)
 	lookups()
-	n.fails(1, []string{"pull", "org/other"}, "rate limit")
+	n.fails(1, []string{"pin", "org/other"}, "rate limit")
 	if calls, _ := hub.Traffic(); len(calls) != 1 {
 		t.Errorf("the delay was not honoured: %q", calls)
 	}

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"net/http"
 	"slices"
+	"strings"
 	"testing"
 
 	"stoke.dev/stoke/api"
@@ -106,13 +107,14 @@ type holding struct {
 	pinned          bool
 }
 
-// holdings are in the daemon's order.
+// holdings are in the order of their names and revisions.
 func (n *node) holdings() (all []holding) {
 	var list api.Models
 	n.runJSON(&list, "ls")
 	for _, m := range list.Models {
 		all = append(all, holding{m.Model, m.Revision, m.Tier, m.CachedBytes, m.TotalBytes, m.Pinned})
 	}
+	slices.SortFunc(all, func(a, b holding) int { return strings.Compare(a.model+"@"+a.revision, b.model+"@"+b.revision) })
 	return all
 }
 

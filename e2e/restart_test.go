@@ -77,7 +77,7 @@ func TestAnOutageIsNotADeletion(t *testing.T) {
 			t.Parallel()
 			origin, files, other := newOrigin(t), synth.Llama(synth.Spec{Size: 4 * MiB, Shards: 2}), synth.Noise(MiB, 1)
 			origin.PutModel("org/m", files)
-			origin.Put("org/m/unfetched.bin", synth.Noise(100*MiB, 2))
+			origin.Put("org/m/pytorch_model.bin", synth.Noise(100*MiB, 2))
 			origin.Put("org/unlisted/w", other)
 			n := serve(t, origin, "--metadata-ttl", "0", "--read-timeout", "1500ms")
 			n.run("pull", "org/m")
@@ -91,7 +91,7 @@ func TestAnOutageIsNotADeletion(t *testing.T) {
 				if m := n.model("org/m"); m.Tier != api.TierDisk {
 					t.Errorf("got %+v", m)
 				}
-				for _, name := range []string{"org/m/unfetched.bin", "org/unlisted/w"} {
+				for _, name := range []string{"org/m/pytorch_model.bin", "org/unlisted/w"} {
 					if _, err := os.ReadFile(n.path(name)); !errors.Is(err, syscall.EIO) {
 						t.Errorf("%s gave %v; want EIO", name, err)
 					}
@@ -99,7 +99,7 @@ func TestAnOutageIsNotADeletion(t *testing.T) {
 				n.stop()
 				n.start()
 			}
-			if got := mapFile(t, n.path("org/m/unfetched.bin")).touch(synth.Noise(100*MiB, 2), 50*MiB, 1); got != "SIGBUS" {
+			if got := mapFile(t, n.path("org/m/pytorch_model.bin")).touch(synth.Noise(100*MiB, 2), 50*MiB, 1); got != "SIGBUS" {
 				t.Errorf("a mapping gave %s", got)
 			}
 			if origin.SetFault(nil); name == "refused" {

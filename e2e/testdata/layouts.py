@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import diffusers
+import huggingface_hub
 import numpy as np
 import onnx
 import onnxruntime
@@ -115,8 +116,9 @@ def load_cache(name):
     folder = Path(name)
     if "@" in folder.name:  # The cache's own lookup knows the folder by its plain name only.
         return load_transformers(folder / "snapshots" / (folder / "refs" / "main").read_text())
-    model = transformers.AutoModelForCausalLM.from_pretrained("org/name", cache_dir=folder.parent, local_files_only=True)
-    return model(TOKENS).logits
+    return load_transformers(
+        huggingface_hub.snapshot_download("org/name", cache_dir=folder.parent, local_files_only=True)
+    )
 
 
 def load_sentence_transformers(name):

@@ -38,8 +38,8 @@ const (
 	ToRead Purpose = iota
 	// ToReadAsNamed is ToRead, but stops at the model that the path's folder names.
 	ToReadAsNamed
-	// ToDescribe finds the model that the path names. It is partial if its folder
-	// only seems to hold other models.
+	// ToDescribe finds the model that the path names. It is partial, and empty, if
+	// its folder has nothing but subfolders that may be other models.
 	ToDescribe
 	// ToTake is ToDescribe, with the whole tree of any folder.
 	ToTake

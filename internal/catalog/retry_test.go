@@ -111,7 +111,7 @@ func TestADelayBeyondThePatienceReachesTheCaller(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := openLister(t, func(context.Context) error { return &origin.Error{Cause: "rate limit", Busy: true, After: time.Hour} })
 		began := time.Now()
-		_, _, err := c.Model(t.Context(), "m")
+		_, _, err := c.Model(t.Context(), "m", ToTake)
 		limit, ok := errors.AsType[*origin.Error](err)
 		if !ok || !limit.Busy || limit.After != time.Hour || time.Since(began) > 0 {
 			t.Errorf("after %v: %v", time.Since(began), err)

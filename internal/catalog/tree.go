@@ -58,10 +58,11 @@ func (c *Catalog) tree(ctx context.Context, root string, purpose Purpose) (tree,
 		return tree{}, err
 	}
 	files, subfolders := top.split()
-	if len(subfolders) == 0 || purpose < ToTake && !model.LooksLikeModel(files, subfolders) {
+	reading := purpose == ToRead || purpose == ToReadAsNamed
+	mayStopHere := reading || purpose == ToDescribe && len(files) == 0
+	if len(subfolders) == 0 || mayStopHere && !model.LooksLikeModel(files, subfolders) {
 		return tree{folders: []string{root}, listings: []*Listing{top}, whole: len(subfolders) == 0}, nil
 	}
-	reading := purpose < ToDescribe
 	marked := model.IsMarked(files, subfolders)
 
 	c.mu.Lock()

@@ -134,8 +134,9 @@ func Loaded(dir string, has Has) string {
 // LooksLikeModel reports whether a folder's own children show that it is a model. Any
 // other folder may hold a whole bucket of models, which is too much to list unasked.
 func LooksLikeModel(files []File, folders []string) bool {
+	isCopy := func(name string) bool { return isFormatFolder(name, gguf) }
 	return len(folders) == 0 || IsMarked(files, folders) ||
-		slices.ContainsFunc(files, isBulk) || slices.ContainsFunc(folders, formatFolder.MatchString)
+		slices.ContainsFunc(files, isBulk) || slices.ContainsFunc(folders, isCopy)
 }
 
 // IsMarked reports whether a folder with these children, sorted by name, has a layout's markers.

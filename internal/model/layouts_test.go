@@ -176,7 +176,7 @@ func TestChoices(t *testing.T) {
 		want   string
 	}{
 		{base, Choice{File: "pytorch_model.bin"}, "pytorch_model.bin config.json data/big.parquet data/x.json tokenizer.json"},
-		{base, Choice{File: "optimizer.pt"}, "optimizer.pt config.json data/x.json model.safetensors tokenizer.json"},
+		{base, Choice{File: "optimizer.pt"}, "optimizer.pt config.json data/x.json tokenizer.json"},
 		{base, Choice{File: "adapters/a"}, "adapters/a/adapter_model.safetensors adapters/a/adapter_config.json config.json tokenizer.json"},
 		{base, Choice{File: "checkpoint-5/model.safetensors"}, "checkpoint-5/model.safetensors checkpoint-5/config.json config.json tokenizer.json"},
 		{base, Choice{File: "checkpoint-5", All: true}, "checkpoint-5/config.json checkpoint-5/model.safetensors checkpoint-5/optimizer.pt"},

@@ -37,6 +37,8 @@ func (s *selector) isLoaded(f File, dir *folder) bool {
 	case own.role == roleProjector:
 		// A loader takes one. Where there are several, its own read says which.
 		return isCompanion(lead.format, path.Base(f.Path)) && (!s.choice.Load || s.projectorsAt(own.home) == 1)
+	case !s.isLoadable(s.chosen) || own.plain == lead.plain:
+		return false
 	case lead.format == onnx && own.format == onnx:
 		return marked
 	}

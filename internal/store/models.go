@@ -139,9 +139,6 @@ func (s *Store) Describe(ctx context.Context, name string) ([]Model, error) {
 		s.catalog.Expire(name, false)
 		e, rel, _, err = s.find(ctx, name, catalog.ToDescribe)
 	}
-	if err == nil && s.isFragment(e) { // It has files of its own, so it may be a model after all.
-		e, rel, _, err = s.find(ctx, name, catalog.ToTake)
-	}
 	if err != nil {
 		e, rel, _, _ = s.recorded(name)
 	}
@@ -154,10 +151,4 @@ func (s *Store) Describe(ctx context.Context, name string) ([]Model, error) {
 		return below, nil
 	}
 	return append([]Model{s.describeLocked(e, e.choiceFor(rel))}, below...), nil
-}
-
-func (s *Store) isFragment(e *entry) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return e.Fragment
 }

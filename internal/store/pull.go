@@ -44,7 +44,7 @@ func (s *Store) Plan(ctx context.Context, name string, choice model.Choice, pinn
 	s.mu.Lock()
 	described, tree := s.describeLocked(t.e, t.choice), t.e.arranged()
 	s.mu.Unlock()
-	selected := tree.Select(t.choice)
+	selected := t.e.selectIn(tree, t.choice)
 	return Plan{Model: described, Files: t.files, Weights: selected.Checkpoint.Weights, Omitted: selected.Omitted, target: t}, nil
 }
 

@@ -179,7 +179,7 @@ func (s *Store) known(ctx context.Context, name string) (e *entry, rel string, e
 	if e, rel, exact, ok := s.recorded(name); ok {
 		return e, rel, exact, nil
 	}
-	return s.find(ctx, name, catalog.ToDescribe)
+	return s.find(ctx, name, catalog.ToReadAsNamed)
 }
 
 // ModelOf gives the model that a name is part of, or the name itself if there is none.

@@ -42,13 +42,25 @@ func (e *entry) selection(c model.Choice) *selection {
 	if len(e.selections) >= maxSelections {
 		clear(e.selections)
 	}
-	picked := &selection{Selection: e.arranged().Select(c)}
+	picked := &selection{Selection: e.selectIn(e.arranged(), c)}
 	picked.Omitted = nil
 	picked.digest = picked.Digest(func(f model.File) string { return string(e.ids[f.Path]) })
 	picked.alternative = e.arranged().IsAlternative(picked.Checkpoint)
 	picked.lacksWeights = picked.Ambiguous != nil && !slices.ContainsFunc(picked.Files, model.IsWeights)
 	e.selections[c] = picked
 	return picked
+}
+
+// selectIn is Select of e's tree. A file at the top of a source is a whole model, whatever
+// it is named like. It needs no lock.
+func (e *entry) selectIn(tree *model.Tree, c model.Choice) model.Selection {
+	if e.Dir == e.Name {
+		return tree.Select(c)
+	}
+	c.File = e.Files[0].Path
+	selected := tree.Select(c)
+	selected.Missing, selected.Ambiguous = nil, nil
+	return selected
 }
 
 // selected gives the choice that `ls` and the hints go by: the one last used, if that
@@ -111,7 +123,7 @@ func (s *Store) learn(e *entry, change func(model.Facts)) {
 
 // readFacts reads the indexes and headers that the answer to a choice depends on.
 func (s *Store) readFacts(ctx context.Context, e *entry, c model.Choice) error {
-	for {
+	for e.Dir == e.Name {
 		s.mu.Lock()
 		tree := e.arranged()
 		s.mu.Unlock()
@@ -128,6 +140,7 @@ func (s *Store) readFacts(ctx context.Context, e *entry, c model.Choice) error {
 			return err
 		}
 	}
+	return nil
 }
 
 // readFact learns from a shard index, a GGUF header or a ref, unless that is known.

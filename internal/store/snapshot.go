@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"path"
+	"strings"
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/catalog"
@@ -18,7 +19,11 @@ type Snapshot struct {
 
 // Snapshot gives the whole tree under a folder, within the metadata TTL.
 func (s *Store) Snapshot(ctx context.Context, name string) (Snapshot, error) {
-	e, rel, _, err := s.find(ctx, name, catalog.ToTakeFolder)
+	purpose := catalog.ToTake
+	if !strings.Contains(name, "/") { // If it has no files, it is an organisation and no repo.
+		purpose = catalog.ToDescribe
+	}
+	e, rel, _, err := s.findWhole(ctx, name, purpose, withinTTL)
 	if err != nil {
 		return Snapshot{}, err
 	} else if rel != "" {

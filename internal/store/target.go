@@ -35,7 +35,7 @@ func (s *Store) target(ctx context.Context, name string, choice model.Choice, wa
 	if want != withinTTL {
 		s.catalog.Expire(name, want == forced)
 	}
-	e, rel, exact, err := s.findWhole(ctx, name, want)
+	e, rel, exact, err := s.findWhole(ctx, name, catalog.ToTake, want)
 	if err != nil {
 		return target{}, err
 	}
@@ -78,8 +78,8 @@ func refusalOf(e *entry, err error) error {
 
 // findWhole is find with all of the tree. While some of its folders cannot be listed, a
 // checkpoint that is known here can still be attached or mounted, but not pulled.
-func (s *Store) findWhole(ctx context.Context, name string, want freshness) (e *entry, rel string, exact bool, err error) {
-	e, rel, exact, err = s.find(ctx, name, catalog.ToTake)
+func (s *Store) findWhole(ctx context.Context, name string, purpose catalog.Purpose, want freshness) (e *entry, rel string, exact bool, err error) {
+	e, rel, exact, err = s.find(ctx, name, purpose)
 	if _, refused := errors.AsType[*Refusal](err); err == nil || refused || want == forced || ctx.Err() != nil {
 		return e, rel, exact, err
 	}
