@@ -95,7 +95,8 @@ func joinComponents(root string, components []*set) (joined []Checkpoint) {
 	})
 	for _, want := range flavours {
 		usable := slices.DeleteFunc(slices.Clone(components), func(s *set) bool {
-			return s.format != want.format && !(isTorch(s.format) && isTorch(want.format))
+			standsIn := isTorch(s.format) && isTorch(want.format)
+			return s.format != want.format && !standsIn
 		})
 		name := strings.Replace("pipeline."+want.variant+"."+want.format, "..", ".", 1)
 		c := checkpointOf(path.Join(root, name), root, closest(usable, want)...)
