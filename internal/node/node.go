@@ -227,7 +227,7 @@ func (d *daemon) startStore(ctx context.Context) error {
 	d.onStop(func() error { d.queue.Close(); return nil })
 	opts := store.Options{
 		Dir: d.CacheDir, Cache: d.cache, Catalog: names, Queue: d.queue, Prefetch: d.Prefetch, Patience: d.ReadTimeout, Log: d.Log,
-		Tenants: d.guard.Tenants, Observer: observer{d.metrics, d}, Scrub: d.Scrub,
+		Tenants: d.guard.Tenants, Observer: observer{d.metrics, d}, Scrub: d.Scrub, KeepLoads: d.Keeper != "",
 	}
 	if d.Peers && len(d.Hints) > 0 {
 		opts.Peers = d.router.Read

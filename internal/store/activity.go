@@ -4,6 +4,7 @@ import (
 	"io"
 	"time"
 
+	"stoke.dev/stoke/internal/load"
 	"stoke.dev/stoke/internal/model"
 )
 
@@ -129,7 +130,7 @@ func (s *Store) endColdStart(e *entry, start coldStart) (ended bool) {
 	defer s.mu.Unlock()
 	last := time.Unix(0, max(e.lastByte.Load(), start.began.UnixNano()))
 	m := s.describeLocked(e, e.selected())
-	if e.waiters > 0 || (!m.Complete || !e.loadSeen) && (m.Fetching || time.Since(last) < loadGap) {
+	if e.waiters > 0 || (!m.Complete || !e.loadSeen) && (m.Fetching || time.Since(last) < load.Gap) {
 		return false
 	}
 	e.cold = false

@@ -10,6 +10,7 @@ import (
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/catalog"
+	"stoke.dev/stoke/internal/load"
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/origin"
 )
@@ -39,19 +40,16 @@ type entry struct {
 
 	// These last while the entry is busy.
 	opens    int
-	loads    map[*load]bool
+	tasks    map[*task]bool
 	promised map[cache.ID]int64 // Files that have been given room, and their sizes.
 	warming  bool
 	planned  map[string]bool // Paths whose checkpoint has been dealt with.
 
-	// These last for one load.
-	loadEnds time.Time
-	opened   map[string]bool
-	index    string // A shard index that was opened, and no shard yet.
+	load  load.Load
+	index string // A shard index that was opened, and no shard yet.
 
-	uncounted bool      // Its start has not reached the weights yet.
-	vetAfter  time.Time // Its checksums are not asked for again before this.
-	broken    time.Time // When a reader last found that the source had lost it.
+	vetAfter time.Time // Its checksums are not asked for again before this.
+	broken   time.Time // When a reader last found that the source had lost it.
 
 	// What cold starts are measured by.
 	cold, loadSeen                   bool
@@ -66,7 +64,7 @@ func entryKey(m *catalog.Manifest) string { return m.Name + "@" + m.Revision }
 func (s *Store) newEntry(m *catalog.Manifest) *entry {
 	e := &entry{
 		Manifest: m, made: time.Now(), ids: make(map[string]cache.ID, len(m.Files)), selections: map[model.Choice]*selection{},
-		loads: map[*load]bool{}, promised: map[cache.ID]int64{}, planned: map[string]bool{}, opened: map[string]bool{},
+		tasks: map[*task]bool{}, promised: map[cache.ID]int64{}, planned: map[string]bool{},
 	}
 	for _, f := range m.Files {
 		_, key := s.catalog.Locate(e.pathOf(f))
@@ -88,9 +86,9 @@ func blobID(source, key, version string, size int64) cache.ID {
 
 func (e *entry) pathOf(f model.File) string { return path.Join(e.Dir, f.Path) }
 
-// fetching reports whether a load is at work on more than the disk.
+// fetching reports whether a task is at work on more than the disk.
 func (e *entry) fetching() bool {
-	for l := range e.loads {
+	for l := range e.tasks {
 		if !l.warms {
 			return true
 		}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"stoke.dev/stoke/cache"
+	"stoke.dev/stoke/internal/load"
 	"stoke.dev/stoke/internal/model"
 )
 
@@ -45,6 +46,7 @@ func (s *Store) Evict(ctx context.Context, name string) (Model, int64, error) {
 			what.revision = e
 		}
 	}
+	defer s.loads.flushAll()
 	var freed int64
 	err = whenIdle(func() (wait bool, err error) {
 		freed, wait, err = s.tryEvict(what)
@@ -151,15 +153,15 @@ func (s *Store) claim(what eviction) (ids []cache.ID, wait bool, err error) {
 		for _, f := range files {
 			delete(s.suspects, suspectKey(e.pathOf(f), f.Version))
 		}
-		for l := range e.loads {
+		for l := range e.tasks {
 			if l.files == nil || e.hasAny(l.files, doomed) {
 				l.cancel(errEvicted)
 				err = errInUse(what.path)
 			}
 		}
 		if e.owns(model.Parent(files[0].Path)) || len(files) == len(e.Files) {
-			e.loadEnds, e.index = time.Time{}, ""
-			delete(s.underWay, e.Name)
+			e.index = ""
+			s.step(e, load.Evicted{})
 		}
 	}
 	for id := range doomed {

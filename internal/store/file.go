@@ -11,6 +11,7 @@ import (
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/catalog"
+	"stoke.dev/stoke/internal/load"
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/origin"
 )
@@ -35,11 +36,12 @@ func (s *Store) Open(ctx context.Context, p, version string) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
+	defer s.loads.flush(u.e.Name) // Before the reader has a byte, so that no restart can come between.
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	f, err := s.open(u, shared)
 	if err == nil {
-		s.noteOpen(f)
+		s.noteOpen(f, false)
 		s.noteTier(f.e, f.o)
 		s.opened(f)
 	}
@@ -56,12 +58,12 @@ func (s *Store) Reopen(ctx context.Context, p, version string) (*File, error) {
 			return nil, err
 		}
 	}
+	defer s.loads.flush(u.e.Name)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	f, err := s.open(u, shared)
 	if err == nil {
-		f.e.opened[f.file.Path] = true
-		s.progress(f)
+		s.noteOpen(f, true)
 	}
 	return f, err
 }
@@ -92,6 +94,9 @@ func (s *Store) locate(ctx context.Context, p, version string) (u use, shared bo
 		return u, false, ErrStale
 	} else if err != nil {
 		return u, false, err
+	}
+	if !exact && s.breaksLostLoad(e) {
+		return u, false, errLostLoad
 	}
 	f, ok := model.Find(e.Files, rel)
 	if version != "" && f.Version != version {
@@ -155,10 +160,11 @@ func (f *File) Await(ctx context.Context, off, n int64) (hold *cache.Hold, err e
 	if changed && f.shared {
 		s.catalog.Changed(f.path(), f.file.Version, true)
 	}
+	defer s.loads.flush(f.e.Name)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err == nil {
-		s.progress(f)
+		s.step(f.e, load.Progressed{MayHold: s.mayHold(f)})
 	} else if ctx.Err() == nil {
 		if s.activity.ReadErrors++; changed && f.shared {
 			s.letGo(f.e)

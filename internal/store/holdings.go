@@ -49,7 +49,7 @@ func (s *Store) held(e *entry, c model.Choice) Held {
 	if c.All { // It has more than the model, and is no worse for lacking one more adapter.
 		h.Digest = e.selection(model.Choice{}).digest
 	}
-	for l := range e.loads {
+	for l := range e.tasks {
 		isMeant := l.files != nil
 		if isMeant && !selected.Checkpoint.IsZero() {
 			isMeant = slices.ContainsFunc(l.files, func(f model.File) bool { return f == selected.Checkpoint.Weights[0] })

@@ -50,6 +50,6 @@ func (s *Store) worthWaitingFor(o *object) bool {
 	}
 	previous, speed := checkpoint.Weights[i-1].Path, s.queue.Stats().Speed
 	missing := float64(o.size - s.cache.Info(o.id).CachedBytes)
-	return e.opened[previous] && time.Now().Before(e.loadEnds) && s.cache.Info(e.ids[previous]).Complete &&
+	return e.load.HasOpened(previous, time.Now()) && s.cache.Info(e.ids[previous]).Complete &&
 		missing < speed*maxLinger.Seconds()*3/4 && (i < len(checkpoint.Weights)-1 || speed > fuseSpeed)
 }

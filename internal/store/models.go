@@ -49,7 +49,7 @@ func (s *Store) describeLocked(e *entry, c model.Choice) Model {
 			m.Volumes++
 		}
 	}
-	for l := range e.loads {
+	for l := range e.tasks {
 		m.Fetching = m.Fetching || l.files != nil && m.CachedBytes < m.TotalBytes
 	}
 	return m

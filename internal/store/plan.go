@@ -22,25 +22,25 @@ const (
 	replanAfter = time.Second // After a failed load, so that reads cannot start a storm of them.
 )
 
-// A load is background work for an entry, which keeps it from eviction.
-type load struct {
+// A task is background work for an entry, which keeps it from eviction.
+type task struct {
 	cancel context.CancelCauseFunc
 	warms  bool         // It reads the disk, not the source.
 	files  []model.File // Nil until it has been given room.
 }
 
-// begin registers a load. s.mu is held, and the caller must call the result.
-func (s *Store) begin(ctx context.Context, e *entry) (context.Context, *load, func()) {
+// begin registers a task. s.mu is held, and the caller must call the result.
+func (s *Store) begin(ctx context.Context, e *entry) (context.Context, *task, func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	stop := context.AfterFunc(s.ctx, func() { cancel(prefetch.ErrClosed) })
-	l := &load{cancel: cancel}
-	e.loads[l] = true
+	l := &task{cancel: cancel}
+	e.tasks[l] = true
 	return ctx, l, func() {
 		stop()
 		cancel(nil)
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		delete(e.loads, l)
+		delete(e.tasks, l)
 		s.Notify()
 		e.settle()
 	}
@@ -155,7 +155,7 @@ func (s *Store) planSiblings(ctx context.Context, p string) {
 
 // admit reports whether there is something to fetch, and room for it. Without room
 // it has the model read through a sliding window.
-func (s *Store) admit(e *entry, l *load, files []model.File) bool {
+func (s *Store) admit(e *entry, l *task, files []model.File) bool {
 	if !slices.ContainsFunc(files, func(f model.File) bool { return !s.cache.Info(e.ids[f.Path]).Sealable }) {
 		s.mu.Lock()
 		defer s.mu.Unlock()

@@ -125,7 +125,7 @@ func (s *Store) fits(e *entry, files []model.File, pinning bool) error {
 
 // promise keeps room for files while e is busy. The space itself is freed as
 // their bytes arrive.
-func (s *Store) promise(e *entry, l *load, files []model.File) error {
+func (s *Store) promise(e *entry, l *task, files []model.File) error {
 	s.room.Lock()
 	defer s.room.Unlock()
 	if err := s.fits(e, files, false); err != nil {
@@ -164,7 +164,7 @@ func (s *Store) stopQuietWork() (found bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, e := range s.entries {
-		for l := range e.loads {
+		for l := range e.tasks {
 			if l.warms {
 				l.cancel(errEvicted)
 				found = true
@@ -285,7 +285,7 @@ func (s *Store) forgettable() (gone []*entry) {
 	superseded := map[string][]*entry{}
 	for _, e := range s.entries {
 		switch {
-		case e.busy() || time.Since(e.made) <= time.Minute || len(s.pinsOf(e)) > 0:
+		case e.busy() || e.load.Running(time.Now()) || time.Since(e.made) <= time.Minute || len(s.pinsOf(e)) > 0:
 		case e.isUnusedCollection():
 			gone = append(gone, e)
 		case s.holdsBytes(e):

@@ -35,10 +35,12 @@ type Options struct {
 	Prefetch bool          // Fetch the rest of a checkpoint once it is being loaded.
 	Patience time.Duration // How long a source is waited for outside the queue. Default: 30 s.
 	Peers    PeerReader    // May be nil.
-	Tenants  func() *tenant.Table
-	Observer Observer
-	Scrub    Scrub
-	Log      *slog.Logger
+	// KeepLoads says that readers outlive the daemon, so their loads must too.
+	KeepLoads bool
+	Tenants   func() *tenant.Table
+	Observer  Observer
+	Scrub     Scrub
+	Log       *slog.Logger
 }
 
 // A Store is safe for concurrent use. Its paths are the catalog's.
@@ -59,6 +61,7 @@ type Store struct {
 	saved       *kvfile.Lazy
 	pinsFile    string
 	fetched     fetchLog
+	loads       *loadJournal
 	parsing     chan struct{} // Bounds the headers being parsed, and so their memory.
 	ctx         context.Context
 	cancel      context.CancelFunc
@@ -75,10 +78,11 @@ type Store struct {
 	objects map[cache.ID]*object
 	pins    []pin
 
-	underWay map[string]heldLoad // By name.
-	suspects map[string]*suspect // By path and version.
-	mirrors  map[string]context.CancelFunc
-	activity Activity
+	holders   map[string]*entry   // By name: the revision that a load may be keeping it at.
+	lostLoads map[string]lostLoad // By name.
+	suspects  map[string]*suspect // By path and version.
+	mirrors   map[string]context.CancelFunc
+	activity  Activity
 }
 
 // Open loads the record of models and pins, and brings the cache within its limit.
@@ -87,7 +91,7 @@ func Open(opts Options) (*Store, error) {
 		cache: opts.Cache, catalog: opts.Catalog, queue: opts.Queue, prefetch: opts.Prefetch, peers: opts.Peers, log: opts.Log,
 		patience: cmp.Or(opts.Patience, 30*time.Second),
 		tenants:  opts.Tenants, observer: opts.Observer, hashing: make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/2)), changed: make(chan struct{}, 1),
-		underWay: map[string]heldLoad{}, suspects: map[string]*suspect{}, mirrors: map[string]context.CancelFunc{},
+		holders: map[string]*entry{}, lostLoads: map[string]lostLoad{}, suspects: map[string]*suspect{}, mirrors: map[string]context.CancelFunc{},
 		pinsFile: filepath.Join(opts.Dir, "pins.json"), parsing: make(chan struct{}, 2),
 		entries: map[string]*entry{}, current: map[string]*entry{}, objects: map[cache.ID]*object{},
 	}
@@ -101,9 +105,11 @@ func Open(opts Options) (*Store, error) {
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.loadEntries(records)
+	s.resumeLoads(opts)
 	s.catalog.Protect(s.manifests)
 	s.findPinned()
 	s.tidy()
+	s.every(time.Second, s.endLoads)
 	s.every(tidyEvery, s.tidy)
 	s.every(time.Second, s.vetCompleted)
 	if opts.Scrub.Every > 0 {

@@ -40,7 +40,7 @@ func (s *Store) survey(c claimant) *survey {
 	for key, e := range s.entries {
 		owner := s.tenants().Owner(e.Name)
 		m := &snapshot{
-			Candidate: evict.Candidate{Name: key, Priority: owner.Priority, Starts: e.Starts, LastUsed: e.LastUsed, Outdated: e.Outdated, Loading: time.Now().Before(e.loadEnds)},
+			Candidate: evict.Candidate{Name: key, Priority: owner.Priority, Starts: e.Starts, LastUsed: e.LastUsed, Outdated: e.Outdated, Loading: e.load.Running(time.Now())},
 			busy:      e.busy(), windowed: e.Windowed, spared: spared(owner),
 		}
 		for _, id := range e.ids {

@@ -9,77 +9,76 @@ import (
 	"strings"
 	"time"
 
+	"stoke.dev/stoke/internal/load"
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/origin"
 )
 
-const (
-	// loadGap is how long a loader may go without progress before its load counts as
-	// over, and the model may switch to a new revision.
-	loadGap = 3 * time.Second
-	// slowLoader is the least speed, in bytes a second, at which a loader is taken to get
-	// through a shard. Its reads cannot be seen, and it opens the next only afterwards.
-	slowLoader = 50e6
-)
-
-type heldLoad struct {
-	e     *entry
-	until time.Time
-}
-
-// midway reports whether some of the shards of a checkpoint have been opened, and not all.
-func (e *entry) midway() bool {
-	opened := func(f model.File) bool { return e.opened[f.Path] }
-	return slices.ContainsFunc(e.arranged().Checkpoints, func(c model.Checkpoint) bool {
-		return slices.ContainsFunc(c.Weights, opened) && slices.ContainsFunc(c.Weights, func(f model.File) bool { return !opened(f) })
-	})
-}
-
-// noteOpen counts starts, and moves the load on. Opening one file again and again
-// does not, or a poller would hold an old revision for ever. s.mu is held.
-func (s *Store) noteOpen(f *File) {
-	e, file, now := f.e, f.file, time.Now()
-	if now.After(e.loadEnds) {
-		clear(e.opened)
-		// A slow loader pauses between shards; that is still one start.
-		if e.Starts == 0 || e.opens == 1 && now.Sub(e.LastUsed) > loadGap {
-			e.Starts, e.uncounted = e.Starts+1, true
+// step moves e's load on, and does what that asks for. s.mu is held. The caller must
+// call s.loads.flush once it has let go of that.
+func (s *Store) step(e *entry, event load.Event) {
+	now := time.Now()
+	actions := e.load.Step(event, now)
+	if e.load.Holds(now) {
+		s.holders[e.Name] = e
+	}
+	for _, action := range actions {
+		switch action {
+		case load.CountStart:
+			e.Starts++
+		case load.ReportWeights:
+			s.observer.Started(e.Name)
+		case load.Save:
+			s.save(e)
+			if s.holders[e.Name] == e {
+				s.loads.touch(e.Name)
+			}
 		}
 	}
-	if e.uncounted && e.isLoadOf(file) {
-		e.uncounted = false
-		s.observer.Started(e.Name)
-	}
-	first := !e.opened[file.Path]
-	if e.opened[file.Path], e.LastUsed = true, now; first {
-		if !e.midway() {
-			e.loadEnds = now
-		} else if until := now.Add(time.Duration(float64(file.Size) / slowLoader * float64(time.Second))); until.After(e.loadEnds) {
-			e.loadEnds = until
-		}
-		s.progress(f)
-		s.save(e)
-	}
 }
 
-// progress keeps the model at its revision for a while longer. s.mu is held.
-func (s *Store) progress(f *File) {
+// holder gives the revision that a load keeps a name at, or nil. s.mu is held.
+func (s *Store) holder(name string) *entry {
+	e := s.holders[name]
+	if e != nil && !e.load.Holds(time.Now()) {
+		delete(s.holders, name)
+		s.loads.touch(name)
+		return nil
+	}
+	return e
+}
+
+// mayHold reports whether a reader of f keeps the plain name at its revision. s.mu is held.
+func (s *Store) mayHold(f *File) bool {
+	e := f.e
+	if holder := s.holder(e.Name); holder != nil {
+		return f.shared && holder == e
+	}
+	return f.shared && s.current[e.Name] == e && !e.Confirmed.Before(e.broken)
+}
+
+// noteOpen tells the load of an open, or with again of one that an earlier daemon made. s.mu is held.
+func (s *Store) noteOpen(f *File, again bool) {
 	e, now := f.e, time.Now()
-	if until := now.Add(loadGap); until.After(e.loadEnds) {
-		e.loadEnds = until
+	event := load.Opened{
+		File: f.file.Path, Size: f.file.Size, Weights: e.isLoadOf(f.file), MayHold: s.mayHold(f), Again: again,
+		Fresh: e.Starts == 0 || e.opens == 1 && now.Sub(e.LastUsed) > load.Gap,
 	}
-	held := s.underWay[e.Name]
-	if live := now.Before(held.until); f.shared && (live && held.e == e || !live && s.current[e.Name] == e && !e.Confirmed.Before(e.broken)) {
-		s.underWay[e.Name] = heldLoad{e, e.loadEnds}
+	if model.IsWeights(f.file) && !e.load.HasOpened(f.file.Path, now) {
+		checkpoint, _ := e.arranged().Containing(f.file.Path)
+		for _, shard := range checkpoint.Weights {
+			event.Shards = append(event.Shards, shard.Path)
+		}
 	}
+	e.LastUsed = now
+	s.step(e, event)
 }
 
 // letGo ends the hold of a load that has failed, so that the very next open sees the
 // new revision. s.mu is held.
 func (s *Store) letGo(e *entry) {
-	if e.broken = time.Now(); s.underWay[e.Name].e == e {
-		delete(s.underWay, e.Name)
-	}
+	e.broken = time.Now()
+	s.step(e, load.Failed{})
 }
 
 // heldEntry gives the revision that a load under way has for p, and p in it; or nil.
@@ -87,14 +86,13 @@ func (s *Store) heldEntry(p string) (e *entry, rel string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for name := p; name != ""; name = model.Parent(name) {
-		if held, ok := s.underWay[name]; ok && time.Now().Before(held.until) {
-			rel = strings.TrimPrefix(p[len(held.e.Dir):], "/")
-			if !held.e.owns(rel) {
+		if e := s.holder(name); e != nil {
+			rel = strings.TrimPrefix(p[len(e.Dir):], "/")
+			if !e.owns(rel) {
 				return nil, ""
 			}
-			return held.e, rel
+			return e, rel
 		}
-		delete(s.underWay, name)
 	}
 	return nil, ""
 }
@@ -139,9 +137,10 @@ func (s *Store) heldListing(dir string, entries []origin.Entry) []origin.Entry {
 
 // showLatest lets the mount show what an operator has just pulled, unless a loader is between shards.
 func (s *Store) showLatest(e *entry) {
+	defer s.loads.flush(e.Name)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if held := s.underWay[e.Name].e; held != nil && held != e && !held.midway() {
-		delete(s.underWay, e.Name)
+	if holder := s.holder(e.Name); holder != nil && holder != e {
+		s.step(holder, load.Superseded{})
 	}
 }

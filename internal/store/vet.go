@@ -234,7 +234,7 @@ func (s *Store) vetFiles(ctx context.Context, e *entry) error {
 func (s *Store) vetCompleted() {
 	s.mu.Lock()
 	due := slices.DeleteFunc(slices.Collect(maps.Values(s.entries)), func(e *entry) bool {
-		return time.Now().Before(e.loadEnds) || time.Now().Before(e.vetAfter) || e.fetching()
+		return e.load.Running(time.Now()) || time.Now().Before(e.vetAfter) || e.fetching()
 	})
 	s.mu.Unlock()
 	for _, e := range due {

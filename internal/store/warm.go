@@ -146,7 +146,7 @@ func (s *Store) DropPages(ctx context.Context, name string) (Model, error) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		files, wait = e.selection(e.choiceFor(rel)).Files, e.opens > 0
-		for l := range e.loads {
+		for l := range e.tasks {
 			if l.warms && e.opens == 0 {
 				l.cancel(errDropped)
 				wait = true

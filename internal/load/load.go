@@ -1,0 +1,189 @@
+// Package load follows the loads of one revision of a model, from the opens and the
+// waits of its readers. A loader does not say when it begins or ends, so both are inferred.
+//
+// A load that comes through a model's plain name holds that name: the name goes on
+// meaning its revision until the load is over, whatever the source has by then.
+//
+// Load is a pure state machine. Journal keeps its state across a restart of the daemon.
+package load
+
+import (
+	"maps"
+	"slices"
+	"time"
+)
+
+const (
+	// Gap is how long a loader may go without progress before its load counts as over.
+	Gap = 3 * time.Second
+	// slowLoader is the least speed, in bytes a second, at which a loader is taken to get
+	// through a shard. Its reads cannot be seen, and it opens the next only afterwards.
+	slowLoader = 50e6
+)
+
+// A Load is the state of one revision. The zero Load is idle.
+type Load struct {
+	opened    map[string]bool
+	awaited   map[string]bool // The other shards of the checkpoints that have been begun.
+	ends      time.Time       // Unless there is more progress.
+	holdsTo   time.Time       // The same, counting only progress through the plain name.
+	uncounted bool            // It is a new start that has not reached the weights yet.
+}
+
+// An Event is something that has happened to a revision.
+type Event interface {
+	apply(*Load, time.Time) []Action
+}
+
+// An Action is what the owner of a Load must do after a step.
+type Action int
+
+// The actions.
+const (
+	CountStart    Action = iota + 1 // A start has begun.
+	ReportWeights                   // That start has reached the weights.
+	Save                            // The Record has changed.
+)
+
+// Step moves the load on.
+func (l *Load) Step(event Event, now time.Time) []Action { return event.apply(l, now) }
+
+// Running reports whether a load is under way.
+func (l *Load) Running(now time.Time) bool { return now.Before(l.ends) }
+
+// Holds reports whether the model's plain name must still mean this revision.
+func (l *Load) Holds(now time.Time) bool { return now.Before(l.holdsTo) }
+
+// HasOpened reports whether the load under way has opened a file.
+func (l *Load) HasOpened(file string, now time.Time) bool { return l.Running(now) && l.opened[file] }
+
+// Opened is a reader's open of a file.
+type Opened struct {
+	File    string
+	Size    int64
+	Shards  []string // Of the file's checkpoint, if it is a shard and HasOpened is false.
+	Weights bool     // Using the file means that the model is being loaded.
+	// Fresh says that the revision has been idle. A slow loader that pauses between two
+	// shards for longer than was allowed is still the same start.
+	Fresh   bool
+	MayHold bool // It came through the plain name, and no other revision has that.
+	Again   bool // An earlier daemon opened it, so it begins no start.
+}
+
+// Opening one file again and again is no progress, or a poller would hold an old revision for ever.
+func (e Opened) apply(l *Load, now time.Time) (actions []Action) {
+	if !l.Running(now) {
+		l.opened, l.awaited = map[string]bool{}, map[string]bool{}
+		if e.Fresh && !e.Again {
+			l.uncounted = true
+			actions = append(actions, CountStart)
+		}
+	}
+	if l.uncounted && e.Weights {
+		l.uncounted = false
+		actions = append(actions, ReportWeights)
+	}
+	if l.opened[e.File] && !e.Again {
+		return actions
+	}
+
+	l.opened[e.File] = true
+	delete(l.awaited, e.File)
+	for _, shard := range e.Shards {
+		if !l.opened[shard] {
+			l.awaited[shard] = true
+		}
+	}
+	if len(l.awaited) > 0 {
+		l.extend(now.Add(time.Duration(float64(e.Size) / slowLoader * float64(time.Second))))
+	} else {
+		l.ends = now // No shard is to follow, so the time allowed for the last one is not needed.
+	}
+	Progressed{e.MayHold}.apply(l, now)
+	return append(actions, Save)
+}
+
+func (l *Load) extend(until time.Time) {
+	if until.After(l.ends) {
+		l.ends = until
+	}
+}
+
+// Progressed is a read that has had its bytes after a wait.
+type Progressed struct{ MayHold bool }
+
+func (e Progressed) apply(l *Load, now time.Time) (actions []Action) {
+	if l.opened == nil {
+		l.opened, l.awaited = map[string]bool{}, map[string]bool{}
+	}
+	l.extend(now.Add(Gap))
+	if !e.MayHold {
+		return nil
+	}
+	if !l.Holds(now) {
+		actions = append(actions, Save)
+	}
+	l.holdsTo = l.ends
+	return actions
+}
+
+// Failed is a read that found its version gone from the source. The very next open
+// must see the new revision.
+type Failed struct{}
+
+func (Failed) apply(l *Load, _ time.Time) []Action {
+	l.holdsTo = time.Time{}
+	return []Action{Save}
+}
+
+// Superseded is an operator's pull of a newer revision. That shows at once, unless a
+// loader is between two shards.
+type Superseded struct{}
+
+func (Superseded) apply(l *Load, now time.Time) []Action {
+	if len(l.awaited) > 0 {
+		return nil
+	}
+	return Failed{}.apply(l, now)
+}
+
+// Evicted is the removal of the revision's bytes.
+type Evicted struct{}
+
+func (Evicted) apply(l *Load, _ time.Time) []Action {
+	*l = Load{}
+	return []Action{Save}
+}
+
+// A Record is what must outlive the daemon of a load that holds its name.
+type Record struct {
+	Revision string        `json:"revision"`
+	Awaited  []string      `json:"awaited,omitempty"`
+	Shards   []string      `json:"shards,omitempty"` // Those that have been opened.
+	Allowed  time.Duration `json:"allowed"`          // The time that it had left.
+}
+
+// Record gives the load's state, but for its Revision. isShard picks the opened files that matter.
+func (l *Load) Record(now time.Time, isShard func(string) bool) Record {
+	r := Record{Awaited: slices.Sorted(maps.Keys(l.awaited)), Allowed: l.holdsTo.Sub(now)}
+	if len(r.Awaited) > 0 {
+		r.Shards = slices.DeleteFunc(slices.Sorted(maps.Keys(l.opened)), func(file string) bool { return !isShard(file) })
+	}
+	return r
+}
+
+// Resumed is the start of a daemon whose predecessor left a record. The loader could
+// not go on while there was no daemon, so that time does not count.
+type Resumed struct{ Record }
+
+func (e Resumed) apply(l *Load, now time.Time) []Action {
+	*l = Load{opened: map[string]bool{}, awaited: map[string]bool{}, ends: now.Add(max(e.Allowed, Gap))}
+	l.holdsTo = l.ends
+	for _, file := range e.Shards {
+		l.opened[file] = true
+	}
+	for _, file := range e.Awaited {
+		l.awaited[file] = true
+	}
+	return nil
+}
