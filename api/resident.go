@@ -55,6 +55,8 @@ type Resident struct {
 	LastUsed time.Time `json:"last_used"`
 	Loading  bool      `json:"loading,omitempty"`
 	External bool      `json:"external,omitempty"` // Another process holds the memory.
+	// Condemned says that it came from a damaged file. It goes when its leases do.
+	Condemned bool `json:"condemned,omitempty"`
 }
 
 // Residents answers GET /v1/gpu and POST /v1/gpu/unload.

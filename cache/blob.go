@@ -167,6 +167,9 @@ func (b *Blob) vouch(i int, sum uint64) {
 	b.blocks[i] = block{sum: sum, used: b.c.clock, state: readable}
 	delete(b.landed, i)
 	b.shareSum(i, sum)
+	if b.complete() {
+		b.c.announce(Completed, b.id)
+	}
 }
 
 func (b *Blob) extent(i int) (off, n int64) {

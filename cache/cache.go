@@ -60,6 +60,8 @@ type Cache struct {
 	stop      chan struct{}
 	stopped   chan struct{}
 
+	eventsWaiting chan struct{}
+
 	landed     atomic.Int64 // Bytes of loads written since the last turn of the commit loop.
 	committing sync.Mutex   // Held for a whole commit, which keeps them in order.
 
@@ -70,6 +72,8 @@ type Cache struct {
 	unwritten int64       // The part of used that the filesystem has not seen yet.
 	overhead  int64       // Disk bytes of everything else in the folder.
 	epochs    map[ID]int
+	newEpochs map[ID]bool    // Those that the index is behind on.
+	events    map[Event]bool // Nil until Watch.
 	lastEpoch int
 	damaged   int64  // Bytes found damaged since Open.
 	clock     uint32 // Ticks at each use of a block.
@@ -83,7 +87,8 @@ func Open(dir string, opts Options) (*Cache, error) {
 	}
 	c := &Cache{
 		dir: dir, blockSize: cmp.Or(opts.BlockSize, defaultBlockSize), log: cmp.Or(opts.Log, slog.Default()), lock: lock,
-		stop: make(chan struct{}), stopped: make(chan struct{}), blobs: map[ID]*Blob{}, dirty: map[ID]bool{}, epochs: map[ID]int{},
+		stop: make(chan struct{}), stopped: make(chan struct{}), blobs: map[ID]*Blob{}, dirty: map[ID]bool{},
+		epochs: map[ID]int{}, newEpochs: map[ID]bool{}, eventsWaiting: make(chan struct{}, 1),
 	}
 	total, _ := c.disk()
 	c.limit = opts.Limit(total)
@@ -115,7 +120,7 @@ type Info struct {
 	Sealed      bool
 	Open        bool
 	Vetted      bool // See MarkVetted.
-	Epoch       int  // It rises when the blob is removed or found damaged; copies made earlier should go.
+	Epoch       int  // It rises when the blob is removed or found damaged; copies made earlier should go. It outlasts a restart.
 }
 
 // Info describes a blob without opening it.
@@ -129,15 +134,6 @@ func (c *Cache) Info(id ID) Info {
 	return Info{
 		CachedBytes: b.cachedBytes, DiskBytes: b.diskBytes, Complete: b.complete(), Sealable: b.sealable(),
 		LostBytes: b.lostBytes, Sealed: b.sealed, Open: b.refs > 0, Vetted: b.vetted, Epoch: c.epochs[id],
-	}
-}
-
-// newEpoch keeps only the latest epochs, to bound memory. c.mu is held.
-func (c *Cache) newEpoch(id ID) {
-	const kept = 50_000
-	c.lastEpoch++
-	if c.epochs[id] = c.lastEpoch; len(c.epochs) > 2*kept {
-		maps.DeleteFunc(c.epochs, func(_ ID, epoch int) bool { return epoch < c.lastEpoch-kept })
 	}
 }
 

@@ -83,6 +83,7 @@ func (b *Blob) condemn(i int) {
 	_, n := b.extent(i)
 	b.set(i, reserved)
 	b.c.newEpoch(b.id)
+	b.c.announce(Invalidated, b.id)
 	b.c.damaged += n
 }
 

@@ -76,12 +76,15 @@ func (c *Cache) commit(sync bool) error {
 	if err != nil {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		for id := range records {
-			c.dirty[ID(id)] = true
+		for key := range records {
+			c.markDirty(key)
 		}
-		for id := range c.blobs {
-			if errors.Is(err, kvfile.ErrReplaced) {
+		if errors.Is(err, kvfile.ErrReplaced) {
+			for id := range c.blobs {
 				c.dirty[id] = true
+			}
+			for id := range c.epochs {
+				c.newEpochs[id] = true
 			}
 		}
 	}
@@ -106,5 +109,6 @@ func (c *Cache) takeDirty(sync bool) (map[string][]byte, map[*Blob]*os.File) {
 			delete(c.dirty, id)
 		}
 	}
+	c.takeEpochs(records)
 	return records, files
 }

@@ -76,6 +76,7 @@ func (c *Cache) load() error {
 	if c.index, records, err = kvfile.Open(filepath.Join(c.dir, indexFile), c.log); err != nil {
 		return err
 	}
+	c.loadEpochs(records)
 	for _, e := range entries {
 		m := blobName.FindStringSubmatch(e.Name())
 		if m == nil {

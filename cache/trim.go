@@ -12,6 +12,9 @@ func (b *Blob) SetWindow(on bool) {
 	defer b.c.mu.Unlock()
 	if b.window != on {
 		b.window, b.c.dirty[b.id] = on, true
+		if b.sealable() {
+			b.c.announce(Completed, b.id)
+		}
 	}
 }
 

@@ -574,6 +574,7 @@ components:
         last_used: {type: string, format: date-time}
         loading: {type: boolean}
         external: {type: boolean, description: Another process holds the memory.}
+        condemned: {type: boolean, description: It came from a damaged file. It goes when its leases do.}
     Residents:
       properties:
         gpus: {type: array, items: {$ref: "#/components/schemas/GPU"}}

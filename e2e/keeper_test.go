@@ -90,8 +90,8 @@ func killUnderReaders(t testing.TB, kills int) (gaps []time.Duration) {
 	for range 7 {
 		readers = append(readers, newReader(t))
 	}
-	for i, r := range readers { // Each way and state twice. The cold ones share some files, and evict others.
-		r.do("churn", []string{"map", "read"}[i%2], n.path([]string{"cold", "warm"}[i/4]), size, []int{coldFiles, 1}[i/4], i%3*100)
+	for i, r := range readers { // Each way, cold and warm. The cold ones share some files, and evict others.
+		r.do("churn", []string{"map", "read", "random", "read"}[i%4], n.path([]string{"cold", "warm"}[i/4]), size, []int{coldFiles, 1}[i/4], i%3*100)
 	}
 	rng := rand.New(rand.NewPCG(1, 1))
 	for range kills {

@@ -114,6 +114,8 @@ func runReader() {
 		case "map":
 			path = arg
 			mapping, err = mapShared(path)
+		case "random": // As llama.cpp's NUMA mode does. The kernel then reads a page at a time.
+			err = unix.Madvise(mapping, unix.MADV_RANDOM)
 		case "unmap":
 			err = unix.Munmap(mapping)
 		case "sum":
@@ -151,10 +153,8 @@ func churn(args string, enough *atomic.Bool) string {
 		var err error
 		if way == "read" {
 			err = compareFile(path, want)
-		} else if mapping, mapErr := mapShared(path); mapErr != nil {
-			err = mapErr
-		} else if !want.Matches(mapping, 0) || unix.Munmap(mapping) != nil { // SIGBUS ends the process.
-			err = errWrongBytes
+		} else {
+			err = compareMapped(path, want, way == "random")
 		}
 		if err != nil {
 			return fmt.Sprint(path, ": ", err)
@@ -162,6 +162,20 @@ func churn(args string, enough *atomic.Bool) string {
 		time.Sleep(50 * time.Millisecond) // Or the warm readers would take all of the CPU.
 	}
 	return fmt.Sprintf("read %d files", files)
+}
+
+func compareMapped(path string, want synth.Content, random bool) error {
+	mapping, err := mapShared(path)
+	if err == nil && random {
+		err = unix.Madvise(mapping, unix.MADV_RANDOM)
+	}
+	if err != nil {
+		return err
+	}
+	if !want.Matches(mapping, 0) { // SIGBUS ends the process.
+		return errWrongBytes
+	}
+	return unix.Munmap(mapping)
 }
 
 func mapShared(path string) ([]byte, error) {

@@ -105,6 +105,7 @@ func (m *Manager) take(idle []*resident, bytes int64) []*resident {
 	for ; n < len(idle) && bytes > 0; n++ {
 		bytes -= idle[n].Bytes
 		m.unlist(idle[n])
+		m.leaving[idle[n]] = true
 	}
 	return idle[:n]
 }
@@ -114,10 +115,12 @@ func (m *Manager) take(idle []*resident, bytes int64) []*resident {
 func (m *Manager) demote(victims []*resident) {
 	for _, v := range victims {
 		m.mu.Lock()
+		delete(m.leaving, v)
 		var lower *resident
-		if v.Device != Host && m.find(v.Key, Host) == nil {
+		if v.Device != Host && !v.Condemned && m.find(v.Key, Host) == nil {
 			lower = m.begin(v.Key, m.host, v.Priority)
 			lower.table = v.table
+			lower.Content = v.Content
 		}
 		m.mu.Unlock()
 		kept := lower != nil && m.allocateLocked(lower, m.host) == nil && fill(context.Background(), lower.arena, copyOf(v.arena, v.table.size)) == nil

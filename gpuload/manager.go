@@ -83,14 +83,15 @@ type Key struct {
 // A Resident is one arena.
 type Resident struct {
 	Key
-	Device   string
-	Bytes    int64
-	Leases   int
-	Priority int
-	LastUsed time.Time
-	Loading  bool
-	External bool   // Another process holds the memory, and it cannot be attached to.
-	Content  string // Of the checkpoint that it was loaded from.
+	Device    string
+	Bytes     int64
+	Leases    int
+	Priority  int
+	LastUsed  time.Time
+	Loading   bool
+	External  bool   // Another process holds the memory, and it cannot be attached to.
+	Content   string // Of the checkpoint that it was loaded from.
+	Condemned bool   // See Manager.Condemn.
 }
 
 type resident struct {
@@ -117,11 +118,13 @@ type Manager struct {
 
 	mu        sync.Mutex // Guards residents and their state.
 	residents []*resident
+	leaving   map[*resident]bool // Unlisted, and not yet copied to RAM.
 }
 
 // New returns a manager. CUDA is opened only when a GPU is first asked for.
 func New(opts Options) *Manager {
 	m := &Manager{opts: opts, host: &tier{name: Host, budget: opts.HostBudget, alloc: allocHost}, loads: make(chan struct{}, maxLoads)}
+	m.leaving = map[*resident]bool{}
 	m.gpus = sync.OnceValues(func() ([]*tier, error) {
 		gpus, err := openCUDA()
 		for _, gpu := range gpus {
@@ -221,7 +224,7 @@ func (l *Lease) Release() { l.m.release(l.r) }
 func (m *Manager) release(r *resident) {
 	m.mu.Lock()
 	r.Leases, r.LastUsed = r.Leases-1, time.Now()
-	gone := r.Loading || r.External
+	gone := r.Loading || r.External || r.Condemned && r.Leases == 0
 	if gone {
 		m.unlist(r)
 	}
@@ -269,7 +272,7 @@ func (m *Manager) carryOver(req Request) {
 // find gives the arena with a key on a device, or on any if device is empty. m.mu is held.
 func (m *Manager) find(key Key, device string) *resident {
 	for _, r := range m.residents {
-		if r.Key == key && !r.External && (r.Device == device || device == "" && !r.Loading) {
+		if r.Key == key && !r.External && !r.Condemned && (r.Device == device || device == "" && !r.Loading) {
 			return r
 		}
 	}
@@ -285,6 +288,18 @@ func (m *Manager) begin(key Key, t *tier, priority int) *resident {
 
 // Attach leases an arena, and loads it first if need be. Those who ask at once share one load.
 func (m *Manager) Attach(ctx context.Context, req Request) (*Lease, error) {
+	const tries = 3
+	for range tries {
+		lease, err := m.attach(ctx, req)
+		if err != nil || !lease.Condemned {
+			return lease, err
+		}
+		lease.Release() // Its files were found wrong while it was loading.
+	}
+	return nil, &Error{Conflict, "the files of " + req.Checkpoint.Model + " keep being found damaged; check the network path, and the disk under --cache-dir"}
+}
+
+func (m *Manager) attach(ctx context.Context, req Request) (*Lease, error) {
 	t, err := m.tier(req.Device)
 	if err != nil {
 		return nil, err

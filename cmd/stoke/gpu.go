@@ -66,6 +66,8 @@ func printResidents(w io.Writer, list ...api.Resident) {
 			state = "loading"
 		} else if r.External {
 			state = "held by another process"
+		} else if r.Condemned {
+			state = "damaged; restart its " + count(r.Leases, "reader")
 		}
 		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%d\t%s\n", plain(r.Model), shortRevision(r.Revision), cmp.Or(r.Variant, "-"), r.Device, units.Size(r.Bytes), r.Priority, state)
 	}

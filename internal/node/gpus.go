@@ -23,6 +23,9 @@ func (d *daemon) startMemory() {
 	d.memory = gpuload.New(gpuload.Options{
 		HostBudget: d.MemorySize.Of(int64(system.Totalram) * int64(system.Unit)), GPUBudget: d.GPUMemory.Of, GPUQuota: d.gpuQuota, Changed: d.store.Notify, Log: d.Log,
 	})
+	d.store.OnCondemned(func(name, revision string) {
+		d.memory.Condemn(func(r gpuload.Resident) bool { return r.Model == name && r.Revision == revision })
+	})
 	if d.inventory.Absent() == "" {
 		ctx, cancel := context.WithCancel(context.Background())
 		d.onStop(func() error { cancel(); return nil })
@@ -54,7 +57,11 @@ func (d *daemon) gpus() []api.GPU {
 		own := 0 // The daemon is one of the processes, and no replica.
 		for _, r := range residents {
 			if gpuload.SameDevice(r.Device, g.UUID) && !r.External {
-				if own, g.Resident = 1, append(g.Resident, r.Model+"@"+r.Revision); r.Leases == 0 {
+				own = 1
+				if !r.Condemned {
+					g.Resident = append(g.Resident, r.Model+"@"+r.Revision)
+				}
+				if r.Leases == 0 {
 					g.IdleBytes += r.Bytes
 				}
 			}

@@ -61,7 +61,7 @@ func (s *Server) request(ctx context.Context, role tenant.Role, req api.Resident
 func wireResident(r gpuload.Resident) api.Resident {
 	return api.Resident{
 		Model: r.Model, Revision: r.Revision, Variant: r.Variant, Tenant: shown(r.Tenant), Device: r.Device, Bytes: r.Bytes, Leases: r.Leases,
-		Priority: r.Priority, LastUsed: r.LastUsed, Loading: r.Loading, External: r.External,
+		Priority: r.Priority, LastUsed: r.LastUsed, Loading: r.Loading, External: r.External, Condemned: r.Condemned,
 	}
 }
 
@@ -129,7 +129,7 @@ func isNamed(r gpuload.Resident, name string) bool {
 // withResidents adds the models whose files have left the cache, but are in memory.
 func (s *Server) withResidents(models []store.Model) []store.Model {
 	for _, r := range s.Memory.Residents() {
-		if !r.Loading && !slices.ContainsFunc(models, func(m store.Model) bool { return m.Name == r.Model }) {
+		if !r.Loading && !r.Condemned && !slices.ContainsFunc(models, func(m store.Model) bool { return m.Name == r.Model }) {
 			models = append(models, store.Model{Name: r.Model, Revision: r.Revision, Checkpoint: r.Checkpoint, TotalBytes: r.Bytes})
 		}
 	}
@@ -145,7 +145,7 @@ func (s *Server) tierOf(m store.Model) api.Tier {
 	}
 	for _, r := range s.Memory.Residents() {
 		sameWeights := r.Revision == m.Revision || r.Content != "" && r.Content == m.Digest
-		if r.Model == m.Name && sameWeights && !r.Loading && (r.Checkpoint == "" || r.Checkpoint == m.Checkpoint) {
+		if r.Model == m.Name && sameWeights && !r.Loading && !r.Condemned && (r.Checkpoint == "" || r.Checkpoint == m.Checkpoint) {
 			if tier = api.TierMemory; r.Device != gpuload.Host {
 				return api.TierGPU
 			}

@@ -152,6 +152,7 @@ func (s *Store) addEntry(m *catalog.Manifest) *entry {
 	e := s.newEntry(m)
 	e.Scrubbed = e.made
 	s.entries[entryKey(m)] = e
+	s.index(e)
 	s.saved.Set(manifestKey+entryKey(m), m)
 	return e
 }
@@ -162,6 +163,7 @@ func (s *Store) adopt(e *entry) *entry {
 		return known
 	}
 	s.entries[entryKey(e.Manifest)] = e
+	s.index(e)
 	if s.current[e.Name] == nil && !e.Outdated {
 		s.current[e.Name] = e
 	} else {
@@ -185,7 +187,9 @@ func (s *Store) save(e *entry) {
 
 func (s *Store) forget(e *entry) {
 	key := entryKey(e.Manifest)
-	if delete(s.entries, key); s.current[e.Name] == e {
+	delete(s.entries, key)
+	s.unindex(e)
+	if s.current[e.Name] == e {
 		delete(s.current, e.Name)
 	}
 	s.saved.Set(manifestKey+key, nil)
@@ -206,6 +210,7 @@ func (s *Store) loadEntries(records map[string][]byte) {
 		e := s.newEntry(m)
 		_ = json.Unmarshal(records[historyKey+entryKey(m)], &e.history) // Without one it is merely cold.
 		s.entries[entryKey(m)] = e
+		s.index(e)
 		if other := s.current[m.Name]; !e.Outdated && (other == nil || other.LastUsed.Before(e.LastUsed)) {
 			s.current[m.Name] = e
 		}

@@ -79,6 +79,7 @@ func (s *Store) pull(ctx context.Context, t target, pinned bool) (_ *Pull, err e
 		if p.err = s.fetch(ctx, t.e, t.files, prefetch.Mirror); p.err == nil {
 			p.err = s.flush()
 		}
+		s.handleEvents() // So that its result counts no copy of what it has found wrong.
 	})
 	s.mu.Unlock()
 	if !started {

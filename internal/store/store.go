@@ -67,16 +67,21 @@ type Store struct {
 	cancel      context.CancelFunc
 	running     sync.WaitGroup
 
+	handling  sync.Mutex // Held to handle the cache's events, and before mu. It guards condemned.
+	condemned func(name, revision string)
+
 	// room is held to evict and to promise space, and before mu.
 	room sync.Mutex
 
 	// mu guards the fields below and every entry and object. The catalog is never
 	// called with it held.
-	mu      sync.Mutex
-	entries map[string]*entry // By name@revision.
-	current map[string]*entry // By name: the revision last seen at the source.
-	objects map[cache.ID]*object
-	pins    []pin
+	mu        sync.Mutex
+	entries   map[string]*entry     // By name@revision.
+	current   map[string]*entry     // By name: the revision last seen at the source.
+	users     map[cache.ID][]*entry // The revisions that have each blob.
+	unchecked map[*entry]bool       // Those that may have a whole file that has not met its checksum.
+	objects   map[cache.ID]*object
+	pins      []pin
 
 	holders   map[string]*entry   // By name: the revision that a load may be keeping it at.
 	lostLoads map[string]lostLoad // By name.
@@ -94,6 +99,7 @@ func Open(opts Options) (*Store, error) {
 		holders: map[string]*entry{}, lostLoads: map[string]lostLoad{}, suspects: map[string]*suspect{}, mirrors: map[string]context.CancelFunc{},
 		pinsFile: filepath.Join(opts.Dir, "pins.json"), parsing: make(chan struct{}, 2),
 		entries: map[string]*entry{}, current: map[string]*entry{}, objects: map[cache.ID]*object{},
+		users: map[cache.ID][]*entry{}, unchecked: map[*entry]bool{}, condemned: func(string, string) {},
 	}
 	if err := s.loadPins(); err != nil {
 		return nil, err
@@ -106,6 +112,8 @@ func Open(opts Options) (*Store, error) {
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.loadEntries(records)
 	s.resumeLoads(opts)
+	events := s.cache.Watch()
+	s.running.Go(func() { s.followEvents(events) })
 	s.catalog.Protect(s.manifests)
 	s.findPinned()
 	s.tidy()

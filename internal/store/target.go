@@ -147,6 +147,7 @@ func (s *Store) Checkpoint(ctx context.Context, name string) (Checkpoint, error)
 
 // Attachable gives the one checkpoint that an attach to the name loads.
 func (s *Store) Attachable(ctx context.Context, name string) (Checkpoint, error) {
+	defer s.handleEvents()
 	t, err := s.recentTarget(ctx, name, model.Choice{Load: true})
 	if err != nil {
 		return Checkpoint{}, err

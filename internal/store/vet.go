@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -232,10 +231,15 @@ func (s *Store) vetFiles(ctx context.Context, e *entry) error {
 // vetCompleted checks what readers have completed. It waits for their load to end,
 // which needs the CPU.
 func (s *Store) vetCompleted() {
+	var due []*entry
+	now := time.Now()
 	s.mu.Lock()
-	due := slices.DeleteFunc(slices.Collect(maps.Values(s.entries)), func(e *entry) bool {
-		return e.load.Running(time.Now()) || time.Now().Before(e.vetAfter) || e.fetching()
-	})
+	for e := range s.unchecked {
+		if !e.load.Running(now) && !now.Before(e.vetAfter) && !e.fetching() {
+			due = append(due, e)
+			delete(s.unchecked, e)
+		}
+	}
 	s.mu.Unlock()
 	for _, e := range due {
 		if !slices.ContainsFunc(e.Files, func(f model.File) bool { return s.unvetted(e, f) }) {
@@ -247,6 +251,9 @@ func (s *Store) vetCompleted() {
 			s.log.Debug("could not check a model against its source's checksums", "model", e.Name, "cause", err)
 			s.mu.Lock()
 			e.vetAfter = time.Now().Add(vetAgainAfter)
+			if s.entries[entryKey(e.Manifest)] == e {
+				s.unchecked[e] = true
+			}
 			s.mu.Unlock()
 		}
 	}
