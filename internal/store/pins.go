@@ -66,6 +66,7 @@ func (s *Store) loadPins() error {
 		return fmt.Errorf("read the pins in %s: %w; repair the file, or delete it to drop all pins", s.pinsFile, err)
 	}
 	s.pins = file.Pins
+	kvfile.KeepRoom(s.pinsFile) // To unpin is the cure for a full disk.
 	return nil
 }
 
