@@ -124,18 +124,22 @@ func Count(least, most int) func(string) (int, error) {
 
 type tree[T any] struct {
 	target *T
+	name   string
 	read   func(Node) (T, error)
 }
 
 // TreeVar defines a flag that names a YAML file. In the config file, its key may also
 // hold that YAML itself. The file may repeat the key at its top.
 func TreeVar[T any](flags *pflag.FlagSet, target *T, name string, read func(Node) (T, error), usage string) {
-	flags.Var(&tree[T]{target, func(n Node) (T, error) {
-		if n.Kind == yaml.MappingNode && len(n.Content) == 2 && n.Content[0].Value == name {
-			n = n.at(n.Content[1])
-		}
-		return read(n)
-	}}, name, usage)
+	flags.Var(&tree[T]{target, name, read}, name, usage)
+}
+
+// unwrap allows for a file that repeats the setting's name at its top.
+func (t *tree[T]) unwrap(n Node) Node {
+	if n.Kind == yaml.MappingNode && len(n.Content) == 2 && n.Content[0].Value == t.name {
+		return n.at(n.Content[1])
+	}
+	return n
 }
 
 func (t *tree[T]) Type() string   { return "file" }
@@ -146,10 +150,14 @@ func (t *tree[T]) Set(path string) error {
 	if err != nil {
 		return err
 	}
+	hasNoDocument := root.Line == 0
+	if hasNoDocument || t.unwrap(root).Empty() { // It may have been cut short, and to go on would drop all of its rules.
+		return fmt.Errorf("%s has no %s; if there are to be none, write {} in it", path, t.name)
+	}
 	return t.setTree(root)
 }
 
 func (t *tree[T]) setTree(n Node) (err error) {
-	*t.target, err = t.read(n)
+	*t.target, err = t.read(t.unwrap(n))
 	return err
 }
