@@ -101,6 +101,11 @@ func (k *kernel) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse
 	ctx := k.request(cancel, &in.InHeader)
 	defer ctx.end()
 	defer k.reading(h.node, off, n)()
+	if int(in.Size) == os.Getpagesize() && in.Flags&syscall.O_DIRECT == 0 {
+		if err := k.pushAhead(ctx, h, off); err != nil {
+			return nil, k.errno("read", h.node.path, err)
+		}
+	}
 	for range 5 {
 		hold, err := h.file.Await(ctx, off, n)
 		if err != nil {
@@ -109,9 +114,6 @@ func (k *kernel) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse
 		result, err := load(h.file.Local(), off, buf[:n], hold)
 		intact := hold.Intact(err)
 		if err == nil && intact {
-			if int(in.Size) == os.Getpagesize() && in.Flags&syscall.O_DIRECT == 0 {
-				k.pushAhead(ctx, h, off)
-			}
 			return result, fuse.OK
 		}
 		if result.Done(); intact {

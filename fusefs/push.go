@@ -66,8 +66,10 @@ func (c *crawl) clearUpTo(from, to int64) int64 {
 	return to
 }
 
-// pushAhead is called before the single page at off is answered.
-func (k *kernel) pushAhead(ctx context.Context, h *handle, off int64) {
+// pushAhead is called before the single page at off is answered, and fails only if that
+// page cannot be had. The caller has no hold: a keeper lets no new daemon in while one of
+// the old daemon's holds lasts, so to wait with one is to wait for ever.
+func (k *kernel) pushAhead(ctx context.Context, h *handle, off int64) error {
 	n, page := h.node, int64(os.Getpagesize())
 	from := off + page
 	k.mu.Lock()
@@ -80,8 +82,20 @@ func (k *kernel) pushAhead(ctx context.Context, h *handle, off int64) {
 	}
 	k.mu.Unlock()
 	if to <= from {
-		return
+		return nil
 	}
+	own, err := h.file.Await(ctx, off, page)
+	if err != nil {
+		return err
+	}
+	own.Release()
+	k.push(ctx, h, from, to)
+	return nil
+}
+
+// push puts a span of the file into the page cache, if it still may once the bytes are there.
+func (k *kernel) push(ctx context.Context, h *handle, from, to int64) {
+	n := h.node
 	hold, err := h.file.Await(ctx, from, to-from)
 	if err != nil {
 		return // The reader meets the error if it gets that far.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"sync/atomic"
 
 	"stoke.dev/stoke/cache"
@@ -21,6 +22,7 @@ type object struct {
 	blob    *cache.Blob
 	job     *prefetch.Job
 	latest  atomic.Pointer[use] // Where it is fetched from, and who pays.
+	uses    []use               // The places that it has been opened through, the latest last.
 	vetting chan struct{}       // Held while it is checked against its checksum.
 	refs    int
 	readers int      // The refs that are Files.
@@ -41,6 +43,33 @@ func (o *object) use() use { return *o.latest.Load() }
 func (s *Store) source(u use) (origin.Source, origin.Object) {
 	src, key := s.catalog.Locate(u.path())
 	return src, origin.Object{Key: key, Version: u.file.Version, Size: u.file.Size}
+}
+
+// maxUses bounds the places that one object is asked for at.
+const maxUses = 16
+
+// streamFromAny is stream from the place that o was last opened through. Repos of a Hub
+// share objects, so if that one has gone or is closed, another user's may serve.
+func (s *Store) streamFromAny(ctx context.Context, o *object, r prefetch.Request) (io.ReadCloser, error) {
+	first := o.use()
+	body, err := s.stream(ctx, first, r)
+	if !origin.IsPermanent(err) {
+		return body, err
+	}
+	s.mu.Lock()
+	others := slices.Clone(o.uses)
+	s.mu.Unlock()
+	for _, u := range slices.Backward(others) {
+		if u.path() == first.path() && u.file.Version == first.file.Version {
+			continue
+		}
+		body, otherErr := s.stream(ctx, u, r)
+		if !origin.IsPermanent(otherErr) {
+			o.latest.Store(&u)
+			return body, otherErr
+		}
+	}
+	return nil, err
 }
 
 // stream makes one attempt at a range: from a peer if there is one, unless a copy of
@@ -76,14 +105,18 @@ func (s *Store) acquire(e *entry, f model.File) (*object, error) {
 	} else {
 		o = &object{id: id, size: f.Size, blob: blob, vetting: make(chan struct{}, 1)}
 		o.job = s.queue.NewJob(blob, prefetch.Source{
-			Origin:  e.Source,
-			Read:    func(ctx context.Context, r prefetch.Request) (io.ReadCloser, error) { return s.stream(ctx, o.use(), r) },
+			Origin: e.Source,
+			Read: func(ctx context.Context, r prefetch.Request) (io.ReadCloser, error) {
+				return s.streamFromAny(ctx, o, r)
+			},
 			Fill:    func(lo, hi int, class prefetch.Class) (*cache.Writer, error) { return s.reserve(o, lo, hi, class) },
 			Fetched: func(t prefetch.Transfer) { s.fetched.add(Fetch{o.use().path(), t}) },
 		})
 		s.objects[id] = o
 	}
 	o.latest.Store(&use{e, f})
+	o.uses = slices.DeleteFunc(o.uses, func(u use) bool { return u == use{e, f} })
+	o.uses = append(o.uses[max(0, len(o.uses)+1-maxUses):], use{e, f})
 	o.blob.SetWindow(e.Windowed)
 	o.refs++
 	return o, nil
