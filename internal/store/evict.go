@@ -48,8 +48,9 @@ func (s *Store) Evict(ctx context.Context, name string) (Model, int64, error) {
 	}
 	defer s.loads.flushAll()
 	var freed int64
-	err = whenIdle(func() (wait bool, err error) {
-		freed, wait, err = s.tryEvict(what)
+	err = whenIdle(func() (bool, error) {
+		more, wait, err := s.tryEvict(what)
+		freed += more
 		return wait, err
 	})
 	if e == nil {
@@ -100,25 +101,41 @@ func whenIdle(try func() (wait bool, err error)) error {
 	}
 }
 
+// tryEvict makes every check before it stops any work, so that a refusal harms nothing.
 func (s *Store) tryEvict(what eviction) (freed int64, wait bool, err error) {
 	s.room.Lock()
 	defer s.room.Unlock()
-	ids, wait, err := s.claim(what)
+	c, wait, err := s.claim(what)
 	if err != nil {
 		return 0, wait, err
 	}
-	if slices.ContainsFunc(ids, s.cache.InUse) {
+	if slices.ContainsFunc(c.unused, s.cache.InUse) { // Another process has it mapped.
 		return 0, true, errInUse(what.path)
 	}
-	return s.remove(ids, 1<<62), false, nil
+	ids := slices.Collect(maps.Keys(c.doomed))
+	if s.stopWorkOn(c) || slices.ContainsFunc(ids, s.cache.InUse) {
+		return 0, true, errInUse(what.path)
+	}
+	freed = s.remove(ids, 1<<62)
+	if slices.ContainsFunc(ids, func(id cache.ID) bool { return s.cache.Info(id).DiskBytes > 0 }) {
+		return freed, true, errInUse(what.path) // It was opened again, as by the check of its checksum.
+	}
+	return freed, false, nil
 }
 
 func errInUse(name string) error {
 	return &Refusal{Conflict, fmt.Sprintf("%s is in use: a process has its files open or mapped; stop that process first", name)}
 }
 
-// claim gives the blobs to evict, and stops the work that would refill them.
-func (s *Store) claim(what eviction) (ids []cache.ID, wait bool, err error) {
+// A claim is the blobs that an eviction removes.
+type claim struct {
+	doomed  map[cache.ID]bool
+	unused  []cache.ID // Those of doomed that the daemon itself does not have open.
+	touched map[*entry][]model.File
+}
+
+// claim finds the blobs to evict, and refuses those that are pinned or open.
+func (s *Store) claim(what eviction) (c claim, wait bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	doomed := map[cache.ID]bool{}
@@ -138,25 +155,37 @@ func (s *Store) claim(what eviction) (ids []cache.ID, wait bool, err error) {
 	}
 	for _, p := range s.pins {
 		if err := s.forbids(p, what, touched, doomed); err != nil {
-			return nil, false, err
+			return c, false, err
 		}
 	}
 	for e, files := range touched {
 		for _, f := range files {
 			if o := s.objects[e.ids[f.Path]]; o != nil && o.readers > 0 {
-				return nil, true, errInUse(what.path)
+				return c, true, errInUse(what.path)
 			}
 		}
 	}
+	c = claim{doomed: doomed, touched: touched}
+	for id := range doomed {
+		if s.objects[id] == nil {
+			c.unused = append(c.unused, id)
+		}
+	}
+	return c, false, nil
+}
 
-	for e, files := range touched {
+// stopWorkOn ends the work that would refill a claim's blobs, and reports whether there was any.
+func (s *Store) stopWorkOn(c claim) (found bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for e, files := range c.touched {
 		for _, f := range files {
 			delete(s.suspects, suspectKey(e.pathOf(f), f.Version))
 		}
 		for l := range e.tasks {
-			if l.files == nil || e.hasAny(l.files, doomed) {
+			if l.files == nil || e.hasAny(l.files, c.doomed) {
 				l.cancel(errEvicted)
-				err = errInUse(what.path)
+				found = true
 			}
 		}
 		if e.owns(model.Parent(files[0].Path)) || len(files) == len(e.Files) {
@@ -164,12 +193,12 @@ func (s *Store) claim(what eviction) (ids []cache.ID, wait bool, err error) {
 			s.step(e, load.Evicted{})
 		}
 	}
-	for id := range doomed {
+	for id := range c.doomed {
 		if o := s.objects[id]; o != nil {
 			o.job.Abort()
 		}
 	}
-	return slices.Collect(maps.Keys(doomed)), true, err
+	return found
 }
 
 func (e *entry) hasAny(files []model.File, ids map[cache.ID]bool) bool {

@@ -205,12 +205,16 @@ func (s *Store) fetch(ctx context.Context, e *entry, files []model.File, class p
 			group.Go(func() error { <-slots; return err })
 			continue
 		}
+		var header *prefetch.Want
 		if class == prefetch.Rest && weights.FormatOf(f.Path) != "" {
-			o.job.Want(0, 1, prefetch.Ahead) // Loaders read every header before any tensor.
+			header = o.job.Want(0, 1, prefetch.Ahead) // Loaders read every header before any tensor.
 		}
 		want := o.job.Want(0, f.Size, class) // Here, since the queue goes in the order asked.
 		group.Go(func() error {
 			defer func() { s.release(o); <-slots }()
+			if header != nil {
+				defer header.Drop() // No want may outlive its object.
+			}
 			err := s.wait(ctx, o, want)
 			if err == nil && class == prefetch.Mirror && f.Size > 0 { // While the next files arrive.
 				err = s.vetIfPossible(ctx, o, use{e, f})
