@@ -62,7 +62,7 @@ type PullEvent struct {
 	Model
 	Done   bool   `json:"done,omitempty"`
 	Error  string `json:"error,omitempty"`
-	Notice string `json:"notice,omitempty"` // Why the pull is waiting.
+	Notice string `json:"notice,omitempty"` // Why the pull is waiting, or what else its user should know.
 }
 
 // Pulled is the result of a pull.

@@ -320,7 +320,7 @@ components:
       properties:
         done: {type: boolean}
         error: {type: string}
-        notice: {type: string, description: Why the pull is waiting. It may come before the model is known.}
+        notice: {type: string, description: "Why the pull is waiting, or that the source did not answer. It may come without the model."}
         files: {type: array, description: "With `done`, in a dry run: what would be taken, as in Files.", items: {type: object}}
         left_out:
           type: array

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -191,9 +192,13 @@ func TestPatternsPickFiles(t *testing.T) {
 	t.Parallel()
 	origin, files := newOrigin(t), folderOf(everything)
 	origin.PutModel("m", files)
+	origin.PutModel("triton", folderOf("config.pbtxt labels.json 1/model.plan 2/model.plan"))
+	origin.PutModel("gguf", folderOf("params.json q4.gguf q8.gguf"))
 	n := serve(t, origin)
-	if got := n.run("pull", "m", "--include", "*.json"); !strings.Contains(got, "not all of its weights") || n.model("m").Tier != api.TierPartial {
-		t.Errorf("with only its configs, it says %s", got)
+	for _, name := range []string{"m", "triton", "gguf"} {
+		if got := n.run("pull", name, "--include", "*.json"); !strings.Contains(got, "not all of its weights") || n.model(name).Tier != api.TierPartial {
+			t.Errorf("with only its configs, it says %s", got)
+		}
 	}
 	n.pull("m", "--include", "adapters/*", "--pin")
 	if m := n.pull("m", "--exclude", "notes/"); !strings.Contains(leftOut(m), "notes/unknown.dat:filtered") || m.Tier != api.TierDisk {
@@ -253,6 +258,7 @@ func TestAFolderOfModelsNeedsAll(t *testing.T) {
 		t.Errorf("a model inside it is %+v", m)
 	}
 	n.fails(1, []string{"evict", "org/b"}, "stoke unpin org`")
+	n.fails(1, []string{"unpin", "org/a/model.safetensors"}, "stoke unpin org`")
 	n.run("unpin", "org")
 	n.run("pin", "org/a")
 	n.fails(1, []string{"evict", "org"}, "stoke unpin org/a`")
@@ -461,9 +467,58 @@ func TestAFolderThatCannotBeListedStopsOnlyAPull(t *testing.T) {
 		}
 		return isTree
 	})
+	origin.PutModel("heap", folderOf("m.gguf other/x"))
 	n := serve(t, origin)
+	if got := n.attachedNames("m"); got != "model.safetensors" {
+		t.Errorf("it attaches %s", got)
+	}
 	n.mustRead("m/model.safetensors", files["model.safetensors"])
 	n.fails(1, []string{"pull", "m"}, "list the folders under m")
+	n.fails(1, []string{"pull", "m/model.safetensors"}, "list the folders under m")
+	n.run("pull", "heap/m.gguf")
+}
+
+func TestWhatIsPulledJustAfterItsUploadIsInTheMount(t *testing.T) {
+	t.Parallel()
+	origin, files := newOrigin(t), wholeFolders["embedder"]
+	origin.Put("old/w", text("w"))
+	n := serve(t, origin, "--metadata-ttl", "1h")
+	n.names("")
+	origin.PutModel("new/deep/m", files)
+	n.run("pull", "new/deep/m", "--pin")
+	origin.Close()
+	n.mustReadModel("new/deep/m", files)
+}
+
+func TestAPullSaysWhenItCannotAskForANewRevision(t *testing.T) {
+	t.Parallel()
+	hub, next := hubstub.Start(t), twoShards(4*MiB, 1)
+	hub.Commit("org/m", "main", twoShards(4*MiB, 0))
+	n := hubNode(t, hub).start()
+	n.run("pull", "org/m")
+
+	hub.Commit("org/m", "main", next)
+	hub.Limit(hubstub.API, 0, 4*time.Second)
+	n.run("pull", "org/m")
+	n.mustReadModel("org/m", next)
+
+	hub.Set(hubstub.Settings{Hub: dropConnection})
+	if _, said, code := n.try("pull", "org/m"); code != 0 || !strings.Contains(said, "last revision") {
+		t.Errorf("with its source down, the pull exited with %d and said %q", code, said)
+	}
+}
+
+func TestMovedComponentsAreNotTheSameWeights(t *testing.T) {
+	t.Parallel()
+	hub, a, b := hubstub.Start(t), weightsFile(MiB, 1), weightsFile(MiB, 2)
+	n := hubNode(t, hub, "--no-mount").start()
+	for _, folders := range [][2]string{{"text_1", "text_2"}, {"text_2", "text_3"}} {
+		hub.Commit("org/m", "main", synth.Model{"model_index.json": text("{}"), folders[0] + "/model.safetensors": a, folders[1] + "/model.safetensors": b})
+		n.run("pull", "org/m")
+		if got := n.attachedNames("org/m"); got != folders[0]+"/layers.0.weight "+folders[1]+"/layers.0.weight" {
+			t.Errorf("with the folders %s it attaches %s", folders, got)
+		}
+	}
 }
 
 func TestATreeOnAShare(t *testing.T) {

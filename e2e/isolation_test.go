@@ -34,7 +34,9 @@ func TestAReaderThatMapsAtRandomKeepsNoDaemonOut(t *testing.T) {
 	r.do("random")
 	r.send("sum", 32*MiB, MiB)
 	eventually(t, "the reader waits", func() bool { return stalled.Load() && n.status().Origin.Bytes > 0 })
-	eventually(t, "it has stopped", func() bool { return strings.Contains(shell(t, `cat /proc/$1/task/*/wchan`, fmt.Sprint(r.process.PID())), "_") })
+	eventually(t, "it has stopped", func() bool {
+		return strings.Contains(shell(t, `cat /proc/$1/task/*/wchan`, fmt.Sprint(r.process.PID())), "_")
+	})
 	n.stop()
 	origin.SetFault(nil)
 	n.start()

@@ -121,6 +121,7 @@ func (m *Manager) demote(victims []*resident) {
 			lower = m.begin(v.Key, m.host, v.Priority)
 			lower.table = v.table
 			lower.Content = v.Content
+			lower.files = v.files
 		}
 		m.mu.Unlock()
 		kept := lower != nil && m.allocateLocked(lower, m.host) == nil && fill(context.Background(), lower.arena, copyOf(v.arena, v.table.size)) == nil

@@ -98,6 +98,7 @@ type resident struct {
 	Resident
 	arena  arena
 	table  *table
+	files  []string      // Those that it was loaded from. They name its components.
 	loaded chan struct{} // Closed when Loading ends.
 }
 
@@ -263,7 +264,8 @@ func (m *Manager) carryOver(req Request) {
 	for _, r := range m.residents {
 		key := r.Key
 		key.Revision = req.Checkpoint.Revision
-		if key == req.key() && r.Content == req.Checkpoint.Content && !r.Loading && !r.External {
+		sameWeights := r.Content == req.Checkpoint.Content && slices.Equal(r.files, req.Checkpoint.Files)
+		if key == req.key() && sameWeights && !r.Loading && !r.External {
 			r.Key = key
 		}
 	}
@@ -337,6 +339,7 @@ func (m *Manager) attach(ctx context.Context, req Request) (*Lease, error) {
 	r = m.begin(req.key(), t, req.priority())
 	if req.Variant == "" {
 		r.Content = req.Checkpoint.Content
+		r.files = req.Checkpoint.Files
 	}
 	m.mu.Unlock()
 

@@ -76,6 +76,9 @@ func (c *Catalog) Model(ctx context.Context, p string, purpose Purpose) (*Manife
 		return &Manifest{Name: p, Revision: model.Revision(files), Source: src.ID(), Dir: top, Files: files, Folders: []string{top}}, key, nil
 	}
 
+	if purpose != ToRead {
+		c.reveal(ctx, p)
+	}
 	root := p
 	if purpose != ToTakeFolder || !e.Dir {
 		if root, err = c.rootOf(ctx, base, dir, purpose); err != nil {
@@ -87,6 +90,24 @@ func (c *Catalog) Model(ctx context.Context, p string, purpose Purpose) (*Manife
 		return nil, "", err
 	}
 	return c.manifestOf(src, found), strings.TrimPrefix(strings.TrimPrefix(p, root), "/"), nil
+}
+
+// reveal refreshes the listings above p, which exists, that do not lead to it yet. What
+// has just been uploaded and pulled must be reachable in the mount, with its source or without.
+func (c *Catalog) reveal(ctx context.Context, p string) {
+	for child := model.Parent(p); child != ""; child = model.Parent(child) {
+		dir := model.Parent(child)
+		c.mu.Lock()
+		f := c.folders[dir]
+		hides := f != nil && f.listing != nil && !f.listing.has(path.Base(child)+"/")
+		if hides {
+			f.expire(false)
+		}
+		c.mu.Unlock()
+		if hides {
+			_, _ = c.listing(ctx, dir, fresh) // If it fails, the old one stands until its next refresh.
+		}
+	}
 }
 
 // rootOf gives the folder of the model that the files in dir, a key under base, belong to.

@@ -55,12 +55,29 @@ func newFlight() *flight {
 // failed gives the function that is told of each failed attempt.
 func (fl *flight) failed(stumble func()) func(error) {
 	return func(err error) {
-		if e, ok := errors.AsType[*origin.Error](err); ok && e.After > 0 {
+		if e, ok := errors.AsType[*origin.Error](err); ok && isRateLimit(e) {
 			fl.resumes.Store(time.Now().Add(e.After).UnixNano())
 		}
 		stumble()
 	}
 }
+
+// RateLimit gives the stated delay that keeps the listing of dir from being refreshed, or nil.
+func (c *Catalog) RateLimit(dir string) *origin.Error {
+	if left := time.Until(c.PausedUntil(dir)); left > 0 {
+		return &origin.Error{Cause: "the source has hit its rate limit; try again later", Busy: true, After: left}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if f := c.folders[dir]; f != nil {
+		if e, ok := errors.AsType[*origin.Error](f.err); ok && isRateLimit(e) {
+			return e
+		}
+	}
+	return nil
+}
+
+func isRateLimit(e *origin.Error) bool { return e.Busy && e.After > 0 }
 
 // PausedUntil gives the end of a delay that holds up a listing for p. It has passed if there is none.
 func (c *Catalog) PausedUntil(p string) time.Time {

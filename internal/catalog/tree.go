@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"path"
 	"strings"
 	"sync"
 	"time"
@@ -212,7 +213,7 @@ func (c *Catalog) flyTree(root string, state *treeState, fl *treeFlight) {
 	if state.err == nil && c.ctx.Err() == nil {
 		c.opts.Log.Warn("cannot list the folders under a model; the last listings stand, and its files are served", "folder", "/"+root, "cause", err)
 	}
-	state.err = fmt.Errorf("list the folders under %s: %w", root, err)
+	state.err = fmt.Errorf("%w under %s: %w", ErrTreeUnlisted, root, err)
 	state.retryAt = time.Now().Add(coolDown)
 	if errors.Is(err, errTreeTooLarge) {
 		state.retryAt = time.Now().Add(tooLargeFor)
@@ -239,6 +240,9 @@ func (c *Catalog) acceptTree(root string, found *gathering, began time.Time) {
 	}
 	c.shrink()
 }
+
+// ErrTreeUnlisted marks the failure to list a model's subfolders.
+var ErrTreeUnlisted = errors.New("cannot list the folders")
 
 var errTreeTooLarge = &origin.Error{Final: true, Cause: fmt.Sprintf(
 	"there are over %d folders or %d files; name one of the models inside it, or move the rest elsewhere", maxTreeFolders, maxTreeEntries)}
@@ -314,6 +318,9 @@ func listLevel(ctx context.Context, src origin.Source, dir string, level []strin
 		group.Go(func() error {
 			for e, err := range src.List(ctx, strings.TrimSuffix(dir+"/"+prefix, "/")) {
 				if errors.Is(err, fs.ErrNotExist) { // It was deleted since its parent was listed.
+					return nil
+				}
+				if origin.IsPermanent(err) && path.Base(prefix) == "lost+found" { // Only root may look there.
 					return nil
 				}
 				if err == nil {

@@ -75,14 +75,25 @@ func (s *selector) judgeBesideChosen(other *set) Reason {
 		return OtherFormat
 	case inPipeline && other.role == roleAdapter:
 		return Adapter
-	case inPipeline && (other.home == root.path || other.family == mainFamily):
-		// A file at a pipeline's root is a copy of the whole. A component that the
-		// checkpoint lacks is for another runtime.
+	case inPipeline && other.home == root.path && s.isLargeAsAComponent(other): // It is a copy of the whole.
 		return differenceOf(other, want)
 	case slices.ContainsFunc(s.chosen.sets, other.rivals):
 		return differenceOf(other, want)
 	}
 	return ""
+}
+
+// isLargeAsAComponent reports whether a set could hold the chosen pipeline's largest
+// component, even in half of its precision.
+func (s *selector) isLargeAsAComponent(other *set) bool {
+	return !slices.ContainsFunc(s.chosen.sets, func(component *set) bool { return component.bytes() > 2*other.bytes() })
+}
+
+func (s *set) bytes() (sum int64) {
+	for _, f := range s.weights {
+		sum += f.Size
+	}
+	return sum
 }
 
 // differenceOf gives how a set that is left out differs from what is wanted.

@@ -48,6 +48,7 @@ type Selection struct {
 	Files      []File     // The checkpoint's weights first, in load order.
 	Omitted    []Omission
 	Missing    []string // Files that it needs, and the tree lacks.
+	Needed     []File   // With patterns: the weights that make it a model, taken or not.
 	// Ambiguous is set where several checkpoints could be meant. Files then has them all.
 	Ambiguous *AmbiguousError
 }

@@ -12,8 +12,9 @@ import (
 // An AmbiguousError lists one file of each checkpoint that could be meant.
 type AmbiguousError struct {
 	Choices []string
-	aside   bool // None of them is a model's own weights.
-	parts   bool // They are not alternatives, so a pull takes them all.
+	rivals  []Checkpoint // One of each group of alternatives among them.
+	aside   bool         // None of them is a model's own weights.
+	parts   bool         // They are not alternatives, so a pull takes them all.
 }
 
 func (e *AmbiguousError) Error() string {
@@ -39,15 +40,20 @@ func listOf(names []string) string {
 	return strings.Join(names, ", ")
 }
 
+// maxRivals bounds the groups that each checkpoint is compared with.
+const maxRivals = 64
+
 func ambiguous(choices []Checkpoint) *AmbiguousError {
 	err := &AmbiguousError{parts: true}
 	seen := map[group]Checkpoint{}
 	for _, c := range choices {
 		err.Choices = append(err.Choices, c.Weights[0].Path)
 		own, rivals := c.sets[0].groups()
-		if slices.ContainsFunc(rivals, func(g group) bool { return !seen[g].IsZero() && seen[g].rivals(c) }) {
-			err.parts = false
+		hasRival := slices.ContainsFunc(rivals, func(g group) bool { return !seen[g].IsZero() && seen[g].rivals(c) })
+		if hasRival && len(err.rivals) < maxRivals && !slices.ContainsFunc(err.rivals, c.rivals) {
+			err.rivals = append(err.rivals, c)
 		}
+		err.parts = err.parts && !hasRival
 		for _, g := range own {
 			seen[g] = c
 		}
@@ -99,10 +105,56 @@ func keep(checkpoints []Checkpoint, passes func(Checkpoint) bool) []Checkpoint {
 	return kept
 }
 
+// An outcome is what defaultIn gives for one folder.
+type outcome struct {
+	checkpoint Checkpoint
+	ambiguous  *AmbiguousError
+}
+
 // defaultIn gives the checkpoint that a loader takes from a folder when it is told
 // nothing. A folder with no weights that Stoke knows gives the zero Checkpoint.
 func (t *Tree) defaultIn(dir string) (Checkpoint, *AmbiguousError) {
-	var all, models, adapters []Checkpoint
+	known, ok := t.defaults.Load(dir)
+	if !ok {
+		known = t.findDefault(dir)
+		t.defaults.Store(dir, known)
+	}
+	return known.(*outcome).checkpoint, known.(*outcome).ambiguous
+}
+
+func (t *Tree) findDefault(dir string) *outcome {
+	candidates, all := t.candidatesIn(dir)
+	if len(candidates) == 0 && len(all) > 0 {
+		err := ambiguous(all)
+		err.aside = true
+		err.parts = t.folders[dir].opaque
+		return &outcome{ambiguous: err}
+	}
+
+	byHome := map[string][]Checkpoint{}
+	var homes []string
+	for _, c := range candidates {
+		if byHome[c.home] == nil {
+			homes = append(homes, c.home)
+		}
+		byHome[c.home] = append(byHome[c.home], c)
+	}
+	var best []Checkpoint
+	for _, home := range homes {
+		best = append(best, preferred(byHome[home])...)
+	}
+	switch len(best) {
+	case 0:
+		return &outcome{}
+	case 1:
+		return &outcome{checkpoint: best[0]}
+	}
+	return &outcome{ambiguous: ambiguous(best)}
+}
+
+// candidatesIn gives the checkpoints under a folder that its name could mean, and all that it has.
+func (t *Tree) candidatesIn(dir string) (candidates, all []Checkpoint) {
+	var models, adapters []Checkpoint
 	for _, c := range t.Checkpoints {
 		s := c.sets[0]
 		if !slices.ContainsFunc(c.sets, func(s *set) bool { return Inside(s.folder.path, dir) }) {
@@ -119,38 +171,27 @@ func (t *Tree) defaultIn(dir string) (Checkpoint, *AmbiguousError) {
 		}
 	}
 	atHome := func(c Checkpoint) bool { return c.home == homeOf(dir, c.Format) }
-	if len(models) == 0 || !slices.ContainsFunc(models, atHome) && slices.ContainsFunc(adapters, atHome) {
-		models = adapters // The folder is an adapter's.
+	hasOwnAdapter := slices.ContainsFunc(adapters, atHome)
+	if len(models) == 0 || hasOwnAdapter && (!slices.ContainsFunc(models, atHome) || t.isAdaptersOwn(t.folders[dir])) {
+		models = adapters
 	}
-	if len(models) == 0 && len(all) > 0 {
-		err := ambiguous(all)
-		err.aside = true
-		err.parts = t.folders[dir].opaque
-		return Checkpoint{}, err
-	}
+	return keep(models, atHome), all
+}
 
-	byHome := map[string][]Checkpoint{}
-	var homes []string
-	for _, c := range keep(models, atHome) {
-		if byHome[c.home] == nil {
-			homes = append(homes, c.home)
-		}
-		byHome[c.home] = append(byHome[c.home], c)
+// preferred narrows the checkpoints of one home to those that a loader would look for first.
+func preferred(checkpoints []Checkpoint) []Checkpoint {
+	best := checkpoints
+	for _, prefers := range preferences {
+		best = keep(best, prefers)
 	}
-	var best []Checkpoint
-	for _, home := range homes {
-		for _, prefers := range preferences {
-			byHome[home] = keep(byHome[home], prefers)
-		}
-		best = append(best, byHome[home]...)
+	if best[0].Format == gguf || best[0].pipeline || best[0].sets[0].isWholeModel() {
+		return best
 	}
-	switch len(best) {
-	case 0:
-		return Checkpoint{}, nil
-	case 1:
-		return best[0], nil
-	}
-	return Checkpoint{}, ambiguous(best)
+	// Beside parts such as a VAE, a GGUF file is the model itself, and no copy of them.
+	models := slices.DeleteFunc(slices.Clone(checkpoints), func(c Checkpoint) bool {
+		return c.Format != gguf || c.sets[0].leftover || slices.ContainsFunc(best, c.rivals)
+	})
+	return append(slices.DeleteFunc(slices.Clone(best), func(c Checkpoint) bool { return c.Format == gguf }), models...)
 }
 
 // asideOf gives why a load of the folder base does not read f, or "".
@@ -179,8 +220,8 @@ func (t *Tree) IsAlternative(c Checkpoint) bool {
 	s := c.sets[0]
 	usual, err := t.defaultIn(s.folder.version)
 	switch {
-	case err != nil:
-		return c.IsModel() && c.home == s.folder.version
+	case err != nil: // Several parts of one model are no alternatives.
+		return !err.parts && c.IsModel() && slices.ContainsFunc(err.rivals, func(other Checkpoint) bool { return c.Name == other.Name || c.rivals(other) })
 	case usual.IsZero():
 		return false
 	}

@@ -55,8 +55,8 @@ var realTrees = map[string]realTree{
 		text_encoder_2/config.json text_encoder_2/model.safetensors:3G format>text_encoder_2/model.onnx:1M format>text_encoder_2/model.onnx_data:3G
 		unet/config.json unet/diffusion_pytorch_model.safetensors:10G precision>unet/diffusion_pytorch_model.fp16.safetensors:5G
 		precision>unet/diffusion_pytorch_model.non_ema.safetensors:10G format>unet/diffusion_flax_model.msgpack:10G
-		safety_checker/config.json safety_checker/pytorch_model.bin:1G vae_decoder/config.json format>vae_decoder/model.onnx:190M
-		face/detector.onnx:16M`},
+		safety_checker/config.json safety_checker/pytorch_model.bin:1G vae_decoder/config.json vae_decoder/model.onnx:190M
+		face/detector.onnx:16M vocoder/model.pt:50M learned_embeds.safetensors:4K`},
 	"a multilingual embedding model": {layout: "sentence-transformers", checkpoint: "model.safetensors", files: `
 		modules.json config.json sentence_bert_config.json tokenizer.json:9M model.safetensors:2G format>pytorch_model.bin:2G
 		1_Pooling/config.json 2_Dense/config.json 2_Dense/model.safetensors:90M format>2_Dense/pytorch_model.bin:90M
@@ -70,12 +70,16 @@ var realTrees = map[string]realTree{
 		README.md adapter_config.json adapter_model.safetensors:160M format>adapter_model.bin:160M tokenizer.json:9M
 		training>checkpoint-100/adapter_config.json training>checkpoint-100/adapter_model.safetensors:160M
 		adapter>other/adapter_config.json adapter>other/adapter_model.safetensors:160M`},
+	"an adapter with weights of its own": {layout: "transformers", checkpoint: "adapter_model.safetensors", files: `
+		config.json adapter_config.json adapter_model.safetensors:600M new_embeddings.safetensors:1M pull>non_lora_trainables.bin:70M`},
+	"a quantised diffusion model and its encoders": {layout: "GGUF", files: `
+		flux1-dev-Q4_0.gguf:6G ae.safetensors:300M clip_l.safetensors:240M t5xxl_fp16.safetensors:9G`},
 	"a vision GGUF": {layout: "GGUF", checkpoint: "gemma-Q4_K_M.gguf", files: `README.md gemma-Q4_K_M.gguf:2G mmproj-F16.gguf:800M`},
 	"a GGUF in a folder, with two projectors": {layout: "GGUF", checkpoint: "gemma-Q8_0/gemma-Q8_0.gguf", files: `
 		README.md gemma-Q8_0/gemma-Q8_0-00001-of-00002.gguf:40G gemma-Q8_0/gemma-Q8_0-00002-of-00002.gguf:9G
 		pull>mmproj-F16.gguf:800M pull>gemma.mmproj-f32.gguf:2G`},
 	"ONNX with external data": {layout: "ONNX", checkpoint: "model.onnx", files: `
-		model.onnx:1M weights.bin:2G model.bin:1G onnx__MatMul_8132:200M data/embed.weight:500M
+		model.onnx:1M weights.bin:2G model.bin:1G onnx__MatMul_8132:200M pull>datasets/train.tar:500M scaler.pkl
 		precision>model_quantized.onnx:600M precision>model_fp16.onnx:1M precision>model_fp16.onnx.data:1G`},
 	"ONNX in two graphs": {layout: "ONNX", files: `
 		config.json onnx/encoder_model.onnx:80M onnx/decoder_model.onnx:200M precision>onnx/decoder_model_quantized.onnx:50M`},
@@ -221,9 +225,13 @@ func TestWhatIsIncomplete(t *testing.T) {
 		{"m-00002-of-00002.gguf", Facts{}, "m-00001-of-00002.gguf"},
 		{"model_index.json vae/model.safetensors t5/model-00001-of-00002.safetensors", Facts{}, "t5/model-00002-of-00002.safetensors"},
 		{"config.json " + index, names("a.safetensors"), "a.safetensors"},
+		{"config.json speaker.pt:70M " + index, names("a.safetensors"), "a.safetensors"},
+		{"model_index.json vae/model.safetensors t5/" + index, Facts{Indexes: map[string][]string{"t5/" + index: {"a.safetensors"}}}, "t5/a.safetensors"},
 		{"refs/main snapshots/aaa/model.safetensors", Facts{Refs: map[string]string{"refs/main": "bbb"}}, "snapshots/bbb/"},
 
 		{"model.safetensors " + index, names("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"), ""}, // Stale.
+		{"gptq-4bit.safetensors " + index, names("a.safetensors"), ""},
+		{"rank0.dat:2G " + index, names("a.safetensors"), ""},
 		{"pytorch_model.bin " + index, names("model-00001-of-00001.safetensors"), ""},
 		{"model.safetensors pytorch_model-00001-of-00002.bin", Facts{}, ""}, // Only an alternative is broken.
 		{"model.safetensors data/train-00003-of-00009.bin", Facts{}, ""},
@@ -256,6 +264,28 @@ func TestAFolderWithoutWeightsOfItsOwn(t *testing.T) {
 		err := Arrange(listing(files), Facts{}).Select(Choice{}).Err()
 		if err == nil || !strings.Contains(err.Error(), "no weights of its own") {
 			t.Errorf("%s gave %v", files, err)
+		}
+	}
+}
+
+func TestOnlyCopiesOfTheWholeModelAreAlternatives(t *testing.T) {
+	for files, want := range map[string]string{
+		"config.json model.safetensors pytorch_model.bin heads.safetensors optimizer.pt:1G": "model.safetensors pytorch_model.bin",
+		"config.json encoder.safetensors decoder.safetensors":                               "",
+		"config.json rank0.safetensors rank1.safetensors":                                   "",
+		"m-Q4_0.gguf m-Q8_0.gguf mmproj.gguf ae.safetensors":                                "m-Q4_0.gguf m-Q8_0.gguf",
+		"m.safetensors m-Q8_0.gguf":                                                         "m-Q8_0.gguf m.safetensors",
+		"config.pbtxt 1/model.onnx 2/model.onnx":                                            "1/model.onnx 2/model.onnx",
+	} {
+		tree := Arrange(listing(files), Facts{})
+		var got []string
+		for _, c := range tree.Checkpoints {
+			if tree.IsAlternative(c) {
+				got = append(got, c.Name)
+			}
+		}
+		if strings.Join(got, " ") != want {
+			t.Errorf("in %s they are %q", files, got)
 		}
 	}
 }

@@ -33,7 +33,7 @@ func (s *selector) isLoaded(f File, dir *folder) bool {
 	case inOtherModel:
 		return false
 	case own == nil:
-		return f.Size <= smallFile || Inside(f.Path, lead.folder.path) && isCompanion(lead.format, path.Base(f.Path))
+		return f.Size <= smallFile || dir == lead.folder && isCompanion(lead.format, path.Base(f.Path))
 	case own.role == roleProjector:
 		// A loader takes one. Where there are several, its own read says which.
 		return isCompanion(lead.format, path.Base(f.Path)) && (!s.choice.Load || s.projectorsAt(own.home) == 1)
@@ -56,12 +56,13 @@ func (s *selector) projectorsAt(home string) (n int) {
 
 // limitSmallFiles leaves out the largest of the small files that pass the limits.
 func (s *selector) limitSmallFiles(reasons []Reason) {
-	if s.chosen.IsZero() || s.chosen.Format == onnx || s.chosen.sets[0].folder.opaque {
+	if s.chosen.IsZero() || s.chosen.sets[0].folder.opaque {
 		return
 	}
 	var small []int
 	for i, f := range s.files {
-		if reasons[i] == "" && s.setOf[f.Path] == nil && f.Size <= smallFile && f.Path != s.choice.File {
+		isGraphData := s.chosen.Format == onnx && Parent(f.Path) == s.chosen.sets[0].folder.path
+		if reasons[i] == "" && !isGraphData && s.setOf[f.Path] == nil && f.Size <= smallFile && f.Path != s.choice.File {
 			small = append(small, i)
 		}
 	}

@@ -21,6 +21,7 @@ const (
 var formats = map[string]string{
 	".safetensors": safetensors, ".gguf": gguf, ".bin": pickle, ".pt": "pt", ".pth": "pt", ".ckpt": "pt",
 	".h5": "h5", ".keras": "h5", ".msgpack": "msgpack", ".onnx": onnx, ".ot": "ot", ".tflite": "tflite", ".nemo": "nemo",
+	".plan": "tensorrt", ".engine": "tensorrt",
 }
 
 // smallFile is the size up to which a file may be a config, a tokenizer or the like.
@@ -49,11 +50,13 @@ var (
 	quantFolder = regexp.MustCompile(`(?i)[-_.](` + precisions + `)$`)
 
 	adapterName  = regexp.MustCompile(`^(adapter_model|pytorch_adapter|pytorch_lora_weights)\.`)
-	trainingName = regexp.MustCompile(`^((optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.(pt|pth|bin|pkl|safetensors)|` +
+	trainingName = regexp.MustCompile(`^((optimizer|rng_state|random_states)(_\d+)?\.(pt|pth|bin|pkl|safetensors)|` +
 		`trainer_state\.json|events\.out\.tfevents\..*|.*_optim_states\.pt)$`)
+	// besideTraining matches what is training state only beside some that surely is.
+	besideTraining = regexp.MustCompile(`^(scheduler|scaler)(_\d+)?\.(pt|pth|bin|pkl)$`)
 	trainingFolder = regexp.MustCompile(`^((tmp-)?checkpoint-\d+|global_step\d+)$`)
 	sidecarName    = regexp.MustCompile(`^(\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|\..+\.crc|.*_\$folder\$|.*:Zone\.Identifier)$`)
-	sidecarFolder  = regexp.MustCompile(`(^|/)(\.git|\.cache/huggingface|__MACOSX|__pycache__|\.ipynb_checkpoints)$`)
+	sidecarFolder  = regexp.MustCompile(`(^|/)(\.git|\.cache/huggingface|__MACOSX|lost\+found|__pycache__|\.ipynb_checkpoints)$`)
 	documentName   = regexp.MustCompile(`(?i)^(readme|licen[cs]e|notice|\.git)|\.md$`)
 )
 
@@ -77,6 +80,15 @@ func IsWeights(f File) bool { return formatOf(f) != "" }
 
 // isBulk reports whether f holds weights, or is large enough to.
 func isBulk(f File) bool { return f.Size > smallFile || IsWeights(f) }
+
+// formatOfSet gives the format of a set by its name.
+func formatOfSet(name string) string {
+	format := formats[strings.ToLower(path.Ext(name))]
+	if format == pickle && strings.HasPrefix(path.Base(name), "openvino_") {
+		return "openvino"
+	}
+	return format
+}
 
 // SetName gives the name that all the shards of one set share:
 // "model-00001-of-00004.safetensors" is of "model.safetensors".

@@ -123,7 +123,7 @@ func (s *selector) judge(f File) Reason {
 		return Sidecar
 	case !dir.opaque && dir.asideOf(s.base) != "":
 		return dir.asideOf(s.base)
-	case !dir.opaque && trainingName.MatchString(name):
+	case !dir.opaque && dir.hasTraining && (trainingName.MatchString(name) || besideTraining.MatchString(name)):
 		return Training
 	case s.version != "" && dir.version != "" && dir.version != s.version:
 		return OtherVersion
@@ -184,6 +184,9 @@ func (s *selector) selection(reasons []Reason) Selection {
 		out.Checkpoint, out.Ambiguous = s.settledByPatterns(whole)
 	}
 	out.Missing = s.missing(out.Checkpoint, whole)
+	if s.choice.IsFiltered() {
+		out.Needed = s.needed(out.Checkpoint)
+	}
 	if s.choice.All {
 		out.Checkpoint, out.Ambiguous = Checkpoint{}, nil
 	}
@@ -212,30 +215,10 @@ func (s *selector) settledByPatterns(whole func([]File) bool) (Checkpoint, *Ambi
 	return s.chosen, nil
 }
 
-// missing gives the files that the taken weights need, and the tree lacks.
-func (s *selector) missing(c Checkpoint, whole func([]File) bool) (missing []string) {
-	if s.version != "" && s.folders[s.version] == nil {
-		return []string{s.version + "/"}
+// needed gives the weights without which the files that patterns have picked are no model.
+func (s *selector) needed(c Checkpoint) []File {
+	if !c.IsZero() && !c.sets[0].folder.opaque {
+		return c.Weights
 	}
-	// To take all is to take alternatives too, and one that is broken harms no load.
-	needed := c.sets
-	plainPull := !s.choice.All && !s.choice.Load && s.choice.Include == ""
-	if plainPull && (s.ambiguous == nil || s.ambiguous.parts) {
-		needed = s.sets
-	}
-	for _, other := range needed {
-		if len(missing) < maxMissing && whole(other.weights) {
-			missing = append(missing, other.missing...)
-		}
-	}
-	if len(s.sets) > 0 || s.choice.IsFiltered() || slices.ContainsFunc(s.files, isBulk) {
-		return missing
-	}
-	// An index with none of its shards is stale only if there are other weights.
-	for _, f := range s.folders[s.base].files {
-		for _, shard := range s.facts.Indexes[f.Path] {
-			missing = append(missing, path.Join(s.base, shard))
-		}
-	}
-	return missing[:min(len(missing), maxMissing)]
+	return slices.DeleteFunc(s.Select(Choice{File: s.choice.File}).Files, func(f File) bool { return !isBulk(f) })
 }

@@ -158,7 +158,7 @@ func (t *Tree) nameSavings(name string, byCount map[string][]File, taken bool) [
 
 func (t *Tree) newSet(name string, weights []File) *set {
 	slices.SortFunc(weights, func(a, b File) int { return CompareNatural(a.Path, b.Path) })
-	s := &set{name: name, plain: name, format: formats[strings.ToLower(path.Ext(name))], weights: slices.Compact(weights), folder: t.folders[Parent(name)]}
+	s := &set{name: name, plain: name, format: formatOfSet(name), weights: slices.Compact(weights), folder: t.folders[Parent(name)]}
 	s.home = homeOf(s.folder.path, s.format)
 	s.family, s.variant = splitVariant(name, s.folder.pipeline != nil)
 	switch base := path.Base(name); {
@@ -213,12 +213,15 @@ func (s *set) rivals(other *set) bool {
 		return false // transformers takes the single file, and vLLM the index.
 	case s.family == other.family:
 		return true
-	case s.format == gguf || other.format == gguf: // One such set is a whole model.
+	case s.format == gguf && other.isWholeModel() || other.format == gguf && s.isWholeModel():
 		return true
 	}
 	// An export may cut a model into several graphs: onnx/encoder_model.onnx.
 	return s.folder != other.folder && s.isNamedAsModel() && other.isNamedAsModel()
 }
+
+// isWholeModel reports whether the set is surely all of a model, and not one part of it.
+func (s *set) isWholeModel() bool { return s.format == gguf || s.family == mainFamily }
 
 func (s *set) isNamedAsModel() bool { return s.family == "weight" || weightsStem.MatchString(s.family) }
 
@@ -233,8 +236,8 @@ type group struct {
 // groups gives the groups that s is in, and those in which its rivals are.
 func (s *set) groups() (own, rivals []group) {
 	in := func(kind string) group { return group{s.home, s.role, kind} }
-	own = []group{in("all"), in("family " + s.family)}
-	rivals = []group{in("all"), in("family " + s.family), in(gguf), in("models")}
+	own = []group{in("family " + s.family)}
+	rivals = []group{in("family " + s.family), in("family " + mainFamily), in(gguf), in("models")}
 	if s.format == gguf {
 		own = append(own, in(gguf))
 	}

@@ -5,6 +5,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"sync"
 )
 
 // A Tree is a model's files, sorted into folders and checkpoints. It never changes.
@@ -19,6 +20,8 @@ type Tree struct {
 	sets    []*set          // In natural order.
 	setOf   map[string]*set // By the path of a shard or an index.
 	holder  map[string]int  // The same, to the first of Checkpoints that has the file.
+
+	defaults sync.Map // From a folder's path to its *outcome, once that has been asked for.
 }
 
 // A folder is one folder of a Tree, its root included.
@@ -29,11 +32,12 @@ type folder struct {
 	sets   []*set
 	layout *layout
 
-	hasGraph bool    // It holds an ONNX graph.
-	part     bool    // The root's layout loads it.
-	opaque   bool    // It is, or lies in, a model whose own code decides what is loaded.
-	pipeline *folder // The outermost pipeline that it is, or lies in.
-	version  string  // The folder of the model's version that it lies in.
+	hasGraph    bool    // It holds an ONNX graph.
+	hasTraining bool    // It holds what is surely training state.
+	part        bool    // The root's layout loads it.
+	opaque      bool    // It is, or lies in, a model whose own code decides what is loaded.
+	pipeline    *folder // The outermost pipeline that it is, or lies in.
+	version     string  // The folder of the model's version that it lies in.
 	// aside is the deepest folder, of itself and those above it, that no plain load reads.
 	aside  *folder
 	reason Reason // Why, on that folder.
@@ -48,6 +52,7 @@ func Arrange(files []File, facts Facts) *Tree {
 	for _, f := range files {
 		dir := t.folder(Parent(f.Path))
 		dir.files = append(dir.files, f)
+		dir.hasTraining = dir.hasTraining || trainingName.MatchString(path.Base(f.Path))
 		dir.hasGraph = dir.hasGraph || strings.HasSuffix(f.Path, ".onnx")
 	}
 	t.layout = layoutOf("", t.has)
@@ -121,11 +126,20 @@ func (t *Tree) judgeFolder(f *folder) {
 // isAdapter reports whether a subfolder holds an adapter for the model. One that is a
 // version or a module of the model is the model's own.
 func (t *Tree) isAdapter(f *folder) bool {
-	if t.isOwnPart(f) || slices.ContainsFunc(f.sets, func(s *set) bool { return s.role == roleModel }) {
+	if t.isOwnPart(f) {
 		return false
 	}
-	hasAdapter := slices.ContainsFunc(f.sets, func(s *set) bool { return s.role == roleAdapter })
-	return t.has(f.path, adapterMarker) || hasAdapter && f.layout == unmarked
+	if t.has(f.path, adapterMarker) {
+		return t.isAdaptersOwn(f)
+	}
+	hasOther := slices.ContainsFunc(f.sets, func(s *set) bool { return s.role != roleAdapter })
+	return f.layout == unmarked && len(f.sets) > 0 && !hasOther
+}
+
+// isAdaptersOwn reports whether a folder has an adapter's config, and no whole model beside it.
+func (t *Tree) isAdaptersOwn(f *folder) bool {
+	isModel := func(s *set) bool { return s.role == roleModel && s.isWholeModel() }
+	return t.has(f.path, adapterMarker) && !slices.ContainsFunc(f.sets, isModel)
 }
 
 // isOwnPart reports whether a folder is one of the model's versions or modules, and not just inside one.
@@ -143,6 +157,9 @@ func (t *Tree) Owns(dir string) bool {
 	}
 	return Loaded(path.Join(root, dir), has) == root
 }
+
+// IsMarked reports whether the tree's root has a layout's markers.
+func (t *Tree) IsMarked() bool { return t.layout != unmarked }
 
 // IsCollection reports whether the tree only holds other models.
 func (t *Tree) IsCollection() bool {

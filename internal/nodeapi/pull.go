@@ -74,6 +74,11 @@ func (s *Server) runPull(out *pullStream, r *http.Request) (api.Pulled, error) {
 	for _, f := range plan.Omitted {
 		pulled.LeftOut = append(pulled.LeftOut, api.LeftOut{Path: f.Path, Bytes: f.Size, Reason: string(f.Reason)})
 	}
+	defer func() {
+		if plan.Stale && err == nil {
+			out.send(api.PullEvent{Notice: "the source did not answer, so this is the last revision that it showed"})
+		}
+	}()
 	if req.DryRun {
 		pulled.Files = wireFiles(plan.Files, plan.Weights)
 		return pulled, nil

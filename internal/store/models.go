@@ -69,10 +69,8 @@ func (s *Store) measure(e *entry, c model.Choice) Model {
 	if len(selected.Missing) > 0 {
 		m.Missing = selected.Missing[0]
 	}
-	m.Complete = m.CachedBytes == m.TotalBytes && m.Missing == "" && !selected.lacksWeights
-	if c.IsFiltered() { // Patterns may leave some of the weights out.
-		m.Complete = m.Complete && s.allCached(e, selected.Checkpoint.Weights)
-	}
+	loadable := m.Missing == "" && !selected.lacksWeights && s.allCached(e, selected.Needed)
+	m.Complete = m.CachedBytes == m.TotalBytes && loadable
 	return m
 }
 
@@ -134,7 +132,7 @@ func (s *Store) Describe(ctx context.Context, name string) ([]Model, error) {
 	if name == "" {
 		return below, nil
 	}
-	e, rel, _, err := s.find(ctx, name, catalog.ToDescribe)
+	e, rel, _, err := s.findWhole(ctx, name, catalog.ToDescribe, withinTTL)
 	if isRefusal(err, NotFound) { // It may have just been uploaded.
 		s.catalog.Expire(name, false)
 		e, rel, _, err = s.find(ctx, name, catalog.ToDescribe)

@@ -6,6 +6,7 @@ package store
 //	{"pins": [{"model": "llama/3.1-8b"}, {"model": "qwen/gguf", "file": "q4.gguf"}]}
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -14,6 +15,7 @@ import (
 	"os"
 	"path"
 	"slices"
+	"strings"
 
 	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/kvfile"
@@ -174,6 +176,7 @@ func (s *Store) Unpin(ctx context.Context, name string) (Model, error) {
 		return e != nil && p.Model == e.Name && (!exact || p.Revision == e.Revision) && e.isPinOf(p, rel)
 	})
 	changed := len(pins) < len(s.pins)
+	findErr = cmp.Or(findErr, s.errPinnedAround(name))
 	s.mu.Unlock()
 	if changed {
 		if err := s.setPins(pins); err != nil {
@@ -188,6 +191,22 @@ func (s *Store) Unpin(ctx context.Context, name string) (Model, error) {
 	return s.describeSelected(e), nil
 }
 
+// errPinnedAround explains a pin of a larger model that keeps some of what a name means,
+// or is nil. s.mu is held.
+func (s *Store) errPinnedAround(name string) error {
+	for _, p := range s.pins {
+		rel, inside := strings.CutPrefix(name, p.Model+"/")
+		e := s.pinnedEntry(p)
+		if !inside || e == nil || p.Volume != "" || p.Listed != "" {
+			continue
+		}
+		if slices.ContainsFunc(e.selection(p.Choice).Files, func(f model.File) bool { return model.Inside(f.Path, rel) }) {
+			return &Refusal{Conflict, fmt.Sprintf("%s has no pin of its own, and is kept by that of %s; run `stoke unpin %[2]s`", name, p.path())}
+		}
+	}
+	return nil
+}
+
 // isPinOf reports whether one of e's pins is for the file or folder rel. s.mu is held.
 func (e *entry) isPinOf(p pin, rel string) bool {
 	if rel == "" || p.File == rel {
@@ -195,7 +214,7 @@ func (e *entry) isPinOf(p pin, rel string) bool {
 	}
 	pinned := e.selection(p.Choice)
 	if _, isFile := model.Find(e.Files, rel); isFile {
-		return pinned.Checkpoint.IsZero() || pinned.Checkpoint.Has(rel)
+		return pinned.Checkpoint.Has(rel) || len(e.arranged().Checkpoints) == 0
 	}
 	return slices.ContainsFunc(pinned.Checkpoint.Weights, func(f model.File) bool { return model.Inside(f.Path, rel) })
 }

@@ -24,6 +24,7 @@ type Plan struct {
 	Files   []model.File
 	Weights []model.File // Those of Files that hold its checkpoint's tensors, in load order.
 	Omitted []model.Omission
+	Stale   bool // The source did not answer, so this is the last revision that it showed.
 
 	target target
 }
@@ -31,9 +32,14 @@ type Plan struct {
 // Plan finds what a pull of a name would bring now. The choice's File is taken from
 // the name. It refuses a pull that cannot fit, and fetches only indexes and headers.
 func (s *Store) Plan(ctx context.Context, name string, choice model.Choice, pinned bool) (Plan, error) {
+	began := time.Now()
 	t, err := s.target(ctx, name, choice, forced)
 	if err = cmp.Or(err, t.unread); err != nil {
 		return Plan{}, err
+	}
+	stale := !t.exact && s.describe(t.e, t.choice).Confirmed.Before(began)
+	if limit := s.catalog.RateLimit(t.e.Dir); stale && limit != nil {
+		return Plan{}, limit
 	}
 	s.room.Lock()
 	err = s.fits(t.e, t.files, pinned)
@@ -45,7 +51,7 @@ func (s *Store) Plan(ctx context.Context, name string, choice model.Choice, pinn
 	described, tree := s.describeLocked(t.e, t.choice), t.e.arranged()
 	s.mu.Unlock()
 	selected := t.e.selectIn(tree, t.choice)
-	return Plan{Model: described, Files: t.files, Weights: selected.Checkpoint.Weights, Omitted: selected.Omitted, target: t}, nil
+	return Plan{Model: described, Files: t.files, Weights: selected.Checkpoint.Weights, Omitted: selected.Omitted, Stale: stale, target: t}, nil
 }
 
 // Pull starts to mirror what was planned, until ctx ends. A pull that cannot fit is

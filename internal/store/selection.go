@@ -14,7 +14,8 @@ import (
 )
 
 const (
-	maxSelections = 256 // Remembered for one entry.
+	maxSelections = 512 // Remembered for one entry.
+	largeTree     = 500 // In files.
 	factsAtOnce   = 8
 	maxRefBytes   = 256
 )
@@ -42,7 +43,15 @@ func (e *entry) selection(c model.Choice) *selection {
 	if len(e.selections) >= maxSelections {
 		clear(e.selections)
 	}
-	picked := &selection{Selection: e.selectIn(e.arranged(), c)}
+	picked := &selection{}
+	// A large tree may hold thousands of small checkpoints, such as a data set's. To
+	// judge every file at the read of each would cost far more than the read.
+	own, isCheckpoint := e.arranged().Containing(c.File)
+	if c.Load && isCheckpoint && len(e.Files) > largeTree && !e.arranged().IsAlternative(own) {
+		picked.Selection = model.Selection{Checkpoint: own, Files: slices.Concat(own.Weights, own.Indexes), Missing: own.Missing()}
+	} else {
+		picked.Selection = e.selectIn(e.arranged(), c)
+	}
 	picked.Omitted = nil
 	picked.digest = picked.Digest(func(f model.File) string { return string(e.ids[f.Path]) })
 	picked.alternative = e.arranged().IsAlternative(picked.Checkpoint)

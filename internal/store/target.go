@@ -77,22 +77,26 @@ func refusalOf(e *entry, err error) error {
 }
 
 // findWhole is find with all of the tree. While some of its folders cannot be listed, a
-// checkpoint that is known here can still be attached or mounted, but not pulled.
+// checkpoint in the others can still be attached or mounted. It can be pulled only if it
+// is named in a folder with no marker, whose subfolders are none of its business.
 func (s *Store) findWhole(ctx context.Context, name string, purpose catalog.Purpose, want freshness) (e *entry, rel string, exact bool, err error) {
 	e, rel, exact, err = s.find(ctx, name, purpose)
-	if _, refused := errors.AsType[*Refusal](err); err == nil || refused || want == forced || ctx.Err() != nil {
+	if !errors.Is(err, catalog.ErrTreeUnlisted) {
 		return e, rel, exact, err
 	}
-	if e, rel, exact, ok := s.recorded(name); ok && s.hasCheckpoint(e) {
-		return e, rel, exact, nil
+	_, _, _, _ = s.find(ctx, name, catalog.ToReadAsNamed) // It records what can be listed, if nothing better is known.
+	e, rel, exact, ok := s.recorded(name)
+	if !ok {
+		return nil, "", false, err
 	}
-	return nil, "", false, err
-}
-
-func (s *Store) hasCheckpoint(e *entry) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return len(e.arranged().Checkpoints) > 0
+	tree := e.arranged()
+	_, named := tree.Containing(rel)
+	if len(tree.Checkpoints) == 0 || want == forced && (tree.IsMarked() || !named) {
+		return nil, "", false, err
+	}
+	return e, rel, exact, nil
 }
 
 // needsAll reports whether a choice is the bare name of a folder of other models. A
