@@ -297,3 +297,39 @@ func TestAChmodOnAShareCountsAsAChange(t *testing.T) {
 		})
 	}
 }
+
+// refusingFor answers with the status, and states the delay unless that is empty.
+func refusingFor(status int, delay string) s3stub.Fault {
+	return func(w http.ResponseWriter, _ *http.Request, _ http.Handler) bool {
+		if delay != "" {
+			w.Header().Set("Retry-After", delay)
+		}
+		w.WriteHeader(status)
+		return true
+	}
+}
+
+func TestAPullDoesNotWaitOutAnOutage(t *testing.T) {
+	t.Parallel()
+	down := refusingFor(http.StatusServiceUnavailable, "1")
+	plain := synth.Model{"w.bin": synth.Noise(MiB, 1)}
+	for name, c := range map[string]struct {
+		settings hubstub.Settings
+		files    synth.Model
+	}{
+		"of a listing": {hubstub.Settings{Hub: down}, plain},
+		"of a file":    {hubstub.Settings{Files: down}, plain},
+		"of a header":  {hubstub.Settings{Files: down}, twoShards(4*MiB, 0)},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			hub := hubstub.Start(t)
+			hub.Commit("org/m", "main", c.files)
+			hub.Set(c.settings)
+			_, said, code := hubNode(t, hub, "--read-timeout", "2s").start().try("pull", "org/m")
+			if code != 1 || !strings.Contains(said, "HTTP 503") || strings.Contains(said, "rate limit") {
+				t.Errorf("the pull exited with %d, and said %.500q", code, said)
+			}
+		})
+	}
+}

@@ -173,7 +173,7 @@ func (q *Queue) finish(f *fetch, err error) {
 	case f.checkOnly || errors.Is(err, errAborted):
 	case err == nil:
 		j.backoff, j.lastErr = backoff{}, nil
-		j.gate.succeeded()
+		j.gate.succeeded(now)
 	case needsWhole(err) && !f.whole:
 		j.whole = true
 	case errors.As(err, &permanent) && permanent.Permanent():

@@ -13,8 +13,9 @@ import (
 // otherwise make the reader wait out the patience twice.
 const failAgainFor = time.Second
 
-// PausedUntil gives the end of a delay that the source has stated, or the zero time
-// if none is holding the job back. A pull waits it out; a reader's patience runs on.
+// PausedUntil gives the end of a delay that the source's rate limit has stated, or the zero
+// time if none is holding the job back. A pull waits it out; a reader's patience runs on.
+// The delay of an outage does not count.
 func (j *Job) PausedUntil() time.Time {
 	j.q.mu.Lock()
 	defer j.q.mu.Unlock()
@@ -58,6 +59,11 @@ func (j *Job) failed(f *fetch, err error, now time.Time) {
 	if !throttled {
 		return
 	}
+	var server interface{ Down() bool }
+	if errors.As(err, &server) && server.Down() {
+		j.gate.down(f.began, now, after, err)
+		return
+	}
 	var scope interface{ Alone() bool }
 	if after > 0 && errors.As(err, &scope) && scope.Alone() {
 		j.pausedUntil = later(j.pausedUntil, now.Add(after))
@@ -68,24 +74,24 @@ func (j *Job) failed(f *fetch, err error, now time.Time) {
 }
 
 // retrying stops the clock of a failing job for the time in which it was not
-// allowed to try: a stated delay, and the wait for a slot. q.mu is held.
+// allowed to try: a rate limit's delay, and the wait for a slot. q.mu is held.
 func (j *Job) retrying(now time.Time) {
 	if j.lastErr == nil || j.inFlight > 0 {
 		return
 	}
-	ready := later(later(j.notBefore, j.gate.notBefore), j.pauseEnd())
+	ready := later(later(j.notBefore, j.pausedUntil), j.gate.resumes())
 	queued := max(0, now.Sub(ready))
 	j.failingSince = later(j.failingSince, j.pauseEnd()).Add(queued)
 }
 
 // late reports whether w has waited too long. Only a reader's clock always runs.
-// Any other want may simply be queued, so its file must have kept failing.
+// Any other want may simply be queued, so its file or its server must have kept failing.
 func (q *Queue) late(w *Want, now time.Time) bool {
 	j := w.job
 	if now.Sub(later(w.since, j.progress)) <= q.opts.Patience {
 		return false
 	}
-	if w.class == Blocked {
+	if w.class == Blocked || j.gate.outage.outlasts(q.opts.Patience, now) {
 		return true
 	}
 	return j.lastErr != nil && j.failedAt.Sub(j.failingSince) > q.opts.Patience
@@ -111,12 +117,16 @@ func (q *Queue) expire(now time.Time) {
 			continue
 		}
 		w.job.gaveUp = now
-		q.end(q.timeout(w.job), func(other *Want) bool {
+		q.end(q.timeout(w.job, now), func(other *Want) bool {
 			return other == w || other.job == w.job && other.class != Mirror // A pull goes by its own clock.
 		})
 	}
 }
 
-func (q *Queue) timeout(j *Job) error {
-	return fmt.Errorf("no bytes for %v: %w", q.opts.Patience, cmp.Or(j.lastErr, errStalled))
+func (q *Queue) timeout(j *Job, now time.Time) error {
+	cause := j.lastErr
+	if now.Before(j.gate.outage.until) { // The job may never have had its turn.
+		cause = j.gate.outage.cause
+	}
+	return fmt.Errorf("no bytes for %v: %w", q.opts.Patience, cmp.Or(cause, errStalled))
 }

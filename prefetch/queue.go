@@ -114,6 +114,7 @@ type Source struct {
 	//	Permanent() bool                   A retry is pointless.
 	//	Throttled() (time.Duration, bool)  The server asks for fewer requests, and perhaps for a pause.
 	//	Alone() bool                       That pause is only for this blob.
+	//	Down() bool                        That pause is for an outage, so the patience runs on.
 	//	Whole() bool                       The server sends no ranges, only the whole blob.
 	//
 	// A body with a method Patient() that returns true is slow for a good reason,
@@ -230,7 +231,7 @@ func (j *Job) Want(off, n int64, class Class) *Want {
 	case q.ctx.Err() != nil:
 		w.finish(ErrClosed)
 	case class == Blocked && w.since.Sub(j.gaveUp) < failAgainFor:
-		w.finish(q.timeout(j))
+		w.finish(q.timeout(j, time.Now()))
 	default:
 		q.wants[class] = append(q.wants[class], w)
 		q.dispatch()

@@ -174,3 +174,56 @@ func TestAPassThatStallsIsRaced(t *testing.T) {
 		}
 	})
 }
+
+func unavailable(delay time.Duration) error {
+	return &origin.Error{Cause: "maintenance", Busy: true, Outage: true, After: delay}
+}
+
+func TestAPullGivesUpOnAnOutageWhateverDelayItStates(t *testing.T) {
+	for delay, mostRequests := range map[time.Duration]int{5 * time.Second: 7, time.Hour: 1} {
+		synctest.Test(t, func(t *testing.T) {
+			began, outage := time.Now(), unavailable(delay)
+			r := newRig(t, Options{}, 1, func(_ context.Context, _, _ int64, body io.Reader) (io.Reader, error) {
+				if time.Since(began) > 10*time.Minute {
+					return body, nil
+				}
+				return nil, outage
+			})
+			pull := r.Want(0, 1, Mirror)
+			synctest.Wait()
+			if !r.PausedUntil().IsZero() {
+				t.Error("it says that it waits out a rate limit")
+			}
+			other := newRig(t, Options{}, 1, func(context.Context, int64, int64, io.Reader) (io.Reader, error) { return nil, outage })
+			behind := r.q.NewJob(other.blob, other.src).Want(0, 1, Mirror)
+			for _, w := range []*Want{pull, behind} {
+				err := wait(w)
+				if !errors.Is(err, outage) || time.Since(began).Round(time.Second) != 30*time.Second {
+					t.Errorf("delay %v: after %v: %v", delay, time.Since(began), err)
+				}
+			}
+			if requests := len(r.offsets) + len(other.offsets); requests > mostRequests {
+				t.Errorf("a delay of %v took %d requests", delay, requests)
+			}
+		})
+	}
+}
+
+func TestAShortOutageFailsNoFileThatWasWaitingForItsTurn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var requests atomic.Int32
+		first := newRig(t, Options{MaxConnections: 1}, 200, func(ctx context.Context, off, n int64, body io.Reader) (io.Reader, error) {
+			if requests.Add(1)%3 == 0 {
+				return nil, unavailable(5 * time.Second)
+			}
+			return after(10*time.Second)(ctx, off, n, body)
+		})
+		second := newRig(t, Options{}, 1, after(0))
+		ahead := first.Want(0, first.want.Size, Rest)
+		behind := first.q.NewJob(second.blob, second.src).Want(0, 1, Mirror)
+		err := errors.Join(wait(ahead), wait(behind))
+		if err != nil {
+			t.Error(err)
+		}
+	})
+}

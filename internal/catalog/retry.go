@@ -60,15 +60,21 @@ func (c *Catalog) Check(ctx context.Context) error {
 // alive or of origin.Progress. A pause that would outlast that is the caller's to wait out.
 func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func(error), attempt func(context.Context, func()) error) error {
 	deadline := time.Now().Add(patience)
+	var refusal error // The last try's, if that asked for a pause.
 	for n := 1; ; n++ {
 		err := untilSilent(ctx, time.Until(deadline), patience, attempt)
 		if err == nil || errors.Is(err, fs.ErrNotExist) || origin.IsPermanent(err) {
 			return err
 		}
 		failed(err)
+		if refusal != nil && !time.Now().Before(deadline) {
+			return refusal // This try had only what was left of the patience.
+		}
+		refusal = nil
 		pause := min(25*time.Millisecond<<min(n, 10), 2*time.Second)
 		pause -= rand.N(pause / 2)
 		if e, ok := errors.AsType[*origin.Error](err); ok && e.Busy {
+			refusal = err
 			pause = max(pause, e.After)
 		} else if n >= attempts {
 			return err

@@ -19,6 +19,7 @@ type Error struct {
 	Busy  bool          // The source asks for fewer requests,
 	After time.Duration // and perhaps for none until this has passed.
 
+	Outage    bool // The source is Busy because it is down. That is no rate limit, so nobody waits it out.
 	OneFile   bool // The delay is only for requests about the same file.
 	WholeOnly bool // The server ignores Range, so ask for the whole object.
 }
@@ -42,6 +43,9 @@ func (e *Error) Permanent() bool { return e.Final }
 
 // Throttled reports whether the source asked for a pause, and how long.
 func (e *Error) Throttled() (time.Duration, bool) { return e.After, e.Busy }
+
+// Down reports whether that pause is for an outage.
+func (e *Error) Down() bool { return e.Outage }
 
 // Alone reports whether that pause is only for the one file.
 func (e *Error) Alone() bool { return e.OneFile }

@@ -70,14 +70,19 @@ func refusal(key string, resp *http.Response) *origin.Error {
 	link := resp.Request.URL
 	signed := slices.Concat(slices.Collect(maps.Values(link.Query()))...)
 	reason := origin.Quote(markup.ReplaceAllString(string(body), " "), signed...)
-	const advice = "%s: %s refuses the Hub's link (HTTP %d: %.200q); check this machine's clock and proxy"
+	advice := "%s: %s refuses the Hub's link (HTTP %d: %.200q); check this machine's clock and proxy"
+	if resp.StatusCode >= 500 {
+		advice = "%s: the Hub's file server %s failed (HTTP %d: %.200q); check its health"
+	}
 	return failure(resp, fmt.Sprintf(advice, key, link.Host, resp.StatusCode, reason))
 }
 
 // failure says by the status alone whether to ask again, and when.
 func failure(resp *http.Response, cause string) *origin.Error {
 	switch status := resp.StatusCode; status {
-	case http.StatusTooManyRequests, http.StatusServiceUnavailable:
+	case http.StatusServiceUnavailable:
+		return &origin.Error{Cause: cause, Busy: true, Outage: true, After: outageOf(resp.Header, time.Now())}
+	case http.StatusTooManyRequests:
 		return &origin.Error{Cause: cause, Busy: true, After: pauseOf(resp.Header, time.Now())}
 	default:
 		return &origin.Error{Cause: cause, Final: status < 500 && status != http.StatusRequestTimeout}

@@ -74,8 +74,18 @@ var (
 
 // pauseOf reads how long a 429 asks for. It is zero if the reply does not say.
 func pauseOf(header http.Header, now time.Time) time.Duration {
+	return statedDelay(header, now, spentReset, anyReset)
+}
+
+// outageOf is pauseOf for a 503. Any reply may say when a limit resets, so only one that is spent counts.
+func outageOf(header http.Header, now time.Time) time.Duration {
+	return statedDelay(header, now, spentReset)
+}
+
+// statedDelay reads Retry-After, or else the first of the resets that RateLimit has.
+func statedDelay(header http.Header, now time.Time, resets ...*regexp.Regexp) time.Duration {
 	text := header.Get("Retry-After")
-	for _, reset := range []*regexp.Regexp{spentReset, anyReset} {
+	for _, reset := range resets {
 		found := reset.FindStringSubmatch(header.Get("RateLimit"))
 		if text == "" && found != nil {
 			text = found[1]

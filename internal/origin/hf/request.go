@@ -67,7 +67,8 @@ func (s *Source) leadsToBytes(c call, resp *http.Response, next *url.URL) bool {
 	if c.bucket == apiCalls || s.isHub(next) || sameServer(next, resp.Request.URL) {
 		return false
 	}
-	return !strings.Contains(next.Path, "/resolve/")
+	describesFile := resp.Header.Get("X-Linked-Etag") != "" || resp.Header.Get("X-Linked-Size") != ""
+	return describesFile || !strings.Contains(next.Path, "/resolve/")
 }
 
 // send is the one place where the token is sent, and only to the endpoint.

@@ -59,6 +59,7 @@ func New(ctx context.Context, bucket, prefix string, opts Options) (*Source, err
 		}
 		s.endpoint = strings.TrimRight(aws.ToString(o.BaseEndpoint), "/")
 		o.UsePathStyle = s.endpoint != "" && !opts.VirtualHost
+		o.HTTPClient = newHTTPClient(cfg.HTTPClient.(*awshttp.BuildableClient), 0) // A body takes as long as it keeps coming.
 		o.Retryer = aws.NopRetryer{}
 		// Some servers send the whole object's checksum with a range.
 		o.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
@@ -78,17 +79,19 @@ func New(ctx context.Context, bucket, prefix string, opts Options) (*Source, err
 	return s, nil
 }
 
-// loadConfig gives the servers that hand out credentials as long as the store itself. The
-// instance metadata service keeps the SDK's short limits, since most machines have none.
+// loadConfig gives the servers that hand out credentials the patience for a whole reply. The
+// SDK shares one call among all requests, and none of their contexts ends it. The instance
+// metadata service keeps the SDK's short limits, since most machines have none.
 func loadConfig(ctx context.Context, opts Options) (aws.Config, error) {
-	client := awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) { origin.TuneTransport(t, opts.Patience) })
+	tune := func(t *http.Transport) { origin.TuneTransport(t, opts.Patience) }
+	client := awshttp.NewBuildableClient().WithTransportOptions(tune).WithTimeout(opts.Patience)
 	return config.LoadDefaultConfig(ctx,
 		config.WithRegion(opts.Region),
 		config.WithDefaultRegion("us-east-1"),
 		config.WithLogger(logging.Nop{}),
 		config.WithHTTPClient(client),
 		config.WithDefaultsMode(aws.DefaultsModeLegacy), // Any other replaces the dialer, and sets limits of a few seconds.
-		config.WithEndpointCredentialOptions(func(o *endpointcreds.Options) { o.HTTPClient = client }),
+		config.WithEndpointCredentialOptions(func(o *endpointcreds.Options) { o.HTTPClient = newHTTPClient(client, opts.Patience) }),
 		config.WithProcessCredentialOptions(func(o *processcreds.Options) { o.Timeout = max(processcreds.DefaultTimeout, opts.Patience) }))
 }
 

@@ -59,6 +59,14 @@ func (r refusal) expired() bool {
 	return strings.HasPrefix(r.code, "ExpiredToken") || r.code == "TokenRefreshRequired"
 }
 
+func (r refusal) throttled() bool {
+	return r.status == http.StatusTooManyRequests || r.status == http.StatusServiceUnavailable && r.code == "SlowDown"
+}
+
+func (r refusal) delay() time.Duration {
+	return min(origin.Delay(r.response.Header.Get("Retry-After"), time.Now()), maxPause)
+}
+
 // explains reports whether the message says more than the code and the status do.
 func (r refusal) explains() bool {
 	plain := strings.NewReplacer(" ", "", ".", "")
@@ -66,8 +74,8 @@ func (r refusal) explains() bool {
 	return !slices.ContainsFunc([]string{"", "UnknownError", r.code, http.StatusText(r.status)}, repeats)
 }
 
-// pointsTo gives the server that the endpoint redirected to, or "". The SDK follows
-// a 307 or 308, without the keys, and no other.
+// pointsTo gives the server that the endpoint redirected to, or "". See checkRedirect
+// for those that are followed.
 func (r refusal) pointsTo() string {
 	next, err := r.response.Location()
 	if err == nil && r.status/100 == 3 {
@@ -95,10 +103,13 @@ func (s *Source) explain(ctx context.Context, err error, action, key string) err
 	r := refusalOf(err)
 	noKeys, keyless := errors.AsType[keysError](err)
 	untrusted, insecure := errors.AsType[*tls.CertificateVerificationError](err)
+	redirect, unfollowed := errors.AsType[*origin.Error](err)
 	var e *origin.Error
 	switch {
 	case keyless:
 		e = passing("%s", s.explainKeys(noKeys.error))
+	case unfollowed:
+		e = final("%s; check --s3-endpoint", redirect.Cause)
 	case insecure:
 		e = final("%v; check --s3-endpoint, or name its authority in AWS_CA_BUNDLE", untrusted)
 	case r.status == 0:
@@ -161,9 +172,13 @@ func (s *Source) explainRefusal(r refusal, action string) *origin.Error {
 		return final("access denied (%s); change the credentials, or the policy that refuses them", answer)
 	case r.denied():
 		return final("access denied (%s); check the credentials, and grant them %s on it", answer, action)
-	case r.status == http.StatusServiceUnavailable || r.status == http.StatusTooManyRequests:
+	case r.throttled():
 		e := passing("the server is throttling requests (%s); it should pass, or else lower --max-connections", answer)
-		e.Busy, e.After = true, min(origin.Delay(r.response.Header.Get("Retry-After"), time.Now()), maxPause)
+		e.Busy, e.After = true, r.delay()
+		return e
+	case r.status == http.StatusServiceUnavailable:
+		e := passing("the server is unavailable (%s); check its health", answer)
+		e.Busy, e.Outage, e.After = true, true, r.delay()
 		return e
 	case r.status >= 500 || r.status == http.StatusRequestTimeout || r.code == "RequestTimeout":
 		return passing("the server failed (%s); check its health", answer)

@@ -191,7 +191,7 @@ func TestTheSDKsDefaultsModeSetsNoLimits(t *testing.T) {
 	server := startServer(t)
 	t.Setenv("AWS_DEFAULTS_MODE", "in-region")
 	client := newSource(t, server.URL).client.Options().HTTPClient
-	transport := client.(interface{ GetTransport() *http.Transport }).GetTransport()
+	transport := client.(*http.Client).Transport.(*http.Transport)
 	if transport.TLSHandshakeTimeout != time.Minute {
 		t.Errorf("a handshake may take %v", transport.TLSHandshakeTimeout)
 	}
