@@ -264,3 +264,117 @@ func TestAFailureInOneRepoStopsAResumeInAnotherThatSharesTheFile(t *testing.T) {
 		t.Errorf("the resume gave %d", status)
 	}
 }
+
+func mustGetEnd(t *testing.T, url string, want synth.Content) {
+	t.Helper()
+	status, header, end := ask(t, "GET "+url, "Range", "bytes=-8")
+	if len(end) != 8 || !want.Matches(end, want.Size-8) {
+		t.Errorf("the end gave %d and %d bytes: %s", status, len(end), header.Get("X-Error-Message"))
+	}
+}
+
+func TestAFailureThatNoClientSawRefusesNoRange(t *testing.T) {
+	t.Parallel()
+	for _, source := range []string{"s3", "hf"} {
+		t.Run(source, func(t *testing.T) {
+			file := synth.Noise(12*MiB, 1)
+			var fetches atomic.Int64
+			n, url := hubOverChecksums(t, source, file, damagingFirstByte(func() bool { return fetches.Add(1) == 1 }))
+			n.run("pull", "--pin", "org/m")
+			if n.logged("does not match its source's checksum") == 0 {
+				t.Fatal("no copy failed")
+			}
+			getRange(t, url, "bytes=0-999")
+			mustGetEnd(t, url, file)
+		})
+	}
+}
+
+func TestARangeThatFindsTheFailureItselfGetsTheNextCopy(t *testing.T) {
+	t.Parallel()
+	file := synth.Noise(12*MiB, 1)
+	var fetches atomic.Int64
+	n, url := hubOverChecksums(t, "s3", file, damagingFirstByte(func() bool { return fetches.Add(1) == 1 }))
+	if end := getRange(t, url, "bytes=-1"); len(end) != 1 { // A single byte cannot be sent ahead of the check.
+		t.Error("the last byte was refused")
+	}
+	if n.logged("does not match its source's checksum") == 0 {
+		t.Fatal("no copy failed")
+	}
+	mustGetEnd(t, url, file)
+}
+
+func TestACachedFileIsDownloadedUncheckedWhileItsSourceIsSilent(t *testing.T) {
+	t.Parallel()
+	for _, size := range []int64{1000, 8 * MiB} {
+		t.Run(fmt.Sprint(size, " bytes"), func(t *testing.T) {
+			t.Parallel()
+			origin, file := newOrigin(t), synth.Noise(size, 1)
+			origin.Put("org/m/w", file)
+			origin.SetFault(func(w http.ResponseWriter, r *http.Request, next http.Handler) bool {
+				return r.Method == http.MethodHead && hangAll(w, r, next)
+			})
+			n := newNode(t, origin.URL, "--read-timeout", "1h") // So only a shorter limit passes.
+			url := n.listen() + "/org/m/resolve/main/w"
+			n.start().mustRead("org/m/w", file)
+			origin.SetFault(hangAll)
+			mustGetWhole(t, url, file)
+			mustGetEnd(t, url, file)
+			if n.logged("a download is not checked") == 0 {
+				t.Error("there is no warning")
+			}
+		})
+	}
+}
+
+func TestTheEndOfAFileLargerThanTheCacheDoesNotFetchItsStart(t *testing.T) {
+	t.Parallel()
+	for _, prefetch := range []string{"--prefetch=auto", "--prefetch=off"} {
+		t.Run(prefetch, func(t *testing.T) {
+			file := synth.Noise(66*MiB, 1)
+			n, url := hubOverChecksums(t, "s3", file, nil, "--cache-size", "48MiB", prefetch)
+			mustGetEnd(t, url, file)
+			mustGetEnd(t, url, file)
+			if got := n.status().Origin.Bytes; got > file.Size/2 {
+				t.Errorf("it fetched %d MiB", got/MiB)
+			}
+		})
+	}
+}
+
+func TestTheCheckForARangeIsRemembered(t *testing.T) {
+	t.Parallel()
+	file := synth.Noise(12*MiB, 1)
+	var asked atomic.Int64
+	_, url := hubOverChecksums(t, "s3", file, func(_ http.ResponseWriter, r *http.Request, _ http.Handler) bool {
+		if r.Method == http.MethodHead {
+			asked.Add(1)
+		}
+		return false
+	})
+	mustGetEnd(t, url, file)
+	asked.Store(0)
+	mustGetEnd(t, url, file)
+	if asked.Load() > 0 {
+		t.Error("the file was checked again")
+	}
+}
+
+// A daemon that has this one as its source waits out every delay that a 429 states.
+func TestASourcesRefusalKeepsItsKindAndItsDelay(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		status int
+		delay  string
+	}{{503, "60"}, {503, ""}, {429, "60"}, {429, ""}} {
+		t.Run(fmt.Sprint(c), func(t *testing.T) {
+			t.Parallel()
+			_, url := hubOverChecksums(t, "hf", text("w"), refusingFor(c.status, c.delay), "--read-timeout", "2s")
+			status, header, _ := ask(t, "GET "+url)
+			delay := header.Get("Retry-After")
+			if status != c.status || (delay == "") != (c.delay == "") {
+				t.Errorf("got %d, and a delay of %q", status, delay)
+			}
+		})
+	}
+}

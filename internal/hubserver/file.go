@@ -2,6 +2,7 @@ package hubserver
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"strconv"
@@ -50,12 +51,11 @@ func (s *Server) serveFile(w http.ResponseWriter, r *http.Request, m repo, name 
 		out.begin()
 		return nil
 	}
-	download, err := s.Store.Download(ctx, m.Path(f), f.Version, out.off, out.end)
-	if err != nil {
-		return err
+	err = s.download(ctx, m.Path(f), f.Version, out)
+	if !out.begun && isConflict(err) {
+		// If the copy failed during this request, the client has none of it, and can have the next.
+		err = s.download(ctx, m.Path(f), f.Version, out)
 	}
-	defer download.Close()
-	err = out.stream(ctx, download)
 	if !out.begun {
 		return err
 	}
@@ -63,6 +63,20 @@ func (s *Server) serveFile(w http.ResponseWriter, r *http.Request, m repo, name 
 		s.Log.Error("broke off a download", "file", m.Path(f), "cause", err)
 	}
 	return nil
+}
+
+func (s *Server) download(ctx context.Context, p, version string, out *fileReply) error {
+	download, err := s.Store.Download(ctx, p, version, out.off, out.end)
+	if err != nil {
+		return err
+	}
+	defer download.Close()
+	return out.stream(ctx, download)
+}
+
+func isConflict(err error) bool {
+	refusal, ok := errors.AsType[*store.Refusal](err)
+	return ok && refusal.Kind == store.Conflict
 }
 
 // A fileReply is bytes [off, end) of a file. Its headers wait for its first byte, so
@@ -90,14 +104,18 @@ func (r *fileReply) begin() {
 	}
 }
 
-func (r *fileReply) send(p []byte) error {
+func (r *fileReply) send(download *store.Download, p []byte) error {
+	err := download.HandOut()
+	if err != nil {
+		return err
+	}
 	if !r.begun {
 		r.begin()
 	}
 	control := http.NewResponseController(r.w)
 	_ = control.SetWriteDeadline(time.Now().Add(writeLimit)) // If it has closed, the write says so.
 	defer func() { _ = control.SetWriteDeadline(time.Time{}) }()
-	_, err := r.w.Write(p)
+	_, err = r.w.Write(p)
 	if err == nil {
 		err = control.Flush()
 	}
@@ -115,7 +133,7 @@ func (r *fileReply) stream(ctx context.Context, download *store.Download) error 
 		if err != nil {
 			return err
 		}
-		err = r.send(part)
+		err = r.send(download, part)
 		if err != nil {
 			return err
 		}
@@ -127,7 +145,7 @@ func (r *fileReply) stream(ctx context.Context, download *store.Download) error 
 		return err
 	}
 	if r.end < r.size {
-		return r.send(last)
+		return r.send(download, last)
 	}
 	return r.sendVerified(ctx, download, last)
 }
@@ -147,10 +165,10 @@ func (r *fileReply) sendVerified(ctx context.Context, download *store.Download, 
 			if err != nil {
 				return err
 			}
-			return r.send(last)
+			return r.send(download, last)
 		case <-keepAlive.C:
 		}
-		err := r.send(last[:1])
+		err := r.send(download, last[:1])
 		if err != nil {
 			cancel(err)
 			<-verdict // The download must not be closed under Verify.
@@ -162,7 +180,7 @@ func (r *fileReply) sendVerified(ctx context.Context, download *store.Download, 
 	if err != nil {
 		return err
 	}
-	return r.send(last)
+	return r.send(download, last)
 }
 
 // parseRange reads one range of bytes. Any other header means the whole file, as HTTP allows.

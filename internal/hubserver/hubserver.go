@@ -99,13 +99,12 @@ func missing(code, format string, args ...any) error {
 // which the client would remember.
 func refuse(w http.ResponseWriter, err error) {
 	ours, isOurs := errors.AsType[*api.Error](err)
-	stores, isStores := errors.AsType[*store.Refusal](err)
 	sources, isSources := errors.AsType[*origin.Error](err)
 	status := http.StatusBadGateway
 	switch {
 	case isOurs:
 		status = ours.Status
-	case isStores && stores.Kind == store.Conflict:
+	case isConflict(err):
 		status = http.StatusConflict
 	case isSources && sources.Code == origin.GatedRepo:
 		status = http.StatusForbidden
@@ -115,7 +114,12 @@ func refuse(w http.ResponseWriter, err error) {
 		w.Header().Set("X-Error-Code", sources.Code)
 	case isSources && sources.Busy:
 		status = http.StatusTooManyRequests
-		w.Header().Set("Retry-After", fmt.Sprint(1+int(sources.After.Seconds())))
+		if sources.Outage {
+			status = http.StatusServiceUnavailable
+		}
+		if sources.After > 0 { // A client may wait out a stated delay without limit, so none is made up.
+			w.Header().Set("Retry-After", fmt.Sprint(1+int(sources.After.Seconds())))
+		}
 	}
 	quoted := strconv.QuoteToASCII(err.Error())
 	w.Header().Set("X-Error-Message", strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `'`))

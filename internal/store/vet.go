@@ -4,7 +4,6 @@ package store
 // each complete file is also held against that, once.
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,11 +31,12 @@ const (
 	vetBeforeEnd = 64 << 20
 )
 
-// A suspect is a file that has failed its checksum.
+// A suspect is a file that has failed its checksum, or that was downloaded before its check.
 type suspect struct {
 	failures int
 	last     time.Time
 	blob     cache.ID
+	exposure
 }
 
 func suspectKey(p, version string) string { return p + "\x00" + version }
@@ -55,21 +55,9 @@ func (s *Store) failuresLocked(p, version string) int {
 	if found == nil {
 		return 0
 	} else if time.Since(found.last) > rejectFor {
-		found.failures = 1
+		found.failures = min(found.failures, 1)
 	}
 	return found.failures
-}
-
-// hasFailed reports whether a blob has failed its checksum, in any revision or repo that shares it.
-func (s *Store) hasFailed(id cache.ID) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, found := range s.suspects {
-		if found.blob == id {
-			return true
-		}
-	}
-	return false
 }
 
 // checkedFirst reports whether a read that ends at end must wait for the file's check:
@@ -117,6 +105,11 @@ func (s *Store) vetIfPossible(ctx context.Context, o *object, u use) error {
 
 // vet returns once o is whole and has passed. What fails is discarded, and fetched once more.
 func (s *Store) vet(ctx context.Context, o *object, u use) error {
+	return s.vetAgainst(ctx, o, u, func() (*origin.Checksum, error) { return s.checksum(ctx, u) })
+}
+
+// vetAgainst is vet for a caller that has its own way to the checksum.
+func (s *Store) vetAgainst(ctx context.Context, o *object, u use, checksum func() (*origin.Checksum, error)) error {
 	if s.cache.Info(o.id).Vetted {
 		return nil
 	}
@@ -130,7 +123,7 @@ func (s *Store) vet(ctx context.Context, o *object, u use) error {
 		if s.failures(u.path(), u.file.Version) >= 2 || tries > 4 {
 			return &origin.Error{Final: true, Cause: u.path() + " does not match its source's checksum, though it was fetched twice; upload it again, or check the network path. `stoke evict` allows another try"}
 		}
-		sum, err := s.checksum(ctx, u)
+		sum, err := checksum()
 		if err != nil {
 			return err
 		}
@@ -171,6 +164,7 @@ func (s *Store) compare(ctx context.Context, o *object, u use, sum *origin.Check
 		return nil // It is tried again.
 	} else if matches {
 		o.blob.MarkVetted()
+		s.copyPassed(o.id)
 		return nil
 	}
 	s.reject(o, u, sum)
@@ -180,12 +174,14 @@ func (s *Store) compare(ctx context.Context, o *object, u use, sum *origin.Check
 // reject discards a copy that does not match sum. The caller holds o.vetting.
 func (s *Store) reject(o *object, u use, sum *origin.Checksum) {
 	s.mu.Lock()
-	key := suspectKey(u.path(), u.file.Version)
-	s.suspects[key] = &suspect{cmp.Or(s.suspects[key], &suspect{}).failures + 1, time.Now(), o.id}
+	found := s.suspectLocked(suspectKey(u.path(), u.file.Version), o.id)
+	found.failures++
+	found.last = time.Now()
 	s.activity.ChecksumFailures++
 	s.Notify()
 	s.mu.Unlock()
 	o.blob.Discard()
+	s.copyDiscarded(o.id)
 	s.log.Error("a file does not match its source's checksum, and is discarded; restart whatever has read it", "file", u.path(), "algorithm", sum.Algorithm)
 }
 
