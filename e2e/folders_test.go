@@ -530,8 +530,13 @@ func TestATreeOnAShare(t *testing.T) {
 		check(t, errors.Join(err, os.MkdirAll(filepath.Dir(name), 0o755), os.WriteFile(name, data, 0o644)))
 	}
 	check(t, os.Mkdir(share+"/m/3_Normalize", 0o755))
+	check(t, errors.Join(os.Symlink(".", share+"/m/latest"), os.Symlink("..", share+"/m/2_Dense/base")))
 	n := newNode(t, "", "--source", "file://"+share).start()
 	pulled := n.pull("m", "--pin")
+	if pulled.TotalBytes != files.Size() {
+		t.Errorf("with links that loop, the pull took %d bytes of %d", pulled.TotalBytes, files.Size())
+	}
+	n.mustRead("m/latest/config.json", files["config.json"])
 	check(t, os.RemoveAll(share))
 	n.mustReadModel("m@"+pulled.Revision, files)
 }

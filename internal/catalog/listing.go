@@ -64,7 +64,7 @@ func (l *Listing) Find(name string) (origin.Entry, bool) {
 
 func (l *Listing) equal(other *Listing) bool {
 	return other != nil && slices.EqualFunc(l.Entries, other.Entries, func(a, b origin.Entry) bool {
-		return a.Name == b.Name && a.Dir == b.Dir && a.Size == b.Size && a.Version == b.Version && a.ModTime == b.ModTime
+		return a.Name == b.Name && a.Dir == b.Dir && a.Loop == b.Loop && a.Size == b.Size && a.Version == b.Version && a.ModTime == b.ModTime
 	})
 }
 

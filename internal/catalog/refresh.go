@@ -55,7 +55,7 @@ func newFlight() *flight {
 // failed gives the function that is told of each failed attempt.
 func (fl *flight) failed(stumble func()) func(error) {
 	return func(err error) {
-		if e, ok := errors.AsType[*origin.Error](err); ok && isRateLimit(e) {
+		if e, ok := errors.AsType[*origin.Error](err); ok && e.IsRateLimit() {
 			fl.resumes.Store(time.Now().Add(e.After).UnixNano())
 		}
 		stumble()
@@ -70,14 +70,12 @@ func (c *Catalog) RateLimit(dir string) *origin.Error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if f := c.folders[dir]; f != nil {
-		if e, ok := errors.AsType[*origin.Error](f.err); ok && isRateLimit(e) {
+		if e, ok := errors.AsType[*origin.Error](f.err); ok && e.IsRateLimit() {
 			return e
 		}
 	}
 	return nil
 }
-
-func isRateLimit(e *origin.Error) bool { return e.Busy && e.After > 0 }
 
 // PausedUntil gives the end of a delay that holds up a listing for p. It has passed if there is none.
 func (c *Catalog) PausedUntil(p string) time.Time {

@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	maxTreeFolders = 10_000 // It also ends a loop of links.
+	maxTreeFolders = 10_000
 	maxTreeEntries = 1_000_000
 	// largeTree is the number of entries past which a tree is slow to list: two pages of S3's.
 	largeTree = 2000
@@ -101,7 +101,7 @@ func (c *Catalog) knownTree(root string, top *Listing) tree {
 	now := time.Now()
 	for i := 0; i < len(t.folders); i++ {
 		for _, e := range t.listings[i].Entries {
-			if !e.Dir {
+			if !e.Dir || e.Loop {
 				continue
 			}
 			dir := t.folders[i] + "/" + e.Name
@@ -229,7 +229,7 @@ func (c *Catalog) acceptTree(root string, found *gathering, began time.Time) {
 			continue
 		}
 		for _, e := range parent.Entries {
-			if e.Dir {
+			if e.Dir && !e.Loop {
 				dir := queue[0] + "/" + e.Name
 				l, odd := newListing(found.children[dir[len(root):]])
 				c.accept(dir, l, odd, began)
@@ -266,7 +266,7 @@ func (g *gathering) add(e origin.Entry) error {
 		dir += "/" + name
 		if _, seen := g.children[dir]; !seen {
 			g.children[dir] = nil
-			g.children[parent] = append(g.children[parent], origin.Entry{Name: name, Dir: true})
+			g.children[parent] = append(g.children[parent], origin.Entry{Name: name, Dir: true, Loop: e.Loop})
 		}
 	}
 	if !e.Dir {
@@ -307,7 +307,7 @@ func listLevel(ctx context.Context, src origin.Source, dir string, level []strin
 	found := func(e origin.Entry) error {
 		mu.Lock()
 		defer mu.Unlock()
-		if e.Dir {
+		if e.Dir && !e.Loop {
 			next = append(next, e.Name+"/")
 		}
 		return add(e)

@@ -137,7 +137,7 @@ func (s *Server) planPatiently(ctx context.Context, out *pullStream, name string
 		})
 
 		limit, ok := errors.AsType[*origin.Error](err)
-		if !ok || !limit.Busy || limit.After <= 0 {
+		if !ok || !limit.IsRateLimit() {
 			return plan, err
 		}
 		out.send(api.PullEvent{Notice: noticeOf(time.Now().Add(limit.After))})

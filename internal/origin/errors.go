@@ -38,6 +38,9 @@ func (e *Error) Is(target error) bool {
 	return target == fs.ErrNotExist && (e.Code == RepoNotFound || e.Code == RevisionNotFound)
 }
 
+// IsRateLimit reports whether the source is up, and has said how long to wait.
+func (e *Error) IsRateLimit() bool { return e.Busy && !e.Outage && e.After > 0 }
+
 // Permanent reports whether a retry is pointless.
 func (e *Error) Permanent() bool { return e.Final }
 

@@ -57,9 +57,10 @@ type Entry struct {
 	Name    string `json:"n"`
 	Dir     bool   `json:"d,omitempty"`
 	Size    int64  `json:"s,omitempty"`
-	Version string `json:"v,omitempty"` // Opaque; differs whenever the bytes do.
-	ModTime int64  `json:"t,omitempty"` // Unix seconds.
-	Gated   bool   `json:"g,omitempty"` // A Hub hides its hash for now, so Version will change when access is given.
+	Version string `json:"v,omitempty"`    // Opaque; differs whenever the bytes do.
+	ModTime int64  `json:"t,omitempty"`    // Unix seconds.
+	Gated   bool   `json:"g,omitempty"`    // A Hub hides its hash for now, so Version will change when access is given.
+	Loop    bool   `json:"loop,omitempty"` // A link to its own folder, or to one above. It is no part of a tree.
 
 	Inside []Entry `json:"in,omitempty"` // Of a Hub's folder, whose Version changes with it.
 }

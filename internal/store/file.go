@@ -22,10 +22,9 @@ var ErrStale = errors.New("the file has changed since it was looked up")
 // A File is one open of one version of a file. It is safe for concurrent use.
 type File struct {
 	use
-	s        *Store
-	o        *object
-	shared   bool // Its path named no revision.
-	failures int  // Of its checksum, before it was opened.
+	s      *Store
+	o      *object
+	shared bool // Its path named no revision.
 }
 
 // Open opens the given version of p, or the current one if version is empty.
@@ -116,7 +115,7 @@ func (s *Store) open(u use, shared bool) (*File, error) {
 	}
 	o.readers++
 	u.e.opens++
-	return &File{u, s, o, shared, s.failuresLocked(u.path(), u.file.Version)}, nil
+	return &File{u, s, o, shared}, nil
 }
 
 // Size is the file's size.

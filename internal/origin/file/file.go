@@ -68,7 +68,7 @@ func (s *Source) List(_ context.Context, dir string) iter.Seq2[origin.Entry, err
 				yield(origin.Entry{}, explain(err, err))
 				return
 			case info.IsDir():
-				if !yield(origin.Entry{Name: name, Dir: true}, nil) {
+				if !yield(origin.Entry{Name: name, Dir: true, Loop: isLink(root, key) && isAbove(root, info, dir)}, nil) {
 					return
 				}
 			case info.Mode().IsRegular():
@@ -87,6 +87,18 @@ func readNames(root *os.Root, dir string) ([]string, error) {
 	}
 	defer f.Close()
 	return f.Readdirnames(-1)
+}
+
+// isAbove reports whether a child of dir leads back to dir, or to a folder above it.
+func isAbove(root *os.Root, child fs.FileInfo, dir string) bool {
+	for dir = path.Join(".", dir); ; dir = path.Dir(dir) {
+		if info, err := root.Stat(dir); err == nil && os.SameFile(info, child) {
+			return true
+		}
+		if dir == "." {
+			return false
+		}
+	}
 }
 
 func isLink(root *os.Root, key string) bool {
