@@ -37,6 +37,11 @@ linters:
           list-mode: lax
           files: ["${config-path}/internal/load/**", "!$test"]
           deny: *project
+        space:
+          list-mode: lax
+          files: ["${config-path}/internal/space/**", "!$test"]
+          allow: [stoke.dev/stoke/cache]
+          deny: *project
         origin:
           list-mode: lax
           files: ["${config-path}/internal/origin/**", "!$test"]
@@ -60,7 +65,7 @@ linters:
         store:
           list-mode: lax
           files: ["${config-path}/internal/store/**", "!$test"]
-          allow: [stoke.dev/stoke/cache, stoke.dev/stoke/prefetch, stoke.dev/stoke/internal/catalog, stoke.dev/stoke/internal/evict, stoke.dev/stoke/internal/kvfile, stoke.dev/stoke/internal/load, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/tenant, stoke.dev/stoke/internal/units, stoke.dev/stoke/internal/weights]
+          allow: [stoke.dev/stoke/cache, stoke.dev/stoke/prefetch, stoke.dev/stoke/internal/catalog, stoke.dev/stoke/internal/evict, stoke.dev/stoke/internal/kvfile, stoke.dev/stoke/internal/load, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/space, stoke.dev/stoke/internal/tenant, stoke.dev/stoke/internal/units, stoke.dev/stoke/internal/weights]
           deny: *project
         fusefs:
           list-mode: lax

@@ -151,6 +151,9 @@ func (b *Blob) set(i int, to state) {
 	count(from, -1)
 	count(to, +1)
 	b.blocks[i].state = to
+	if (from == absent) != (to == absent) {
+		b.c.announce(Resized, b.id)
+	}
 	if from >= unchecked || to >= unchecked {
 		b.c.dirty[b.id] = true
 	}

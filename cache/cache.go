@@ -208,6 +208,7 @@ func (c *Cache) Remove(id ID) error {
 		c.newEpoch(id)
 	}
 	c.dirty[id], b.file = true, nil
+	c.announce(Resized, id)
 	c.mu.Unlock()
 
 	file.Close()

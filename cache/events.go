@@ -14,6 +14,8 @@ const (
 	Completed EventKind = iota + 1
 	// Invalidated says that bytes which may have been read were found wrong. Copies of them must go.
 	Invalidated
+	// Resized says that its DiskBytes have changed. It is too frequent to wake the receiver of Watch.
+	Resized
 )
 
 // An Event is a change that spares the cache's owner a look at every blob.
@@ -49,6 +51,9 @@ func (c *Cache) announce(kind EventKind, id ID) {
 		return
 	}
 	c.events[Event{kind, id}] = true
+	if kind == Resized {
+		return
+	}
 	select {
 	case c.eventsWaiting <- struct{}{}:
 	default:

@@ -3,8 +3,9 @@ package evict
 
 import (
 	"cmp"
+	"container/heap"
+	"iter"
 	"math"
-	"slices"
 	"time"
 )
 
@@ -45,15 +46,53 @@ func (c Candidate) standing() int {
 	return c.Priority
 }
 
+// Coldest yields the indexes of the models in the order of their eviction. It sorts only
+// as many as are taken.
+func Coldest(models []Candidate, now time.Time) iter.Seq[int] {
+	return func(yield func(int) bool) {
+		q := &queue{models: models, order: make([]int, len(models)), ranks: make([]int, len(models))}
+		for i, c := range models {
+			q.order[i], q.ranks[i] = i, c.rank(now)
+		}
+		heap.Init(q)
+		for q.Len() > 0 && yield(heap.Pop(q).(int)) {
+			continue
+		}
+	}
+}
+
+// A queue is a heap of indexes.
+type queue struct {
+	models       []Candidate
+	order, ranks []int
+}
+
+func (q *queue) Len() int      { return len(q.order) }
+func (q *queue) Swap(i, j int) { q.order[i], q.order[j] = q.order[j], q.order[i] }
+func (q *queue) Push(i any)    { q.order = append(q.order, i.(int)) }
+
+func (q *queue) Pop() any {
+	last := q.order[len(q.order)-1]
+	q.order = q.order[:len(q.order)-1]
+	return last
+}
+
+func (q *queue) Less(i, j int) bool {
+	i, j = q.order[i], q.order[j]
+	a, b := &q.models[i], &q.models[j]
+	return cmp.Or(
+		cmp.Compare(a.standing(), b.standing()), cmp.Compare(q.ranks[i], q.ranks[j]), a.LastUsed.Compare(b.LastUsed), cmp.Compare(a.Name, b.Name)) < 0
+}
+
 // Victims picks the whole models to evict to free need bytes, coldest first.
 // If all of them together free less, it returns them all and false.
-func Victims(models []Candidate, need int64, now time.Time) ([]Candidate, bool) {
-	order := slices.SortedFunc(slices.Values(models), func(a, b Candidate) int {
-		return cmp.Or(cmp.Compare(a.standing(), b.standing()), cmp.Compare(a.rank(now), b.rank(now)), a.LastUsed.Compare(b.LastUsed), cmp.Compare(a.Name, b.Name))
-	})
-	n := 0
-	for ; n < len(order) && need > 0; n++ {
-		need -= order[n].Bytes
+func Victims(models []Candidate, need int64, now time.Time) (victims []Candidate, enough bool) {
+	for i := range Coldest(models, now) {
+		if need <= 0 {
+			break
+		}
+		victims = append(victims, models[i])
+		need -= models[i].Bytes
 	}
-	return order[:n], need <= 0
+	return victims, need <= 0
 }

@@ -13,6 +13,7 @@ import (
 	"stoke.dev/stoke/internal/load"
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/origin"
+	"stoke.dev/stoke/internal/tenant"
 )
 
 // A history is the part of an entry that changes and is saved.
@@ -35,6 +36,7 @@ type entry struct {
 	history
 	ids        map[string]cache.ID // By path. Never changes.
 	made       time.Time
+	owner      *tenant.Tenant
 	tree       *model.Tree // Of Files and Facts, or nil.
 	selections map[model.Choice]*selection
 
@@ -98,14 +100,6 @@ func (e *entry) fetching() bool {
 
 func (e *entry) busy() bool { return e.fetching() || e.opens > 0 }
 
-// settle lets go of what an idle entry was promised.
-func (e *entry) settle() {
-	if !e.busy() {
-		clear(e.promised)
-		clear(e.planned)
-	}
-}
-
 // entryFor gives the entry of a manifest fresh from the catalog, and makes it the
 // current one. A partial manifest is that only if it has weights, and nothing better is
 // known. s.mu is held.
@@ -129,8 +123,10 @@ func (s *Store) entryFor(m *catalog.Manifest) *entry {
 	e.Outdated = false
 	e.Fragment = false
 	s.save(e)
+	s.reservePins(m.Name)
 	if old != nil {
 		old.Outdated = true
+		s.doubtful[old] = true
 		s.save(old)
 	}
 	return e
@@ -163,12 +159,12 @@ func (s *Store) adopt(e *entry) *entry {
 		return known
 	}
 	s.entries[entryKey(e.Manifest)] = e
-	s.index(e)
 	if s.current[e.Name] == nil && !e.Outdated {
 		s.current[e.Name] = e
 	} else {
 		e.Outdated = true
 	}
+	s.index(e)
 	s.saved.Set(manifestKey+entryKey(e.Manifest), e.Manifest)
 	s.save(e)
 	return e
@@ -188,10 +184,10 @@ func (s *Store) save(e *entry) {
 func (s *Store) forget(e *entry) {
 	key := entryKey(e.Manifest)
 	delete(s.entries, key)
-	s.unindex(e)
 	if s.current[e.Name] == e {
 		delete(s.current, e.Name)
 	}
+	s.unindex(e)
 	s.saved.Set(manifestKey+key, nil)
 	s.saved.Set(historyKey+key, nil)
 }
@@ -210,13 +206,13 @@ func (s *Store) loadEntries(records map[string][]byte) {
 		e := s.newEntry(m)
 		_ = json.Unmarshal(records[historyKey+entryKey(m)], &e.history) // Without one it is merely cold.
 		s.entries[entryKey(m)] = e
-		s.index(e)
 		if other := s.current[m.Name]; !e.Outdated && (other == nil || other.LastUsed.Before(e.LastUsed)) {
 			s.current[m.Name] = e
 		}
 	}
 	for _, e := range s.entries {
 		e.Outdated = s.current[e.Name] != e
+		s.index(e)
 	}
 }
 

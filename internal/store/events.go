@@ -4,31 +4,45 @@ package store
 // have it. Nothing here looks at any other file.
 
 import (
+	"maps"
 	"slices"
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/model"
 )
 
-// index records which blobs a revision has. s.mu is held, as for unindex.
+// index enters a revision in the ledger. s.mu is held, as for unindex.
 func (s *Store) index(e *entry) {
-	for _, id := range e.ids {
-		users := s.users[id]
-		if len(users) == 0 || users[len(users)-1] != e { // A Hub's repo may have one blob twice.
-			s.users[id] = append(users, e)
-		}
-	}
+	e.owner = s.ledgerTenants.Owner(e.Name)
+	s.ledger.Add(e, e.owner.Name, slices.Collect(maps.Values(e.ids)))
+	s.reservePins(e.Name)
 	s.unchecked[e] = true // It may have blobs that another revision completed.
+	s.doubtful[e] = true
 }
 
 func (s *Store) unindex(e *entry) {
-	for _, id := range e.ids {
-		s.users[id] = slices.DeleteFunc(s.users[id], func(other *entry) bool { return other == e })
-		if len(s.users[id]) == 0 {
-			delete(s.users, id)
+	s.ledger.Remove(e)
+	s.reservePins(e.Name)
+	delete(s.unchecked, e)
+	delete(s.doubtful, e)
+}
+
+// followTenants gives the revisions their new owners after a reload. s.handling is held.
+func (s *Store) followTenants() {
+	table := s.tenants()
+	if table == s.ledgerTenants {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.ledgerTenants = table
+	for _, e := range s.entries {
+		before := e.owner
+		e.owner = table.Owner(e.Name)
+		if e.owner.Name != before.Name {
+			s.ledger.Add(e, e.owner.Name, slices.Collect(maps.Values(e.ids)))
 		}
 	}
-	delete(s.unchecked, e)
 }
 
 // OnCondemned names the function that is told of each revision whose weights were found
@@ -56,25 +70,42 @@ func (s *Store) followEvents(waiting <-chan struct{}) {
 func (s *Store) handleEvents() {
 	s.handling.Lock()
 	defer s.handling.Unlock()
-	events := s.cache.TakeEvents()
-	if len(events) == 0 {
-		return
-	}
+	s.followTenants()
 	var wrong []*entry
-	s.mu.Lock()
-	for _, event := range events {
-		users := s.users[event.ID]
-		switch {
-		case len(users) == 0:
-		case event.Kind == cache.Completed:
-			s.unchecked[slices.MaxFunc(users, func(a, b *entry) int { return a.LastUsed.Compare(b.LastUsed) })] = true
-		case event.Kind == cache.Invalidated:
-			wrong = append(wrong, slices.DeleteFunc(slices.Clone(users), func(e *entry) bool { return !e.hasWeightsIn(event.ID) })...)
+	for _, event := range s.cache.TakeEvents() {
+		switch event.Kind {
+		case cache.Resized:
+			s.resized(event.ID)
+		case cache.Completed:
+			s.completed(event.ID)
+		case cache.Invalidated:
+			wrong = append(wrong, slices.DeleteFunc(s.ledger.Blob(event.ID).Users, func(e *entry) bool { return !e.hasWeightsIn(event.ID) })...)
 		}
 	}
-	s.mu.Unlock()
 	for _, e := range wrong {
 		s.condemned(e.Name, e.Revision)
+	}
+}
+
+func (s *Store) resized(id cache.ID) {
+	disk := s.cache.Info(id).DiskBytes
+	s.ledger.Resize(id, disk)
+	if disk > 0 {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, e := range s.ledger.Blob(id).Users {
+		s.doubtful[e] = true
+	}
+}
+
+// completed has the blob checked along with the revision that used it last.
+func (s *Store) completed(id cache.ID) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if users := s.ledger.Blob(id).Users; len(users) > 0 {
+		s.unchecked[slices.MaxFunc(users, func(a, b *entry) int { return a.LastUsed.Compare(b.LastUsed) })] = true
 	}
 }
 

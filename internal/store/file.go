@@ -198,7 +198,7 @@ func (f *File) Close() {
 	}
 	e.opens--
 	e.LastUsed = time.Now()
-	e.settle()
+	s.settleIfIdle(e)
 	s.mu.Unlock()
 	s.release(o)
 }

@@ -3,7 +3,7 @@ package store
 // What a node tells the hint service of its cache.
 
 import (
-	"maps"
+	"cmp"
 	"slices"
 
 	"stoke.dev/stoke/internal/model"
@@ -30,15 +30,15 @@ type Holding struct {
 
 // Holdings describes every revision that has been seen here lately, cached or not.
 func (s *Store) Holdings() []Holding {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	var list []Holding
-	for _, key := range slices.Sorted(maps.Keys(s.entries)) {
-		e := s.entries[key]
+	s.eachEntry(func(e *entry) {
 		if len(e.Files) > 0 && !e.Fragment && !e.isUnusedCollection() {
 			list = append(list, Holding{s.held(e, e.selected()), s.heldCheckpoints(e)})
 		}
-	}
+	})
+	slices.SortFunc(list, func(a, b Holding) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Revision, b.Revision))
+	})
 	return list
 }
 

@@ -3,6 +3,7 @@ package store
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -82,24 +83,37 @@ func (s *Store) allCached(e *entry, files []model.File) bool {
 // looked at. Their bytes are no reason to show it, or to keep it. s.mu is held.
 func (e *entry) isUnusedCollection() bool { return e.LastUsed.IsZero() && e.arranged().IsCollection() }
 
+// eachEntry calls f with s.mu held, but lets go of that in between, so that no open
+// waits for a whole listing.
+func (s *Store) eachEntry(f func(*entry)) {
+	s.mu.Lock()
+	entries := slices.AppendSeq(make([]*entry, 0, len(s.entries)), maps.Values(s.entries))
+	s.mu.Unlock()
+	for _, e := range entries {
+		s.mu.Lock()
+		f(e)
+		s.mu.Unlock()
+	}
+}
+
 // Models describes what is cached or pinned, by name. An outdated revision
 // shows only if it is pinned.
 func (s *Store) Models() []Model {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	var list []Model
-	for _, e := range s.entries {
+	s.eachEntry(func(e *entry) {
 		m := s.describeLocked(e, e.selected())
 		shown := !e.Outdated && !e.isUnusedCollection() && (m.Fetching || s.holdsBytes(e))
 		if shown || m.Pinned {
 			list = append(list, m)
 		}
-	}
+	})
+	s.mu.Lock()
 	for _, p := range s.pins {
 		if s.pinnedEntry(p) == nil {
 			list = append(list, Model{Name: p.Model, Revision: p.Revision, Pinned: true})
 		}
 	}
+	s.mu.Unlock()
 	slices.SortFunc(list, func(a, b Model) int { return cmp.Or(cmp.Compare(a.Name, b.Name), b.LastUsed.Compare(a.LastUsed)) })
 	return list
 }

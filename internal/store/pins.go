@@ -52,7 +52,7 @@ func (s *Store) pinnedEntry(p pin) *entry {
 }
 
 func (s *Store) pinsOf(e *entry) []pin {
-	return slices.DeleteFunc(slices.Clone(s.pins), func(p pin) bool { return s.pinnedEntry(p) != e })
+	return slices.DeleteFunc(slices.Clone(s.pinsByModel[e.Name]), func(p pin) bool { return s.pinnedEntry(p) != e })
 }
 
 func (s *Store) loadPins() error {
@@ -67,7 +67,7 @@ func (s *Store) loadPins() error {
 	if err != nil {
 		return fmt.Errorf("read the pins in %s: %w; repair the file, or delete it to drop all pins", s.pinsFile, err)
 	}
-	s.pins = file.Pins
+	s.usePins(file.Pins)
 	kvfile.KeepRoom(s.pinsFile) // To unpin is the cure for a full disk.
 	return nil
 }
@@ -93,7 +93,7 @@ func (s *Store) setPins(pins []pin) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.pins = pins
+	s.usePins(pins)
 	s.Notify()
 	return nil
 }

@@ -3,7 +3,6 @@ package store
 import (
 	"cmp"
 	"context"
-	"maps"
 	"path"
 	"slices"
 	"time"
@@ -42,7 +41,7 @@ func (s *Store) begin(ctx context.Context, e *entry) (context.Context, *task, fu
 		defer s.mu.Unlock()
 		delete(e.tasks, l)
 		s.Notify()
-		e.settle()
+		s.settleIfIdle(e)
 	}
 }
 
@@ -159,7 +158,7 @@ func (s *Store) admit(e *entry, l *task, files []model.File) bool {
 	if !slices.ContainsFunc(files, func(f model.File) bool { return !s.cache.Info(e.ids[f.Path]).Sealable }) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		maps.Copy(e.promised, s.footprints(e, files)) // It has its room already, and keeps it while it is open.
+		s.reserveFor(e, files) // It has its room already, and keeps it while it is open.
 		return false
 	}
 	err := s.promise(e, l, files)

@@ -5,11 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
 	"stoke.dev/stoke/cache"
-	"stoke.dev/stoke/internal/evict"
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/tenant"
 	"stoke.dev/stoke/internal/units"
@@ -17,8 +17,9 @@ import (
 )
 
 const (
-	tidyEvery = 2 * time.Second
 	maxWindow = 1 << 30
+	// maxBatch bounds the room that is made at once for a load, whose first bytes wait for it.
+	maxBatch = 256 << 20
 )
 
 // windowBytes is how much the models that do not fit may take from those that do.
@@ -37,82 +38,38 @@ func (s *Store) windowReaders() int {
 	return max(n, 1)
 }
 
-// kept gives the files that are pinned or have been promised room, with the disk
-// that each takes when whole. With a filter, only those of the entries that pass. s.mu is held.
-func (s *Store) kept(filter func(*entry) bool) map[cache.ID]int64 {
-	kept := map[cache.ID]int64{}
-	for _, e := range s.entries {
-		if filter == nil || filter(e) {
-			maps.Copy(kept, e.promised)
-		}
-	}
-	for _, p := range s.pins {
-		if e := s.pinnedEntry(p); e != nil && !p.Loose && (filter == nil || filter(e)) {
-			maps.Copy(kept, s.footprints(e, e.selection(p.Choice).Files))
-		}
-	}
-	return kept
-}
-
-func (s *Store) footprints(e *entry, files []model.File) map[cache.ID]int64 {
-	sizes := make(map[cache.ID]int64, len(files))
-	for _, f := range files {
-		sizes[e.ids[f.Path]] = s.cache.Footprint(f.Size)
-	}
-	return sizes
-}
-
 // Room is what a new model could take: the capacity less what is pinned or promised.
-func (s *Store) Room() int64 {
-	room := s.cache.Usage().Capacity
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, size := range s.kept(nil) {
-		room -= size
-	}
-	return max(0, room)
-}
+func (s *Store) Room() int64 { return max(0, s.cache.Usage().Capacity-s.ledger.All().Reserved) }
 
 // fits refuses files unless they can be whole beside all that is pinned, promised
 // or mapped. It evicts nothing, so a refusal costs nobody their cache. s.room is held.
 func (s *Store) fits(e *entry, files []model.File, pinning bool) error {
+	v := s.survey(claimant{Tenant: s.tenants().Owner(e.Name)})
 	wanted := s.footprints(e, files)
 	if err := s.fitsShare(e, wanted, pinning); err != nil {
 		return err
 	}
-	s.mu.Lock()
-	all := s.kept(nil)
-	s.mu.Unlock()
-	maps.Copy(all, wanted)
-	var missing int64
-	for id, size := range all {
-		missing += size - s.cache.Info(id).DiskBytes
+	totals := s.ledger.All()
+	missing := totals.Reserved - totals.KeptDisk
+	var need int64
+	for id, size := range wanted {
+		need += size
+		if b := s.ledger.Blob(id); !b.Kept {
+			missing += size - b.Disk
+		}
 	}
 	usage := s.cache.Usage()
-	if missing <= usage.Free {
+	short := missing - usage.Free
+	if short > 0 {
+		short -= v.freeable(short, wanted)
+	}
+	if short <= 0 {
 		return nil
 	}
 
-	var need, taken int64
-	for id, size := range all {
-		if _, mine := wanted[id]; mine {
-			need += size
-		} else {
-			taken += size
-		}
-	}
-	v := s.survey(claimant{Tenant: s.tenants().Owner(e.Name)})
-	taken += v.spared
-	for _, id := range v.active {
-		if info := s.cache.Info(id); (info.Sealed || info.Sealable) && wanted[id] == 0 {
-			taken += info.DiskBytes
-		}
-	}
-	if need <= usage.Capacity-taken {
-		return nil
-	}
-	text := fmt.Sprintf("%s needs %s, and the cache has room for %s: its limit is %s", e.Name, units.Size(need), units.Size(max(0, usage.Capacity-taken)), units.Size(usage.Limit))
-	if taken > 0 {
+	room := max(0, need-short)
+	text := fmt.Sprintf("%s needs %s, and the cache has room for %s: its limit is %s", e.Name, units.Size(need), units.Size(room), units.Size(usage.Limit))
+	if taken := usage.Capacity - (need - short); taken > 0 {
 		text += fmt.Sprintf(", of which %s is pinned, in use or other tenants'; unpin a model or", units.Size(taken))
 	} else {
 		text += ";"
@@ -133,7 +90,7 @@ func (s *Store) promise(e *entry, l *task, files []model.File) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	maps.Copy(e.promised, s.footprints(e, files))
+	s.reserveFor(e, files)
 	s.Notify()
 	// Room for a tokenizer says nothing of whether the weights have any.
 	if l.files = files; slices.ContainsFunc(files, func(f model.File) bool { return model.IsWeights(f) || f.Size > headerSlack }) {
@@ -185,7 +142,7 @@ func (s *Store) fill(o *object, lo, hi int, class prefetch.Class) (*cache.Writer
 	s.room.Lock()
 	defer s.room.Unlock()
 	size := o.blob.BlockSize()
-	if err := s.keepToQuota(owner, s.cache.Footprint(min(int64(hi)*size, o.size)-int64(lo)*size), o.id, class); err != nil {
+	if err := s.keepToQuota(owner, s.cache.Footprint(min(int64(hi)*size, o.size)-int64(lo)*size), o, class); err != nil {
 		return nil, err
 	}
 	for freed := true; ; {
@@ -194,42 +151,79 @@ func (s *Store) fill(o *object, lo, hi int, class prefetch.Class) (*cache.Writer
 		if !isFull || !freed {
 			return w, err
 		}
-		freed = s.makeRoom(full.Short, o.id, class != prefetch.Ahead, claimant{Tenant: owner})
+		freed = s.makeRoom(full.Short, o, class != prefetch.Ahead, claimant{Tenant: owner})
 	}
 }
 
-// makeRoom tries to free need bytes for a blob, by the least harmful means, and
-// reports whether it freed any. Only if urgent does it take read-ahead that has
+// makeRoom tries to free need bytes for an object, which may be nil, by the least harmful
+// means. It reports whether it freed any. Only if urgent does it take read-ahead that has
 // not been read yet. s.room is held.
-func (s *Store) makeRoom(need int64, blob cache.ID, urgent bool, c claimant) bool {
-	v, window := s.survey(c), s.windowBytes(c.Tenant)
-	batch := max(need, window/4) // A survey for each range would cost more than the fetch.
-
-	// A model that cannot fit is a scan. Past its window it pushes out only itself.
-	if slices.Contains(v.window, blob) {
-		var taken int64
-		for _, id := range v.window {
-			taken += s.cache.Info(id).DiskBytes
-		}
-		if taken >= window && s.cache.Trim(v.window, batch, false) > 0 ||
-			taken >= 2*window && s.cache.Trim(v.window, batch, true) > 0 { // Read-ahead that nobody came for.
-			return true
-		}
+func (s *Store) makeRoom(need int64, o *object, urgent bool, c claimant) bool {
+	v := s.survey(c)
+	window, windowBytes := v.window(), s.windowBytes(c.Tenant)
+	batch := max(need, windowBytes/4)
+	if o != nil && slices.Contains(window, o.id) && s.slideWindow(window, windowBytes, batch) {
+		return true
 	}
-	victims, _ := evict.Victims(v.idle, need, time.Now())
+	if s.evictIdle(v, max(need, s.shortOfPromise(o, c))) || s.cache.Trim(window, batch, false) > 0 {
+		return true
+	}
+
+	// All that is left belongs to models in use. Their other files go first, then what has been read.
+	active := v.active()
+	if s.remove(active, need) > 0 || s.cache.Trim(active, batch, false) > 0 {
+		return true
+	}
+	return urgent && s.cache.Trim(active, need, true) > 0
+}
+
+// slideWindow has the models that cannot fit push out only themselves, once they have
+// their window. Such a model is a scan.
+func (s *Store) slideWindow(window []cache.ID, windowBytes, batch int64) bool {
+	var taken int64
+	for _, id := range window {
+		taken += s.cache.Info(id).DiskBytes
+	}
+	if taken >= windowBytes && s.cache.Trim(window, batch, false) > 0 {
+		return true
+	}
+	return taken >= 2*windowBytes && s.cache.Trim(window, batch, true) > 0 // Read-ahead that nobody came for.
+}
+
+// shortOfPromise gives the room that o's load will need too, so that it is made in batches.
+func (s *Store) shortOfPromise(o *object, c claimant) int64 {
+	if o == nil {
+		return 0
+	}
+	s.mu.Lock()
+	promised := maps.Clone(o.use().e.promised)
+	s.mu.Unlock()
+	var missing int64
+	for id, size := range promised {
+		missing += size - s.ledger.Blob(id).Disk
+	}
+	free := s.cache.Usage().Free
+	if c.ownOnly {
+		free = s.quota(c.Tenant) - s.ledger.Tenants()[c.Name].Disk
+	}
+	return min(missing-free, maxBatch)
+}
+
+// evictIdle removes whole idle models until it has freed enough, and reports whether it freed any.
+func (s *Store) evictIdle(v *survey, enough int64) bool {
 	var freed int64
-	for _, victim := range victims {
-		n := s.remove(v.blobsOf[victim.Name], victim.Bytes)
-		if freed += n; n > 0 && victim.Name != strays {
-			s.log.Info("evicted a model to make room", "model", victim.Name, "freed", units.Size(n))
+	for victim := range v.victims() {
+		n := s.remove(idsOf(victim.blobs), math.MaxInt64)
+		freed += n
+		if n > 0 && victim.e != nil {
+			s.log.Info("evicted a model to make room", "model", entryKey(victim.e.Manifest), "freed", units.Size(n))
 			s.count(func(a *Activity) { a.Evictions, a.EvictedBytes = a.Evictions+1, a.EvictedBytes+n })
 		}
+		if freed >= enough {
+			break
+		}
 	}
-	return freed > 0 ||
-		s.cache.Trim(v.window, batch, false) > 0 ||
-		s.remove(v.active, need) > 0 ||
-		s.cache.Trim(v.active, batch, false) > 0 ||
-		urgent && s.cache.Trim(v.active, need, true) > 0
+	return freed > 0
 }
 
 // remove deletes blobs that are not in use until it has freed enough.
@@ -247,67 +241,4 @@ func (s *Store) remove(ids []cache.ID, enough int64) (freed int64) {
 		}
 	}
 	return freed
-}
-
-// tidy brings the cache back within its limit, which may have been lowered, or
-// within a disk that others have filled. It forgets models that hold nothing.
-func (s *Store) tidy() {
-	s.room.Lock()
-	defer s.room.Unlock()
-	for _, t := range s.tenants().Tenants {
-		_ = s.keepToQuota(t, 0, "", prefetch.Ahead) // The rest is pinned or in use.
-	}
-	for {
-		// An overdraft is its reader's own, and no reason to take from a tenant's share.
-		short := -s.cache.Usage().Free
-		if short <= 0 || !s.makeRoom(short, "", false, claimant{Tenant: tenant.Default}) && (short <= cache.Overdraft || !s.makeRoom(short, "", false, claimant{})) {
-			break
-		}
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, e := range s.forgettable() {
-		s.forget(e)
-		for _, id := range e.ids {
-			if s.cache.Info(id).DiskBytes == 0 {
-				_ = s.cache.Remove(id) // If it is open, it goes later as a stray.
-			}
-		}
-	}
-}
-
-// keptRevisions is how many of a model's revisions are remembered although the current
-// one has all of their bytes, as it does after a file was added.
-const keptRevisions = 16
-
-// forgettable gives the entries that nothing needs. s.mu is held.
-func (s *Store) forgettable() (gone []*entry) {
-	superseded := map[string][]*entry{}
-	for _, e := range s.entries {
-		switch {
-		case e.busy() || e.load.Running(time.Now()) || time.Since(e.made) <= time.Minute || len(s.pinsOf(e)) > 0:
-		case e.isUnusedCollection():
-			gone = append(gone, e)
-		case s.holdsBytes(e):
-		case e.Outdated && s.current[e.Name] != nil && s.holdsBytes(s.current[e.Name]):
-			superseded[e.Name] = append(superseded[e.Name], e)
-		default:
-			gone = append(gone, e)
-		}
-	}
-	for _, revisions := range superseded {
-		slices.SortFunc(revisions, func(a, b *entry) int { return cmp.Or(b.LastUsed.Compare(a.LastUsed), b.made.Compare(a.made)) })
-		gone = append(gone, revisions[min(len(revisions), keptRevisions):]...)
-	}
-	return gone
-}
-
-// holdsBytes reports whether e has anything cached that its successor lacks.
-func (s *Store) holdsBytes(e *entry) bool {
-	for path, id := range e.ids {
-		if now := s.current[e.Name]; (now == nil || now == e || now.ids[path] != id) && s.cache.Info(id).DiskBytes > 0 {
-			return true
-		}
-	}
-	return false
 }

@@ -127,6 +127,7 @@ func (s *Store) learn(e *entry, change func(model.Facts)) {
 	e.Facts = facts
 	e.tree = nil
 	clear(e.selections)
+	s.reservePins(e.Name)
 	s.save(e)
 }
 

@@ -29,34 +29,23 @@ func (s *Store) quota(t *tenant.Tenant) int64 {
 // TenantBytes gives the disk that each tenant's models take. A file that two tenants
 // share counts for both.
 func (s *Store) TenantBytes() map[string]int64 {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.tenantBytes(nil)
-}
-
-// tenantBytes counts only one tenant, unless that is nil. s.mu is held.
-func (s *Store) tenantBytes(only *tenant.Tenant) map[string]int64 {
-	table, bytes, counted := s.tenants(), map[string]int64{}, map[[2]string]bool{}
-	for _, e := range s.entries {
-		if name := table.Owner(e.Name).Name; only == nil || name == only.Name {
-			for _, id := range e.ids {
-				if key := [2]string{name, string(id)}; !counted[key] {
-					counted[key], bytes[name] = true, bytes[name]+s.cache.Info(id).DiskBytes
-				}
-			}
-		}
+	s.handleEvents()
+	bytes := map[string]int64{}
+	for name, totals := range s.ledger.Tenants() {
+		bytes[name] = totals.Disk
 	}
 	return bytes
 }
 
-// spared gives the test of whose models c must leave alone. s.mu is held.
+// spared gives the test of whose models c must leave alone.
 func (s *Store) spared(c claimant) func(owner *tenant.Tenant) bool {
 	if c.Tenant == nil || len(s.tenants().Tenants) == 0 {
 		return func(*tenant.Tenant) bool { return false }
 	}
-	bytes := s.tenantBytes(nil)
+	totals := s.ledger.Tenants()
 	return func(owner *tenant.Tenant) bool {
-		return owner.Name != c.Name && (c.ownOnly || s.quota(owner) > 0 && bytes[owner.Name] <= s.quota(owner)+cache.Overdraft)
+		withinQuota := s.quota(owner) > 0 && totals[owner.Name].Disk <= s.quota(owner)+cache.Overdraft
+		return owner.Name != c.Name && (c.ownOnly || withinQuota)
 	}
 }
 
@@ -72,20 +61,24 @@ func (s *Store) fitsShare(e *entry, wanted map[cache.ID]int64, pinning bool) err
 		}
 		share, name = max(0, s.cache.Limit()-reserved), "what the tenants' quotas leave"
 	}
-	s.mu.Lock()
-	kept := s.kept(func(other *entry) bool {
-		theirs := table.Owner(other.Name)
-		return theirs == owner || s.quota(theirs)+s.quota(owner) == 0
-	})
-	s.mu.Unlock()
+	// The tenants with no quota share one.
+	sharers := map[string]bool{owner.Name: true}
+	for _, other := range append([]*tenant.Tenant{tenant.Default}, table.Tenants...) {
+		sharers[other.Name] = sharers[other.Name] || s.quota(other)+s.quota(owner) == 0
+	}
 	var need, taken int64
+	for name, totals := range s.ledger.Tenants() {
+		if sharers[name] {
+			taken += totals.Reserved
+		}
+	}
 	for id, size := range wanted {
 		need += size
-		delete(kept, id)
+		if s.ledger.Blob(id).Kept {
+			taken -= size
+		}
 	}
-	for _, size := range kept {
-		taken += size
-	}
+	taken = max(0, taken)
 	if need+taken <= share {
 		return nil
 	}
@@ -93,18 +86,22 @@ func (s *Store) fitsShare(e *entry, wanted map[cache.ID]int64, pinning bool) err
 		e.Name, units.Size(need), name, units.Size(share), units.Size(taken))}
 }
 
-// keepToQuota makes room for n more bytes of a blob within a tenant's quota. s.room is held.
-func (s *Store) keepToQuota(owner *tenant.Tenant, n int64, blob cache.ID, class prefetch.Class) error {
+// keepToQuota makes room for n more bytes of an object, which may be nil, within a
+// tenant's quota. s.room is held.
+func (s *Store) keepToQuota(owner *tenant.Tenant, n int64, o *object, class prefetch.Class) error {
 	for s.quota(owner) > 0 {
-		s.mu.Lock()
-		short := s.tenantBytes(owner)[owner.Name] + n - s.quota(owner)
-		s.mu.Unlock()
-		if short > 0 && s.makeRoom(short, blob, class != prefetch.Ahead, claimant{owner, true}) {
-			continue
-		} else if short > 0 && (class != prefetch.Blocked || short > cache.Overdraft) {
-			return fmt.Errorf("within the quota of %s, %w", owner.Name, &cache.FullError{Short: short})
+		s.handleEvents()
+		short := s.ledger.Tenants()[owner.Name].Disk + n - s.quota(owner)
+		if short <= 0 {
+			return nil
 		}
-		break
+		if s.makeRoom(short, o, class != prefetch.Ahead, claimant{owner, true}) {
+			continue
+		}
+		if class == prefetch.Blocked && short <= cache.Overdraft {
+			return nil
+		}
+		return fmt.Errorf("within the quota of %s, %w", owner.Name, &cache.FullError{Short: short})
 	}
 	return nil
 }

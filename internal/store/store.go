@@ -22,6 +22,7 @@ import (
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/catalog"
 	"stoke.dev/stoke/internal/kvfile"
+	"stoke.dev/stoke/internal/space"
 	"stoke.dev/stoke/internal/tenant"
 	"stoke.dev/stoke/prefetch"
 )
@@ -61,6 +62,7 @@ type Store struct {
 	saved       *kvfile.Lazy
 	pinsFile    string
 	fetched     fetchLog
+	ledger      *space.Ledger[*entry]
 	loads       *loadJournal
 	parsing     chan struct{} // Bounds the headers being parsed, and so their memory.
 	ctx         context.Context
@@ -75,13 +77,15 @@ type Store struct {
 
 	// mu guards the fields below and every entry and object. The catalog is never
 	// called with it held.
-	mu        sync.Mutex
-	entries   map[string]*entry     // By name@revision.
-	current   map[string]*entry     // By name: the revision last seen at the source.
-	users     map[cache.ID][]*entry // The revisions that have each blob.
-	unchecked map[*entry]bool       // Those that may have a whole file that has not met its checksum.
-	objects   map[cache.ID]*object
-	pins      []pin
+	mu            sync.Mutex
+	entries       map[string]*entry // By name@revision.
+	current       map[string]*entry // By name: the revision last seen at the source.
+	unchecked     map[*entry]bool   // Those that may have a whole file that has not met its checksum.
+	objects       map[cache.ID]*object
+	pins          []pin
+	pinsByModel   map[string][]pin
+	doubtful      map[*entry]bool // Those that nothing may need any more.
+	ledgerTenants *tenant.Table   // Whom the ledger has as owners. Changing it also takes handling.
 
 	holders   map[string]*entry   // By name: the revision that a load may be keeping it at.
 	lostLoads map[string]lostLoad // By name.
@@ -99,7 +103,8 @@ func Open(opts Options) (*Store, error) {
 		holders: map[string]*entry{}, lostLoads: map[string]lostLoad{}, suspects: map[string]*suspect{}, mirrors: map[string]context.CancelFunc{},
 		pinsFile: filepath.Join(opts.Dir, "pins.json"), parsing: make(chan struct{}, 2),
 		entries: map[string]*entry{}, current: map[string]*entry{}, objects: map[cache.ID]*object{},
-		users: map[cache.ID][]*entry{}, unchecked: map[*entry]bool{}, condemned: func(string, string) {},
+		ledger: space.NewLedger[*entry](), ledgerTenants: opts.Tenants(), doubtful: map[*entry]bool{},
+		unchecked: map[*entry]bool{}, condemned: func(string, string) {},
 	}
 	if err := s.loadPins(); err != nil {
 		return nil, err
@@ -113,6 +118,9 @@ func Open(opts Options) (*Store, error) {
 	s.loadEntries(records)
 	s.resumeLoads(opts)
 	events := s.cache.Watch()
+	for _, id := range s.cache.IDs() {
+		s.ledger.Resize(id, s.cache.Info(id).DiskBytes)
+	}
 	s.running.Go(func() { s.followEvents(events) })
 	s.catalog.Protect(s.manifests)
 	s.findPinned()

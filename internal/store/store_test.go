@@ -86,6 +86,8 @@ func (s *flakySource) Checksum(_ context.Context, obj origin.Object) (*origin.Ch
 	return &origin.Checksum{Algorithm: origin.SHA256, Hex: fmt.Sprintf("%x", hash.Sum(nil))}, nil
 }
 
+var noTenants = sync.OnceValue(func() *tenant.Table { return &tenant.Table{} })
+
 type nobody struct{}
 
 func (nobody) Fetched(string, int64, bool) {}
@@ -127,7 +129,7 @@ func (w *world) start() {
 	w.check(err)
 	queue := prefetch.New(prefetch.Options{})
 	w.Store, err = Open(Options{Dir: w.dir, Cache: c, Catalog: names, Queue: queue, Prefetch: true, Log: log,
-		Tenants: func() *tenant.Table { return &tenant.Table{} }, Observer: nobody{}, Scrub: Scrub{Every: 50 * time.Millisecond, Speed: 1e9}})
+		Tenants: noTenants, Observer: nobody{}, Scrub: Scrub{Every: 50 * time.Millisecond, Speed: 1e9}})
 	w.check(err)
 	w.stop = func() {
 		for _, h := range w.open {

@@ -1,99 +1,168 @@
 package store
 
+// A survey finds what can go to make room. It looks at a revision's files only when its
+// turn comes, so its cost follows what is needed, and not what is cached.
+
 import (
-	"maps"
+	"cmp"
+	"iter"
 	"slices"
 	"time"
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/evict"
+	"stoke.dev/stoke/internal/space"
+	"stoke.dev/stoke/internal/tenant"
 )
 
-// A survey sorts the blobs that are not kept by what may be done to them.
+// A survey is for one claimant at one moment. s.room is held throughout.
 type survey struct {
-	kept    map[cache.ID]int64
-	idle    []evict.Candidate
-	blobsOf map[string][]cache.ID // Of each idle candidate.
-	active  []cache.ID            // Of models in use. They go only piece by piece, and last.
-	window  []cache.ID            // Those of active that are read through the window.
-	spared  int64                 // The bytes of other tenants' shares.
+	s         *Store
+	claimant  claimant
+	spared    func(*tenant.Tenant) bool
+	standings map[*entry]*standing
 }
 
-// strays names the blobs that no known model has.
-const strays = ""
+// A standing is a revision's state when the survey first looked at it.
+type standing struct {
+	spared, busy, windowed, outdated bool
+	lastUsed                         time.Time
+}
+
+// A victim is an idle revision, or with no entry the orphans, and the blobs that go with it.
+type victim struct {
+	e     *entry
+	blobs []space.Blob[*entry]
+}
 
 func (s *Store) survey(c claimant) *survey {
-	v := &survey{blobsOf: map[string][]cache.ID{}}
-	unowned := map[cache.ID]bool{}
-	for _, id := range s.cache.IDs() {
-		unowned[id] = true
-	}
-	type snapshot struct {
-		evict.Candidate
-		ids                    []cache.ID
-		busy, windowed, spared bool
-	}
-	var models []*snapshot
-	s.mu.Lock()
-	v.kept = s.kept(nil)
-	spared := s.spared(c)
-	for key, e := range s.entries {
-		owner := s.tenants().Owner(e.Name)
-		m := &snapshot{
-			Candidate: evict.Candidate{Name: key, Priority: owner.Priority, Starts: e.Starts, LastUsed: e.LastUsed, Outdated: e.Outdated, Loading: e.load.Running(time.Now())},
-			busy:      e.busy(), windowed: e.Windowed, spared: spared(owner),
-		}
-		for _, id := range e.ids {
-			if unowned[id] {
-				m.ids = append(m.ids, id)
-			}
-		}
-		models = append(models, m)
-	}
-	s.mu.Unlock()
-
-	// Revisions share unchanged files. Such a file goes with the one that stays longest.
-	for _, m := range models {
-		m.busy = m.busy || slices.ContainsFunc(m.ids, s.cache.InUse)
-	}
-	slices.SortFunc(models, func(a, b *snapshot) int {
-		if a.spared != b.spared {
-			return before(a.spared)
-		} else if a.busy != b.busy {
-			return before(a.busy)
-		} else if a.Outdated != b.Outdated {
-			return before(b.Outdated)
-		}
-		return b.LastUsed.Compare(a.LastUsed)
-	})
-	for _, m := range append(models, &snapshot{Candidate: evict.Candidate{Name: strays, Outdated: true}, ids: slices.Collect(maps.Keys(unowned)), spared: c.ownOnly}) {
-		for _, id := range m.ids {
-			_, kept := v.kept[id]
-			switch mine := unowned[id]; {
-			case !mine || kept:
-			case m.spared:
-				v.spared += s.cache.Info(id).DiskBytes
-			case !m.busy:
-				v.blobsOf[m.Name] = append(v.blobsOf[m.Name], id)
-				m.Bytes += s.cache.Info(id).DiskBytes
-			case m.windowed:
-				v.window = append(v.window, id)
-				fallthrough
-			default:
-				v.active = append(v.active, id)
-			}
-			delete(unowned, id)
-		}
-		if m.Bytes > 0 {
-			v.idle = append(v.idle, m.Candidate)
-		}
-	}
-	return v
+	s.handleEvents()
+	return &survey{s: s, claimant: c, spared: s.spared(c), standings: map[*entry]*standing{}}
 }
 
-func before(first bool) int {
-	if first {
+// standingOf counts a revision as busy too if another process has one of its files mapped.
+func (v *survey) standingOf(e *entry) *standing {
+	if known := v.standings[e]; known != nil {
+		return known
+	}
+	v.s.mu.Lock()
+	now := &standing{spared: v.spared(e.owner), busy: e.busy(), windowed: e.Windowed, outdated: e.Outdated, lastUsed: e.LastUsed}
+	v.s.mu.Unlock()
+	for _, id := range e.ids {
+		if now.busy || now.spared {
+			break
+		}
+		now.busy = v.s.cache.InUse(id)
+	}
+	v.standings[e] = now
+	return now
+}
+
+// blobsOf gives the loose blobs that go with a revision. Revisions share unchanged
+// files, and such a file goes with the one that stays longest.
+func (v *survey) blobsOf(e *entry) []space.Blob[*entry] {
+	staysLonger := func(x, y *entry) int {
+		a, b := v.standingOf(x), v.standingOf(y)
+		return cmp.Or(
+			firstIf(a.spared, b.spared), firstIf(a.busy, b.busy), firstIf(b.outdated, a.outdated),
+			b.lastUsed.Compare(a.lastUsed), cmp.Compare(entryKey(x.Manifest), entryKey(y.Manifest)))
+	}
+	return slices.DeleteFunc(v.s.ledger.LooseBlobs(e), func(b space.Blob[*entry]) bool { return slices.MinFunc(b.Users, staysLonger) != e })
+}
+
+// firstIf orders what has a quality before what lacks it.
+func firstIf(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case a:
 		return -1
 	}
 	return 1
+}
+
+// victims yields what may be evicted whole, coldest first.
+func (v *survey) victims() iter.Seq[victim] {
+	return func(yield func(victim) bool) {
+		if orphans := v.s.ledger.Orphans(); len(orphans) > 0 && !v.claimant.ownOnly && !yield(victim{blobs: orphans}) {
+			return
+		}
+		now := time.Now()
+		loose := v.s.ledger.Loose()
+		candidates := make([]evict.Candidate, len(loose))
+		v.s.mu.Lock()
+		for i, e := range loose {
+			candidates[i] = evict.Candidate{
+				Name: e.Name, Priority: e.owner.Priority, Starts: e.Starts, LastUsed: e.LastUsed, Outdated: e.Outdated, Loading: e.load.Running(now),
+			}
+		}
+		v.s.mu.Unlock()
+		for i := range evict.Coldest(candidates, now) {
+			e := loose[i]
+			if standing := v.standingOf(e); standing.busy || standing.spared {
+				continue
+			}
+			if blobs := v.blobsOf(e); len(blobs) > 0 && !yield(victim{e, blobs}) {
+				return
+			}
+		}
+	}
+}
+
+// active gives the loose blobs of the models in use. They go only piece by piece, and last.
+// It looks at every revision, so it is for when there is no victim left.
+func (v *survey) active() []cache.ID {
+	return v.busyBlobs(v.s.ledger.Loose(), func(*standing) bool { return true })
+}
+
+// window gives the loose blobs of the models that are being read through the window.
+func (v *survey) window() []cache.ID {
+	var windowed []*entry
+	v.s.mu.Lock()
+	for _, o := range v.s.objects {
+		if e := o.use().e; e.Windowed && !slices.Contains(windowed, e) {
+			windowed = append(windowed, e)
+		}
+	}
+	v.s.mu.Unlock()
+	return v.busyBlobs(windowed, func(s *standing) bool { return s.windowed })
+}
+
+func (v *survey) busyBlobs(revisions []*entry, passes func(*standing) bool) (ids []cache.ID) {
+	for _, e := range revisions {
+		if standing := v.standingOf(e); standing.busy && !standing.spared && passes(standing) {
+			ids = append(ids, idsOf(v.blobsOf(e))...)
+		}
+	}
+	return ids
+}
+
+func idsOf(blobs []space.Blob[*entry]) []cache.ID {
+	ids := make([]cache.ID, len(blobs))
+	for i, b := range blobs {
+		ids[i] = b.ID
+	}
+	return ids
+}
+
+// freeable counts the bytes that could be freed, apart from the wanted blobs, until it has
+// found enough. It frees nothing.
+func (v *survey) freeable(enough int64, wanted map[cache.ID]int64) (found int64) {
+	for victim := range v.victims() {
+		for _, b := range victim.blobs {
+			if _, isWanted := wanted[b.ID]; !isWanted {
+				found += b.Disk
+			}
+		}
+		if found >= enough {
+			return found
+		}
+	}
+	for _, id := range v.active() {
+		info := v.s.cache.Info(id)
+		if _, isWanted := wanted[id]; !isWanted && !info.Sealed && !info.Sealable {
+			found += info.DiskBytes
+		}
+	}
+	return found
 }

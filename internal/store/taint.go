@@ -37,7 +37,7 @@ func (s *Store) isObsolete(old *suspect) bool {
 	if old.failures > 0 || time.Now().Before(old.taintedUntil) {
 		return false
 	}
-	return len(s.users[old.blob]) == 0 && s.objects[old.blob] == nil
+	return len(s.ledger.Blob(old.blob).Users) == 0 && s.objects[old.blob] == nil
 }
 
 // discards changes each time that a copy of the file is discarded.

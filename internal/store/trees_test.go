@@ -22,7 +22,6 @@ import (
 	"stoke.dev/stoke/internal/model"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/synth"
-	"stoke.dev/stoke/internal/tenant"
 	"stoke.dev/stoke/prefetch"
 )
 
@@ -78,7 +77,7 @@ func openTrees(t *testing.T, tree synth.Model, names ...string) *Store {
 	queue := prefetch.New(prefetch.Options{})
 	s, err := Open(Options{
 		Dir: dir, Cache: c, Catalog: listed, Queue: queue, Prefetch: true, Log: log,
-		Tenants: func() *tenant.Table { return &tenant.Table{} }, Observer: nobody{},
+		Tenants: noTenants, Observer: nobody{},
 	})
 	if err := errors.Join(cacheErr, catalogErr, err); err != nil {
 		t.Fatal(err)
