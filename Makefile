@@ -9,7 +9,7 @@ export GOFLAGS += -trimpath
 # $(call with,GROUPS) puts those tools on PATH for one command, installing them first.
 with = tools=$$(scripts/tools $(1)) && PATH="$$tools:$$PATH"
 
-.PHONY: build install dist demo test test-real soak lint apidiff surface bench bench-cluster gpu-check clean
+.PHONY: build install dist demo test test-real soak lint apidiff surface bench bench-cluster bench-scale gpu-check clean
 
 build: ## Build bin/stoke
 	go build -ldflags "-X main.release=$(VERSION)" -o bin/stoke ./cmd/stoke
@@ -55,7 +55,10 @@ bench: build ## Stoke beside its peers; see docs/performance.md
 	$(call with,s3) bin/stoke bench compare --html bin/bench.html
 
 bench-cluster: ## The hint service under 5,000 nodes, four nodes that start together, and 100 kills
-	go test -run '^$$' -bench . -benchtime 1x ./e2e
+	go test -run '^$$' -bench . -skip Crowded -benchtime 1x ./e2e
+
+bench-scale: ## A cache of 10,000 models and 100,000 files. It takes 11 GiB of disk.
+	go test -run '^$$' -bench Crowded -benchtime 1x -timeout 1h ./e2e
 
 gpu-check: ## Load, attach and time a model on a GPU. DEVICE=cpu does the same in RAM.
 	test -x bin/stoke || $(MAKE) build
