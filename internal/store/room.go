@@ -7,7 +7,10 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/model"
@@ -19,7 +22,8 @@ import (
 const (
 	maxWindow = 1 << 30
 	// maxBatch bounds the room that is made at once for a load, whose first bytes wait for it.
-	maxBatch = 256 << 20
+	maxBatch       = 256 << 20
+	removalsAtOnce = 16
 )
 
 // windowBytes is how much the models that do not fit may take from those that do.
@@ -162,7 +166,7 @@ func (s *Store) makeRoom(need int64, o *object, urgent bool, c claimant) bool {
 	v := s.survey(c)
 	window, windowBytes := v.window(), s.windowBytes(c.Tenant)
 	batch := max(need, windowBytes/4)
-	if o != nil && slices.Contains(window, o.id) && s.slideWindow(window, windowBytes, batch) {
+	if o != nil && v.isWindowed(o) && s.slideWindow(window, windowBytes, batch) {
 		return true
 	}
 	if s.evictIdle(v, max(need, s.shortOfPromise(o, c))) || s.cache.Trim(window, batch, false) > 0 {
@@ -209,21 +213,41 @@ func (s *Store) shortOfPromise(o *object, c claimant) int64 {
 	return min(missing-free, maxBatch)
 }
 
-// evictIdle removes whole idle models until it has freed enough, and reports whether it freed any.
+// evictIdle removes whole idle models that make up enough bytes, and reports whether it
+// freed any. It removes them side by side, since each file costs a wait for the disk.
 func (s *Store) evictIdle(v *survey, enough int64) bool {
-	var freed int64
+	var removals errgroup.Group
+	removals.SetLimit(removalsAtOnce)
+	var freedAny atomic.Bool
 	for victim := range v.victims() {
-		n := s.remove(idsOf(victim.blobs), math.MaxInt64)
-		freed += n
-		if n > 0 && victim.e != nil {
-			s.log.Info("evicted a model to make room", "model", entryKey(victim.e.Manifest), "freed", units.Size(n))
-			s.count(func(a *Activity) { a.Evictions, a.EvictedBytes = a.Evictions+1, a.EvictedBytes+n })
+		removals.Go(func() error {
+			if s.evictVictim(victim) > 0 {
+				freedAny.Store(true)
+			}
+			return nil
+		})
+		for _, b := range victim.blobs {
+			enough -= b.Disk
 		}
-		if freed >= enough {
+		if enough > 0 {
+			continue
+		}
+		_ = removals.Wait() // None of them fails.
+		if freedAny.Load() {
 			break
 		}
 	}
-	return freed > 0
+	_ = removals.Wait()
+	return freedAny.Load()
+}
+
+func (s *Store) evictVictim(victim victim) (freed int64) {
+	freed = s.remove(idsOf(victim.blobs), math.MaxInt64)
+	if freed > 0 && victim.e != nil {
+		s.log.Info("evicted a model to make room", "model", entryKey(victim.e.Manifest), "freed", units.Size(freed))
+		s.count(func(a *Activity) { a.Evictions, a.EvictedBytes = a.Evictions+1, a.EvictedBytes+freed })
+	}
+	return freed
 }
 
 // remove deletes blobs that are not in use until it has freed enough.

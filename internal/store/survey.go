@@ -115,6 +115,11 @@ func (v *survey) active() []cache.ID {
 	return v.busyBlobs(v.s.ledger.Loose(), func(*standing) bool { return true })
 }
 
+// isWindowed reports whether an object is being read through the window.
+func (v *survey) isWindowed(o *object) bool {
+	return v.standingOf(o.use().e).windowed && !v.s.ledger.Blob(o.id).Kept
+}
+
 // window gives the loose blobs of the models that are being read through the window.
 func (v *survey) window() []cache.ID {
 	var windowed []*entry
