@@ -27,10 +27,12 @@ demo: build ## A cold and a warm start from an embedded S3 store
 	bin/stoke demo
 
 # These move gigabytes, which takes minutes under the race detector. `make soak` runs them under it.
-BULK = ManyOpenFiles|BenchMeasuresARunningMount|ShardsThatFit|NeverDeliveredWhole|LargerThanTheCacheIsDelivered
+BULK = ManyOpenFiles|BenchMeasuresARunningMount|ShardsThatFit|NeverDeliveredWhole|LargerThanTheCacheIsDelivered|StartTogetherShare
 
+# The mount tests run apart from the rest, since a starved daemon looks like a failed one to its peers.
 test: ## Unit and mount tests, nearly all under the race detector
-	go test -race -timeout 15m -parallel 4 -skip '$(BULK)' ./...
+	go test -race -timeout 15m -parallel 4 $$(go list ./... | grep -v '/e2e$$')
+	go test -race -timeout 15m -parallel 4 -skip '$(BULK)' ./e2e
 	go test -timeout 15m -parallel 4 -run '$(BULK)' ./e2e
 
 test-real: dist ## The same product against real servers, loaders and a browser, and its packages

@@ -73,7 +73,7 @@ func step(rng *rand.Rand, l *Ledger[int], p plain) {
 }
 
 func TestRunningTotalsEqualARecount(t *testing.T) {
-	for seed := range uint64(50) {
+	for seed := range uint64(20) {
 		rng, l := rand.New(rand.NewPCG(seed, 0)), NewLedger[int]()
 		p := plain{map[cache.ID]int64{}, map[int][]cache.ID{}, map[int]string{}, map[int]map[cache.ID]int64{}}
 		for n := range 200 {

@@ -110,11 +110,7 @@ func (s *Store) entryFor(m *catalog.Manifest) *entry {
 	}
 	e := s.entries[entryKey(m)]
 	if e == nil {
-		e = s.addEntry(m)
-		if old != nil {
-			e.Choice, e.Named, e.Starts, e.Scrubbed = old.Choice, old.Named, old.Starts, old.Scrubbed
-			e.Facts = old.Facts.Carry(old.Files, m.Files)
-		}
+		e = s.addEntry(m, old)
 	}
 	if e == old {
 		return e
@@ -136,7 +132,7 @@ func (s *Store) entryFor(m *catalog.Manifest) *entry {
 func (s *Store) fragmentFor(m *catalog.Manifest) *entry {
 	e := s.entries[entryKey(m)]
 	if e == nil {
-		e = s.addEntry(m)
+		e = s.addEntry(m, nil)
 		e.Outdated = true
 		e.Fragment = true
 		s.save(e)
@@ -144,9 +140,14 @@ func (s *Store) fragmentFor(m *catalog.Manifest) *entry {
 	return e
 }
 
-func (s *Store) addEntry(m *catalog.Manifest) *entry {
+// addEntry records a revision, with the history of the one that it replaces, if any.
+func (s *Store) addEntry(m *catalog.Manifest, replaced *entry) *entry {
 	e := s.newEntry(m)
 	e.Scrubbed = e.made
+	if replaced != nil {
+		e.Choice, e.Named, e.Starts, e.Scrubbed = replaced.Choice, replaced.Named, replaced.Starts, replaced.Scrubbed
+		e.Facts = replaced.Facts.Carry(replaced.Files, m.Files)
+	}
 	s.entries[entryKey(m)] = e
 	s.index(e)
 	s.saved.Set(manifestKey+entryKey(m), m)
