@@ -36,6 +36,7 @@ func BenchmarkHintsUnder5000Nodes(b *testing.B) {
 	catalog := make([]api.Holding, models)
 	for i := range catalog {
 		catalog[i] = api.Holding{Model: fmt.Sprint("org/model-", i), Revision: fmt.Sprintf("%040x", i), Tier: api.TierDisk, TotalBytes: 16e9, CachedBytes: 16e9, Confirmed: time.Now()}
+		catalog[i].Checkpoint, catalog[i].Weights = "model.safetensors", fmt.Sprintf("%016x", i)
 	}
 	var reported atomic.Int32
 	for i := range nodes {
