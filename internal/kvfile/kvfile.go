@@ -13,8 +13,10 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"maps"
 	"os"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -155,11 +157,13 @@ func (f *File) update(changes map[string][]byte) (err error) {
 	defer survive(&err, debug.SetPanicOnFault(true))
 	return f.db.Update(func(tx *bolt.Tx) error {
 		b, err := tx.CreateBucketIfNotExists(bucket)
-		for k, v := range changes {
+		// bbolt splits a page only at the commit, so keys out of order cost the square of their number.
+		for _, k := range slices.Sorted(maps.Keys(changes)) {
 			if err != nil {
 				break
 			}
-			if key := []byte(k); v == nil {
+			key, v := []byte(k), changes[k]
+			if v == nil {
 				err = b.Delete(key)
 			} else {
 				err = b.Put(key, append(binary.LittleEndian.AppendUint64(make([]byte, 0, 8+len(v)), sum(key, v)), v...))
