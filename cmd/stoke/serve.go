@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/signal"
 	"path"
-	"runtime/debug"
 	"slices"
 	"strings"
 	"syscall"
@@ -62,7 +61,7 @@ A flag beats the environment, which beats the file.`,
 			}
 		}
 		if os.Getenv("GOMEMLIMIT") == "" {
-			debug.SetMemoryLimit(heapLimit)
+			go limitHeap(cmd.Context())
 		}
 		hangups := make(chan os.Signal, 1)
 		signal.Notify(hangups, syscall.SIGHUP)
