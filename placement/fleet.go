@@ -120,7 +120,11 @@ func (f *Fleet) setModels(n *node, holdings []api.Holding, checkpoints []api.Hel
 	n.models = make([]*model, 0, len(holdings))
 	for _, h := range holdings {
 		m, rev := f.revision(h.Model, h.Revision)
-		rev.holders[n] = holdingOf(h)
+		held := holdingOf(h)
+		rev.holders[n] = held
+		if c := rev.checkpoint(h.Checkpoint, held); c != nil {
+			c.selected = true
+		}
 		if h.CachedBytes > 0 || rev.size == 0 {
 			rev.size = h.TotalBytes
 		}
@@ -136,7 +140,7 @@ func (f *Fleet) setModels(n *node, holdings []api.Holding, checkpoints []api.Hel
 		}
 		n.models = append(n.models, m)
 	}
-	f.setCheckpoints(n, holdings, checkpoints)
+	f.setCheckpoints(n, checkpoints)
 	for _, m := range before {
 		f.prune(m)
 	}

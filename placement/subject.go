@@ -39,45 +39,43 @@ type checkpoint struct {
 	holders  map[*node]holding // Nil while no node has listed it apart from its revision.
 }
 
-// setCheckpoints records the checkpoints of the revisions that a node has just reported.
-func (f *Fleet) setCheckpoints(n *node, holdings []api.Holding, listed []api.HeldCheckpoint) {
+// setCheckpoints records the checkpoints that a node lists apart from its revisions.
+func (f *Fleet) setCheckpoints(n *node, listed []api.HeldCheckpoint) {
 	for _, row := range listed {
-		if c := f.checkpoint(n, row.Holding); c != nil {
-			c.sets = row.Sets
+		var rev *revision
+		if m := f.models[row.Model]; m != nil {
+			rev = m.find(row.Revision)
+		}
+		if rev == nil {
+			continue
+		}
+		h := holdingOf(row.Holding)
+		_, holds := rev.holders[n]
+		c := rev.checkpoint(row.Checkpoint, h)
+		if !holds || c == nil {
+			continue
+		}
+		c.sets = row.Sets
+		if h.cached > 0 || h.fetching || h.tier > none {
 			if c.holders == nil {
 				c.holders = map[*node]holding{}
 			}
-			if row.CachedBytes > 0 || row.Fetching || row.Tier != api.TierNone {
-				c.holders[n] = holdingOf(row.Holding)
-			}
-		}
-	}
-	for _, h := range holdings {
-		if c := f.checkpoint(n, h); c != nil {
-			c.selected = true
+			c.holders[n] = h
 		}
 	}
 }
 
-// checkpoint gives the record of what h describes, or nil if it can have none.
-func (f *Fleet) checkpoint(n *node, h api.Holding) *checkpoint {
-	m := f.models[h.Model]
-	if h.Weights == "" || m == nil || m.find(h.Revision) == nil {
-		return nil
-	}
-	rev, weights := m.find(h.Revision), digestOf(h.Weights)
-	if _, holds := rev.holders[n]; !holds {
-		return nil
-	}
+// checkpoint gives the record of what h is of, or nil if it can have none.
+func (rev *revision) checkpoint(name string, h holding) *checkpoint {
 	for _, c := range rev.checkpoints {
-		if c.weights == weights && c.name == h.Checkpoint {
+		if c.weights == h.weights && c.name == name {
 			return c
 		}
 	}
-	if len(rev.checkpoints) == maxCheckpoints {
+	if h.weights == 0 || len(rev.checkpoints) == maxCheckpoints {
 		return nil
 	}
-	c := &checkpoint{name: h.Checkpoint, sets: []string{h.Checkpoint}, weights: weights, size: h.TotalBytes}
+	c := &checkpoint{name: name, sets: []string{name}, weights: h.weights, size: h.total}
 	rev.checkpoints = append(rev.checkpoints, c)
 	return c
 }
@@ -103,6 +101,10 @@ func (s subject) is(other subject) bool {
 
 // heldBy gives the most that a node has of the subject.
 func (s subject) heldBy(n *node) (best holding, held bool) {
+	if len(s.sources) == 1 && s.sources[0].weights == nil { // The usual case, and it is asked of every node.
+		best, held = s.sources[0].holders[n]
+		return best, held
+	}
 	for _, from := range s.sources {
 		h, ok := from.holders[n]
 		if !ok || from.weights != nil && !slices.Contains(from.weights, h.weights) {

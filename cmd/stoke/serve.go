@@ -22,10 +22,6 @@ import (
 	"stoke.dev/stoke/internal/units"
 )
 
-// heapLimit makes the collector work harder as the heap nears it. The daemon's
-// live data is far smaller: bytes stream through it into the cache's files.
-const heapLimit = 192 << 20
-
 func serveCommand() *cobra.Command {
 	var cfg node.Config
 	cmd := &cobra.Command{
