@@ -81,7 +81,7 @@ func TestPagesHoldEachEntryOnce(t *testing.T) {
 				inside := dir == "" || strings.HasPrefix(p, dir+"/")
 				return !inside || !recursive && model.Parent(p) != dir
 			})
-			l := listing{dir, under(files, dir), recursive}
+			l := listing{dir, model.Under(files, dir), recursive}
 			var got []string
 			for cursor := 0; cursor < len(l.files); {
 				var entries []entry

@@ -36,7 +36,7 @@ func (m repo) servePathsInfo(w http.ResponseWriter, r *http.Request) error {
 	for _, p := range asked.Paths {
 		p = strings.Trim(p, "/")
 		f, isFile := model.Find(m.Files, p)
-		inside := under(m.Files, p)
+		inside := model.Under(m.Files, p)
 		if isFile {
 			entries = append(entries, entry{File: f})
 		} else if p != "" && len(inside) > 0 {

@@ -6,7 +6,6 @@ import (
 	"net/http"
 	"net/url"
 	"path"
-	"sort"
 	"strconv"
 	"strings"
 
@@ -27,16 +26,6 @@ func folder(p string, first model.File) entry {
 	return entry{model.File{Path: p, ModTime: first.ModTime}, true}
 }
 
-// under gives those of files, which are sorted by path, that are inside dir.
-func under(files []model.File, dir string) []model.File {
-	if dir == "" {
-		return files
-	}
-	prefix := dir + "/"
-	files = files[sort.Search(len(files), func(i int) bool { return files[i].Path >= prefix }):]
-	return files[:sort.Search(len(files), func(i int) bool { return !strings.HasPrefix(files[i].Path, prefix) })]
-}
-
 // A listing is of the files inside dir. Its cursors are indexes into them.
 type listing struct {
 	dir       string
@@ -51,7 +40,7 @@ func (l listing) page(cursor int) (entries []entry, next int) {
 		folders := l.foldersStartingAt(next)
 		if !l.recursive && len(folders) > 0 {
 			entries = append(entries, folders[0])
-			next += len(under(l.files[next:], folders[0].Path))
+			next += len(model.Under(l.files[next:], folders[0].Path))
 			continue
 		}
 		entries = append(entries, folders...)
@@ -77,7 +66,7 @@ func (l listing) foldersStartingAt(i int) (folders []entry) {
 
 func (m repo) serveTree(w http.ResponseWriter, r *http.Request, dir string) error {
 	query := r.URL.Query()
-	l := listing{dir, under(m.Files, dir), isTrue(query, "recursive")}
+	l := listing{dir, model.Under(m.Files, dir), isTrue(query, "recursive")}
 	if len(l.files) == 0 {
 		return missing(entryNotFound, "%s has no folder %.200s", m.Name, path.Clean(dir))
 	}

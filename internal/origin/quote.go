@@ -1,6 +1,7 @@
 package origin
 
 import (
+	"errors"
 	"net/url"
 	"strings"
 	"unicode"
@@ -33,3 +34,11 @@ func Quote(text string, secrets ...string) string {
 
 // Server gives the scheme and host of u. The rest of a URL may be signed.
 func Server(u *url.URL) string { return u.Scheme + "://" + u.Host }
+
+// WithoutURL gives the cause of a failed request without its URL, which may be signed.
+func WithoutURL(err error) error {
+	if sent, ok := errors.AsType[*url.Error](err); ok {
+		return sent.Err
+	}
+	return err
+}

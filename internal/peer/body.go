@@ -15,6 +15,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 
 	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/store"
 	"stoke.dev/stoke/prefetch"
 )
@@ -70,9 +71,8 @@ func (r *Router) open(ctx context.Context, p api.Peer, ref store.Ref, req prefet
 		get.Header.Set("Authorization", "Bearer "+r.Token)
 		resp, err = r.Client.Do(get)
 	}
-	if sent, ok := errors.AsType[*url.Error](err); ok {
-		err = sent.Err
-	} else if err == nil && resp.StatusCode == http.StatusOK {
+	err = origin.WithoutURL(err)
+	if err == nil && resp.StatusCode == http.StatusOK {
 		b.in, b.buf = resp.Body, blockBuffers.Get().(*[blockSize]byte)
 		return b
 	} else if err == nil {

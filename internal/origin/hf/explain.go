@@ -102,9 +102,6 @@ func unreachable(ctx context.Context, repo string, u *url.URL, err error) error 
 		const advice = "hf://%s: %s: %v; check --hf-endpoint, or name its authority in SSL_CERT_FILE"
 		return &origin.Error{Final: true, Cause: fmt.Sprintf(advice, repo, u.Host, bad)}
 	}
-	if sent, ok := errors.AsType[*url.Error](err); ok {
-		err = sent.Err
-	}
 	const advice = "hf://%s: cannot reach %s (%v); check --hf-endpoint and the network"
-	return &origin.Error{Cause: fmt.Sprintf(advice, repo, u.Host, cmp.Or(context.Cause(ctx), err))}
+	return &origin.Error{Cause: fmt.Sprintf(advice, repo, u.Host, cmp.Or(context.Cause(ctx), origin.WithoutURL(err)))}
 }

@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"net/url"
 	"os/exec"
 	"regexp"
 	"slices"
@@ -113,7 +112,7 @@ func (s *Source) explain(ctx context.Context, err error, action, key string) err
 	case insecure:
 		e = final("%v; check --s3-endpoint, or name its authority in AWS_CA_BUNDLE", untrusted)
 	case r.status == 0:
-		e = passing("cannot reach the server (%v); check --s3-endpoint, --s3-region and the network", withoutURL(err))
+		e = passing("cannot reach the server (%v); check --s3-endpoint, --s3-region and the network", origin.WithoutURL(err))
 	case action == getAction && (r.code == "NoSuchKey" || r.status == http.StatusRequestedRangeNotSatisfiable):
 		return origin.ErrChanged
 	default:
@@ -129,13 +128,6 @@ func final(format string, args ...any) *origin.Error {
 
 func passing(format string, args ...any) *origin.Error {
 	return &origin.Error{Cause: fmt.Sprintf(format, args...)}
-}
-
-func withoutURL(err error) error {
-	if sent, ok := errors.AsType[*url.Error](err); ok {
-		return sent.Err
-	}
-	return err
 }
 
 func (s *Source) explainRefusal(r refusal, action string) *origin.Error {
@@ -204,7 +196,7 @@ func (s *Source) explainKeys(err error) string {
 		}
 		return "the profile's credential_process " + outcome + "; run it by hand to see why"
 	}
-	cause := withoutURL(err).Error()
+	cause := origin.WithoutURL(err).Error()
 	if r := refusalOf(err); r.code != "" {
 		cause = r.code + ": " + r.message
 	}
