@@ -37,7 +37,9 @@ func (s *Store) Plan(ctx context.Context, name string, choice model.Choice, pinn
 	if err = cmp.Or(err, t.unread); err != nil {
 		return Plan{}, err
 	}
-	stale := !t.exact && s.describe(t.e, t.choice).Confirmed.Before(began)
+	s.mu.Lock()
+	stale := !t.exact && t.e.Confirmed.Before(began)
+	s.mu.Unlock()
 	if limit := s.catalog.RateLimit(t.e.Dir); stale && limit != nil {
 		return Plan{}, limit
 	}
