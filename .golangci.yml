@@ -22,24 +22,24 @@ linters:
           deny: *project
         weights:
           list-mode: lax
-          files: ["${config-path}/internal/weights/**", "!$test"]
+          files: ["${config-path}/internal/engine/weights/**", "!$test"]
           deny: *project
         model:
           list-mode: lax
-          files: ["${config-path}/internal/model/**", "!$test"]
-          allow: [stoke.dev/stoke/internal/weights]
+          files: ["${config-path}/internal/engine/model/**", "!$test"]
+          allow: [stoke.dev/stoke/internal/engine/weights]
           deny: *project
         evict:
           list-mode: lax
-          files: ["${config-path}/internal/evict/**", "!$test"]
+          files: ["${config-path}/internal/engine/evict/**", "!$test"]
           deny: *project
         load:
           list-mode: lax
-          files: ["${config-path}/internal/load/**", "!$test"]
+          files: ["${config-path}/internal/engine/load/**", "!$test"]
           deny: *project
         space:
           list-mode: lax
-          files: ["${config-path}/internal/space/**", "!$test"]
+          files: ["${config-path}/internal/engine/space/**", "!$test"]
           allow: [stoke.dev/stoke/cache]
           deny: *project
         origin:
@@ -50,12 +50,12 @@ linters:
         cache:
           list-mode: lax
           files: ["${config-path}/cache/**", "!$test"]
-          allow: [stoke.dev/stoke/internal/kvfile, stoke.dev/stoke/internal/units]
+          allow: [stoke.dev/stoke/internal/util/kvfile, stoke.dev/stoke/internal/util/units]
           deny: *project
         catalog:
           list-mode: lax
-          files: ["${config-path}/internal/catalog/**", "!$test"]
-          allow: [stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/kvfile]
+          files: ["${config-path}/internal/engine/catalog/**", "!$test"]
+          allow: [stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/engine/model, stoke.dev/stoke/internal/util/kvfile]
           deny: *project
         prefetch:
           list-mode: lax
@@ -64,8 +64,8 @@ linters:
           deny: *project
         store:
           list-mode: lax
-          files: ["${config-path}/internal/store/**", "!$test"]
-          allow: [stoke.dev/stoke/cache, stoke.dev/stoke/prefetch, stoke.dev/stoke/internal/catalog, stoke.dev/stoke/internal/evict, stoke.dev/stoke/internal/kvfile, stoke.dev/stoke/internal/load, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/space, stoke.dev/stoke/internal/tenant, stoke.dev/stoke/internal/units, stoke.dev/stoke/internal/weights]
+          files: ["${config-path}/internal/engine/store/**", "!$test"]
+          allow: [stoke.dev/stoke/cache, stoke.dev/stoke/prefetch, stoke.dev/stoke/internal/engine/catalog, stoke.dev/stoke/internal/engine/evict, stoke.dev/stoke/internal/util/kvfile, stoke.dev/stoke/internal/engine/load, stoke.dev/stoke/internal/engine/model, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/engine/space, stoke.dev/stoke/internal/engine/tenant, stoke.dev/stoke/internal/util/units, stoke.dev/stoke/internal/engine/weights]
           deny: *project
         fusefs:
           list-mode: lax
@@ -73,57 +73,57 @@ linters:
           deny: *project
         nodeapi:
           list-mode: lax
-          files: ["${config-path}/internal/nodeapi/**", "!$test"]
-          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/store, stoke.dev/stoke/internal/httpjson, stoke.dev/stoke/internal/metrics, stoke.dev/stoke/internal/model, stoke.dev/stoke/gpuload, stoke.dev/stoke/internal/access, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/statuspage, stoke.dev/stoke/internal/tenant, stoke.dev/stoke/internal/usage]
+          files: ["${config-path}/internal/server/nodeapi/**", "!$test"]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/engine/store, stoke.dev/stoke/internal/util/httpjson, stoke.dev/stoke/internal/server/metrics, stoke.dev/stoke/internal/engine/model, stoke.dev/stoke/gpuload, stoke.dev/stoke/internal/server/access, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/server/statuspage, stoke.dev/stoke/internal/engine/tenant, stoke.dev/stoke/internal/engine/usage]
           deny: *project
         keeper:
           list-mode: lax
-          files: ["${config-path}/internal/keeper/**", "!$test"]
+          files: ["${config-path}/internal/server/keeper/**", "!$test"]
           allow: [stoke.dev/stoke/fusefs]
           deny: *project
         tenant:
           list-mode: lax
-          files: ["${config-path}/internal/tenant/**", "!$test"]
-          allow: [stoke.dev/stoke/internal/config, stoke.dev/stoke/internal/secure, stoke.dev/stoke/internal/units]
+          files: ["${config-path}/internal/engine/tenant/**", "!$test"]
+          allow: [stoke.dev/stoke/internal/util/config, stoke.dev/stoke/internal/util/secure, stoke.dev/stoke/internal/util/units]
           deny: *project
         access:
           list-mode: lax
-          files: ["${config-path}/internal/access/**", "!$test"]
-          allow: [stoke.dev/stoke/internal/httpjson, stoke.dev/stoke/internal/tenant]
+          files: ["${config-path}/internal/server/access/**", "!$test"]
+          allow: [stoke.dev/stoke/internal/util/httpjson, stoke.dev/stoke/internal/engine/tenant]
           deny: *project
         usage:
           list-mode: lax
-          files: ["${config-path}/internal/usage/**", "!$test"]
-          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/kvfile]
+          files: ["${config-path}/internal/engine/usage/**", "!$test"]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/util/kvfile]
           deny: *project
         hubserver:
           list-mode: lax
-          files: ["${config-path}/internal/hubserver/**", "!$test"]
-          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/access, stoke.dev/stoke/internal/httpjson, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/store, stoke.dev/stoke/internal/tenant]
+          files: ["${config-path}/internal/server/hubserver/**", "!$test"]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/server/access, stoke.dev/stoke/internal/util/httpjson, stoke.dev/stoke/internal/engine/model, stoke.dev/stoke/internal/origin, stoke.dev/stoke/internal/engine/store, stoke.dev/stoke/internal/engine/tenant]
           deny: *project
         placement:
           list-mode: lax
           files: ["${config-path}/placement/**", "!$test"]
-          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/model]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/engine/model]
           deny: *project
         gpuload:
           list-mode: lax
           files: ["${config-path}/gpuload/**", "!$test"]
-          allow: [stoke.dev/stoke/internal/weights, stoke.dev/stoke/internal/units]
+          allow: [stoke.dev/stoke/internal/engine/weights, stoke.dev/stoke/internal/util/units]
           deny: *project
         kube:
           list-mode: lax
-          files: ["${config-path}/internal/kube/**", "!$test"]
-          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/httpjson]
+          files: ["${config-path}/internal/cluster/kube/**", "!$test"]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/internal/util/httpjson]
           deny: *project
         only-kube-knows-kubernetes:
           list-mode: lax
-          files: ["$all", "!${config-path}/internal/kube/**", "!$test"]
-          deny: [{pkg: k8s.io, desc: keep it in internal/kube}]
+          files: ["$all", "!${config-path}/internal/cluster/kube/**", "!$test"]
+          deny: [{pkg: k8s.io, desc: keep it in internal/cluster/kube}]
         bench:
           list-mode: lax
           files: ["${config-path}/bench/**", "!$test"]
-          allow: [stoke.dev/stoke/api, stoke.dev/stoke/client, stoke.dev/stoke/bench, stoke.dev/stoke/internal/child, stoke.dev/stoke/internal/config, stoke.dev/stoke/internal/model, stoke.dev/stoke/internal/s3stub, stoke.dev/stoke/internal/synth, stoke.dev/stoke/internal/units, stoke.dev/stoke/internal/weights]
+          allow: [stoke.dev/stoke/api, stoke.dev/stoke/client, stoke.dev/stoke/bench, stoke.dev/stoke/internal/util/child, stoke.dev/stoke/internal/util/config, stoke.dev/stoke/internal/engine/model, stoke.dev/stoke/internal/sim/s3stub, stoke.dev/stoke/internal/sim/synth, stoke.dev/stoke/internal/util/units, stoke.dev/stoke/internal/engine/weights]
           deny: *project
 formatters:
   enable: [gofmt]

@@ -20,10 +20,10 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/bench/internal/loader"
-	"stoke.dev/stoke/internal/model"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 const (

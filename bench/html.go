@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"stoke.dev/stoke/bench/internal/loader"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 //go:embed report.html

@@ -18,7 +18,7 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/bench/internal/loader"
-	"stoke.dev/stoke/internal/child"
+	"stoke.dev/stoke/internal/util/child"
 )
 
 // A workload is a checkpoint in some folder.

@@ -14,7 +14,7 @@ import (
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/bench/internal/loader"
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/engine/model"
 )
 
 // A mounted is one model on a running daemon.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"stoke.dev/stoke/internal/config"
+	"stoke.dev/stoke/internal/util/config"
 )
 
 const (

@@ -15,7 +15,7 @@ import (
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/bench/internal/loader"
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/weights"
+	"stoke.dev/stoke/internal/engine/weights"
 )
 
 const attachPattern = "attach"

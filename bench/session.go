@@ -18,8 +18,8 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/child"
-	"stoke.dev/stoke/internal/s3stub"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/util/child"
 )
 
 // A session is one tool, started with an empty cache in a folder of its own.

@@ -5,7 +5,7 @@ import (
 	"io"
 	"strings"
 
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 var columns = []string{"State", "Pattern", "Tool", "First byte", "First tensor", "Last byte", "Range", "Speed", "Ratio", "CPU s/GiB", "Memory", "Requests", "Fetched"}

@@ -26,7 +26,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"stoke.dev/stoke/internal/kvfile"
+	"stoke.dev/stoke/internal/util/kvfile"
 )
 
 const defaultBlockSize = 1 << 20

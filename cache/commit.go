@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stoke.dev/stoke/internal/kvfile"
+	"stoke.dev/stoke/internal/util/kvfile"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/bench"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func TestBenchMeasuresARunningMount(t *testing.T) {

@@ -19,8 +19,8 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // Each simulated node keeps its own connection and heartbeat, as a daemon does, and

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func TestLsHasItsFixedShape(t *testing.T) {

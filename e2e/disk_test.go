@@ -19,8 +19,8 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/origin"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // mountImage mounts an ext4 image on a loop device. With a size it makes the image first.

@@ -19,9 +19,9 @@ import (
 	"google.golang.org/grpc/status"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/hubstub"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // folderOf makes small files of these names. Weights hold one tensor that is named for their file.

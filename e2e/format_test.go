@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 var newFixture = flag.String("new-fixture", "", "write a cache folder of today's format to this .tar.gz")

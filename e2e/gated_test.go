@@ -4,8 +4,8 @@ import (
 	"os"
 	"testing"
 
-	"stoke.dev/stoke/internal/hubstub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func gatedHub(t *testing.T, files synth.Model) *hubstub.Hub {

@@ -17,8 +17,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/hubstub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // hubNode has no token, unless it is added to its environment.

@@ -12,9 +12,9 @@ import (
 	"testing"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/hubstub"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // hubOverS3 starts a daemon with no mount, and gives its URL.

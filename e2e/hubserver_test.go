@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"stoke.dev/stoke/internal/hubstub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // listen gives the node a TCP address, for its next start.

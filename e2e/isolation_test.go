@@ -10,8 +10,8 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"stoke.dev/stoke/internal/hubstub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func TestAReaderThatMapsAtRandomKeepsNoDaemonOut(t *testing.T) {

@@ -18,9 +18,9 @@ import (
 	"time"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/child"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
+	"stoke.dev/stoke/internal/util/child"
 )
 
 // keep starts the node's keeper. Call it before start.

@@ -17,8 +17,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // flaky answers one request in five with a fault that a retry gets past.

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func eachMode(t *testing.T, test func(t *testing.T, flags ...string)) {

@@ -12,8 +12,8 @@ import (
 	"testing"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func text(s string) synth.Content { return synth.Bytes([]byte(s)) }

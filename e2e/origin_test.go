@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func isList(r *http.Request) bool { return r.URL.Query().Has("list-type") }

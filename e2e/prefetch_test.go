@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func TestAHeaderCostsAHeader(t *testing.T) {

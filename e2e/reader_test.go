@@ -19,10 +19,10 @@ import (
 	"github.com/cespare/xxhash/v2"
 	"golang.org/x/sys/unix"
 
-	"stoke.dev/stoke/internal/child"
-	"stoke.dev/stoke/internal/model"
-	"stoke.dev/stoke/internal/synth"
-	"stoke.dev/stoke/internal/weights"
+	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/weights"
+	"stoke.dev/stoke/internal/sim/synth"
+	"stoke.dev/stoke/internal/util/child"
 )
 
 // A reader is another process that maps files. A page fault stops Go's collector,

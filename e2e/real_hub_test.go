@@ -11,8 +11,8 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"stoke.dev/stoke/internal/hubstub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // useHub points the real client, with an empty cache, at a server of the test's.

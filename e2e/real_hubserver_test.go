@@ -12,8 +12,8 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"stoke.dev/stoke/internal/hubstub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // folderAsModel reads all the files under a folder.

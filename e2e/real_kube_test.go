@@ -15,8 +15,8 @@ import (
 	"strings"
 	"testing"
 
-	"stoke.dev/stoke/internal/child"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
+	"stoke.dev/stoke/internal/util/child"
 )
 
 // A cluster is a real control plane with no kubelet.

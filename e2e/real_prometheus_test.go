@@ -16,8 +16,8 @@ import (
 	"strings"
 	"testing"
 
-	"stoke.dev/stoke/internal/child"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
+	"stoke.dev/stoke/internal/util/child"
 )
 
 func TestRealPrometheus(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"stoke.dev/stoke/internal/hubstub"
+	"stoke.dev/stoke/internal/sim/hubstub"
 )
 
 // quickStart gives the README's section of that name.

@@ -27,11 +27,11 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 
 	"stoke.dev/stoke/bench"
-	"stoke.dev/stoke/internal/child"
 	"stoke.dev/stoke/internal/origin/origintest"
 	s3source "stoke.dev/stoke/internal/origin/s3"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
+	"stoke.dev/stoke/internal/util/child"
 )
 
 const fromTools = "`make test-real`"

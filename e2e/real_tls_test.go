@@ -24,14 +24,14 @@ import (
 	"github.com/aws/aws-sdk-go-v2/credentials"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 
-	"stoke.dev/stoke/internal/child"
-	"stoke.dev/stoke/internal/hubstub"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/origin/hf"
 	"stoke.dev/stoke/internal/origin/origintest"
 	s3source "stoke.dev/stoke/internal/origin/s3"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
+	"stoke.dev/stoke/internal/util/child"
 )
 
 const nginxConfig = `daemon off; master_process off; pid %[1]s/pid; error_log stderr;

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // keepAs starts a release's keeper.

@@ -10,7 +10,7 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/child"
+	"stoke.dev/stoke/internal/util/child"
 )
 
 // says runs a command, and checks that it prints some words.

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // firstRelease cut subfolders out of a model, so its revisions name less than today's.

@@ -10,8 +10,8 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/bench"
-	"stoke.dev/stoke/internal/child"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
+	"stoke.dev/stoke/internal/util/child"
 )
 
 // fakeCUDA builds the test driver, and gives the setting that has a process load it.

@@ -13,10 +13,10 @@ import (
 	"testing"
 	"time"
 
-	"stoke.dev/stoke/internal/hubstub"
 	"stoke.dev/stoke/internal/origin/origintest"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // trusting makes a node accept the certificate of the tests' servers.

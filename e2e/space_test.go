@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // staysWithin samples the cache folder's allocated size while work runs. A walk of

@@ -15,7 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func writeFile(t testing.TB, content string) string {

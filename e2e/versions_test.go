@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func TestAReplacedObjectIsNeverABlend(t *testing.T) {

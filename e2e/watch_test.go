@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func TestAColdStartIsOneLineAndCounted(t *testing.T) {

@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/hubstub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func TestALoadKeepsItsRevisionAcrossARestart(t *testing.T) {

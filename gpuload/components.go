@@ -7,7 +7,7 @@ import (
 	"path"
 	"strings"
 
-	"stoke.dev/stoke/internal/weights"
+	"stoke.dev/stoke/internal/engine/weights"
 )
 
 // A header lists the tensors of one file.

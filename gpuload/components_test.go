@@ -6,8 +6,8 @@ import (
 	"slices"
 	"testing"
 
-	"stoke.dev/stoke/internal/synth"
-	"stoke.dev/stoke/internal/weights"
+	"stoke.dev/stoke/internal/engine/weights"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // checkpointOf gives each file tensors of these names, with bytes of its own.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func TestMain(m *testing.M) {

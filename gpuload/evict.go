@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"slices"
 
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 // allocate makes room for r's table within the tier's budget, and gives r its arena.

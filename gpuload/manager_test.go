@@ -16,8 +16,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"stoke.dev/stoke/internal/synth"
-	"stoke.dev/stoke/internal/weights"
+	"stoke.dev/stoke/internal/engine/weights"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 const mib = 1 << 20

@@ -9,7 +9,7 @@ import (
 	"regexp"
 	"slices"
 
-	"stoke.dev/stoke/internal/weights"
+	"stoke.dev/stoke/internal/engine/weights"
 )
 
 // alignment suits every dtype, and the widest loads of a GPU.

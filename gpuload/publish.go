@@ -5,7 +5,7 @@ import (
 	"regexp"
 	"strings"
 
-	"stoke.dev/stoke/internal/weights"
+	"stoke.dev/stoke/internal/engine/weights"
 )
 
 var variantName = regexp.MustCompile(`^[\w.:=+/-]{1,128}$`)

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"stoke.dev/stoke/api"
-	names "stoke.dev/stoke/internal/model"
+	names "stoke.dev/stoke/internal/engine/model"
 )
 
 // maxCheckpoints bounds what is remembered of one revision.

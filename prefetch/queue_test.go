@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"stoke.dev/stoke/cache"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // These tests run on synctest's clock, so what they say of time is exact.

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stoke.dev/stoke/bench"
-	"stoke.dev/stoke/internal/config"
+	"stoke.dev/stoke/internal/util/config"
 )
 
 func benchCommand() *cobra.Command {

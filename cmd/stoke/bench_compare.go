@@ -7,8 +7,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"stoke.dev/stoke/bench"
-	"stoke.dev/stoke/internal/config"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/config"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 func compareCommand() *cobra.Command {

@@ -7,9 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stoke.dev/stoke/internal/config"
-	"stoke.dev/stoke/internal/fleetsim"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/sim/fleetsim"
+	"stoke.dev/stoke/internal/util/config"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 type simulation struct {

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/secure"
+	"stoke.dev/stoke/internal/util/secure"
 )
 
 const (

@@ -16,11 +16,11 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/child"
-	"stoke.dev/stoke/internal/config"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
+	"stoke.dev/stoke/internal/util/child"
+	"stoke.dev/stoke/internal/util/config"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 const demoModel = "demo/llama"

@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 func evictCommand() *cobra.Command {

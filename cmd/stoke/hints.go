@@ -10,9 +10,9 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"stoke.dev/stoke/internal/config"
 	"stoke.dev/stoke/internal/node"
-	"stoke.dev/stoke/internal/secure"
+	"stoke.dev/stoke/internal/util/config"
+	"stoke.dev/stoke/internal/util/secure"
 )
 
 func hintsCommand() *cobra.Command {

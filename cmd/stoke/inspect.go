@@ -14,9 +14,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
-	"stoke.dev/stoke/internal/model"
-	"stoke.dev/stoke/internal/units"
-	"stoke.dev/stoke/internal/weights"
+	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/weights"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 type inspection struct {

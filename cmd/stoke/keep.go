@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stoke.dev/stoke/internal/config"
 	"stoke.dev/stoke/internal/node"
+	"stoke.dev/stoke/internal/util/config"
 )
 
 func keepCommand() *cobra.Command {

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 func lsCommand() *cobra.Command {

@@ -13,7 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stoke.dev/stoke/internal/config"
+	"stoke.dev/stoke/internal/util/config"
 )
 
 // A usageError is a mistake in how a command was called. It exits with 2.

@@ -8,7 +8,7 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/config"
+	"stoke.dev/stoke/internal/util/config"
 )
 
 func prewarmCommand() *cobra.Command {

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/term"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 // logEvery spaces the lines that stand in for the bar in a log.

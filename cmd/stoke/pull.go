@@ -14,9 +14,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/config"
-	"stoke.dev/stoke/internal/model"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/util/config"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 func pullCommand() *cobra.Command {

@@ -15,11 +15,11 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"stoke.dev/stoke/internal/config"
-	"stoke.dev/stoke/internal/hubserver"
+	"stoke.dev/stoke/internal/engine/tenant"
 	"stoke.dev/stoke/internal/node"
-	"stoke.dev/stoke/internal/tenant"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/server/hubserver"
+	"stoke.dev/stoke/internal/util/config"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 func serveCommand() *cobra.Command {

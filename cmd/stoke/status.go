@@ -13,8 +13,8 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/config"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/config"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 func statusCommand() *cobra.Command {

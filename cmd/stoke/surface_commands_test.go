@@ -14,7 +14,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"stoke.dev/stoke/internal/config"
+	"stoke.dev/stoke/internal/util/config"
 )
 
 // publicCommands gives a new tree's commands, by their paths. Hidden ones are Stoke's own.
@@ -111,7 +111,7 @@ func readsKey(t *testing.T, path, key string) bool {
 // the package that reads it.
 func (s surface) addNestedKeys(code codebase) {
 	for _, pkg := range code {
-		for _, call := range pkg.callsOf("(stoke.dev/stoke/internal/config.Node).Each", pkg.everything()...) {
+		for _, call := range pkg.callsOf("(stoke.dev/stoke/internal/util/config.Node).Each", pkg.everything()...) {
 			known, ok := pkg.valueOf(call.Args[0]).(*ast.CompositeLit)
 			if !ok {
 				continue

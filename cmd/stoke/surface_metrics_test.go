@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/metrics"
+	"stoke.dev/stoke/internal/server/metrics"
 )
 
 func (s surface) addMetrics(t *testing.T, servers map[string]server) {

@@ -18,9 +18,9 @@ import (
 	"time"
 
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/child"
-	"stoke.dev/stoke/internal/hubstub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/synth"
+	"stoke.dev/stoke/internal/util/child"
 )
 
 const runAsStoke = "SURFACE_TEST_RUN_AS_STOKE"

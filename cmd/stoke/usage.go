@@ -12,8 +12,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/config"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/config"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 func usageCommand() *cobra.Command {

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 func verifyCommand() *cobra.Command {

@@ -14,9 +14,9 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
-	"stoke.dev/stoke/internal/config"
-	"stoke.dev/stoke/internal/secure"
-	"stoke.dev/stoke/internal/units"
+	"stoke.dev/stoke/internal/util/config"
+	"stoke.dev/stoke/internal/util/secure"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 // An asker is a command that talks to the hint service.

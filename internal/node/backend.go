@@ -7,7 +7,7 @@ import (
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/fusefs"
-	"stoke.dev/stoke/internal/store"
+	"stoke.dev/stoke/internal/engine/store"
 )
 
 // backend shows the store to a mount, or to a keeper.

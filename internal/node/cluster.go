@@ -9,13 +9,13 @@ import (
 	"sync"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/httpjson"
-	"stoke.dev/stoke/internal/hubserver"
-	"stoke.dev/stoke/internal/kube"
-	"stoke.dev/stoke/internal/nodeapi"
-	"stoke.dev/stoke/internal/peer"
-	"stoke.dev/stoke/internal/reporter"
-	"stoke.dev/stoke/internal/secure"
+	"stoke.dev/stoke/internal/cluster/kube"
+	"stoke.dev/stoke/internal/cluster/peer"
+	"stoke.dev/stoke/internal/cluster/reporter"
+	"stoke.dev/stoke/internal/server/hubserver"
+	"stoke.dev/stoke/internal/server/nodeapi"
+	"stoke.dev/stoke/internal/util/httpjson"
+	"stoke.dev/stoke/internal/util/secure"
 )
 
 // cluster is the parts of a daemon that face other machines.

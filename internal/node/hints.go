@@ -5,10 +5,10 @@ import (
 	"log/slog"
 	"net/http"
 
-	"stoke.dev/stoke/internal/hints"
-	"stoke.dev/stoke/internal/httpjson"
-	"stoke.dev/stoke/internal/kube"
-	"stoke.dev/stoke/internal/secure"
+	"stoke.dev/stoke/internal/cluster/hints"
+	"stoke.dev/stoke/internal/cluster/kube"
+	"stoke.dev/stoke/internal/util/httpjson"
+	"stoke.dev/stoke/internal/util/secure"
 )
 
 // HintsConfig is the hint service's settings. docs/cluster.md explains each.

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"stoke.dev/stoke/fusefs"
-	"stoke.dev/stoke/internal/keeper"
+	"stoke.dev/stoke/internal/server/keeper"
 )
 
 // KeeperConfig is a keeper's settings. docs/operations.md explains each.

@@ -8,7 +8,7 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/fusefs"
-	"stoke.dev/stoke/internal/keeper"
+	"stoke.dev/stoke/internal/server/keeper"
 )
 
 // joinKeeper comes before the cache is opened, and takes the keeper's mount point.

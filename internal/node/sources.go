@@ -12,7 +12,7 @@ import (
 	"regexp"
 	"strings"
 
-	"stoke.dev/stoke/internal/catalog"
+	"stoke.dev/stoke/internal/engine/catalog"
 	"stoke.dev/stoke/internal/origin/file"
 	"stoke.dev/stoke/internal/origin/hf"
 	"stoke.dev/stoke/internal/origin/s3"

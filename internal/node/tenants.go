@@ -10,11 +10,11 @@ import (
 	"sync"
 	"time"
 
-	"stoke.dev/stoke/internal/metrics"
-	"stoke.dev/stoke/internal/secure"
-	"stoke.dev/stoke/internal/tenant"
-	"stoke.dev/stoke/internal/units"
-	"stoke.dev/stoke/internal/usage"
+	"stoke.dev/stoke/internal/engine/tenant"
+	"stoke.dev/stoke/internal/engine/usage"
+	"stoke.dev/stoke/internal/server/metrics"
+	"stoke.dev/stoke/internal/util/secure"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 // Reloadable is the settings that can change while a daemon runs.

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func TestSumDependsOnBytesAndPlaceButNotOnPieces(t *testing.T) {

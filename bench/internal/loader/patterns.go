@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stoke.dev/stoke/internal/model"
+	"stoke.dev/stoke/internal/engine/model"
 )
 
 // A Pattern is how one loader reads.

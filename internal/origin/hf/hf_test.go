@@ -9,10 +9,10 @@ import (
 	"testing"
 	"time"
 
-	"stoke.dev/stoke/internal/hubstub"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/origin/origintest"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // inRepo shows one repo as a whole source.

@@ -12,9 +12,9 @@ import (
 	"testing/synctest"
 	"time"
 
-	"stoke.dev/stoke/internal/hubstub"
 	"stoke.dev/stoke/internal/origin"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/hubstub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 // A slowHub serves one file with no network. It answers each HEAD after the delay that it gives.

@@ -7,9 +7,9 @@ import (
 	"testing"
 	"time"
 
-	"stoke.dev/stoke/internal/hubstub"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/origin/origintest"
+	"stoke.dev/stoke/internal/sim/hubstub"
 )
 
 func TestA503IsAnOutageAndOnlyASpentLimitIsItsDelay(t *testing.T) {

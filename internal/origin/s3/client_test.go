@@ -12,8 +12,8 @@ import (
 
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/origin/origintest"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func listingError(ctx context.Context, s *Source) error {

@@ -11,8 +11,8 @@ import (
 
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/origin/origintest"
-	"stoke.dev/stoke/internal/s3stub"
-	"stoke.dev/stoke/internal/synth"
+	"stoke.dev/stoke/internal/sim/s3stub"
+	"stoke.dev/stoke/internal/sim/synth"
 )
 
 func setenv(t *testing.T, settings ...string) {

@@ -1,0 +1,152 @@
+package peer
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"maps"
+	"net/http"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cespare/xxhash/v2"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/engine/store"
+	"stoke.dev/stoke/prefetch"
+)
+
+const (
+	shunFor   = 30 * time.Second // After a failure, so that a bad peer costs one timeout, not one a range.
+	maxProbes = 3                // Peers asked for a range that they may not have.
+)
+
+// A Router chooses the node to read each range from. It is safe for concurrent use.
+type Router struct {
+	Self   string // This node's name.
+	Lends  bool   // Other nodes can read from this one.
+	Token  string
+	Client *http.Client
+	Find   func(context.Context, api.PeersRequest) []api.Peer // It answers quickly, if only with nothing.
+	Log    *slog.Logger
+
+	requests, bytes, failures atomic.Int64
+
+	mu      sync.Mutex // Guards the fields below.
+	swarms  map[api.PeersRequest]*swarm
+	shunned map[string]time.Time // By URL.
+}
+
+// A swarm is the last answer about one revision.
+type swarm struct {
+	peers       []api.Peer
+	began, next time.Time
+	asking      chan struct{} // Closed when the answer under way is in.
+}
+
+// Status counts what has been received.
+func (r *Router) Status() api.PeerStatus {
+	return api.PeerStatus{Requests: r.requests.Load(), Bytes: r.bytes.Load(), Failures: r.failures.Load()}
+}
+
+// Read is a store.PeerReader.
+//
+// A node that has the whole model is asked first. Among nodes that are fetching it
+// together, each stripe has an owner by rendezvous hashing, who gets it from the
+// source for all. A node only ever waits for one that ranks above it for that
+// stripe, so none can wait in a circle, however their views differ. Before it goes
+// to the source, the owner asks those who began earlier whether they have it already.
+func (r *Router) Read(ctx context.Context, ref store.Ref, req prefetch.Request) io.ReadCloser {
+	if req.Hedge || req.Offset%stripe+req.Bytes > stripe { // The second is a whole file, from a source that has no ranges.
+		return nil
+	}
+	rank := func(node string) uint64 {
+		return xxhash.Sum64(fmt.Append(nil, node, "\x00", ref.Revision, ref.File, req.Offset/stripe))
+	}
+	byRank := func(a, b api.Peer) int { return cmp.Compare(rank(b.Node), rank(a.Node)) }
+	var holders, owners, others []api.Peer
+	for _, p := range r.peers(ctx, api.PeersRequest{Node: r.Self, Model: ref.Model, Revision: ref.Revision}) {
+		switch {
+		case p.Complete:
+			holders = append(holders, p)
+		case p.Fetching && req.Class != prefetch.Lent && (!r.Lends || rank(p.Node) > rank(r.Self)):
+			owners = append(owners, p)
+		default:
+			others = append(others, p)
+		}
+	}
+	slices.SortFunc(holders, byRank)
+	slices.SortFunc(owners, byRank)
+	for i, group := range [][]api.Peer{holders, owners, others} {
+		group = slices.DeleteFunc(group, r.isShunned)
+		for _, p := range group[:min(len(group), maxProbes)] {
+			if body := r.open(ctx, p, ref, req, i == 1); body != nil {
+				r.requests.Add(1)
+				return body
+			}
+		}
+	}
+	return nil
+}
+
+// peers asks often at first, when nodes that start together are still arriving.
+// Only the first ranges of a load wait for the answer.
+func (r *Router) peers(ctx context.Context, key api.PeersRequest) []api.Peer {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	now := time.Now()
+	maps.DeleteFunc(r.swarms, func(_ api.PeersRequest, s *swarm) bool { return s.asking == nil && now.Sub(s.next) > 2*time.Second })
+	s := r.swarms[key]
+	if s == nil {
+		if s = (&swarm{began: now}); r.swarms == nil {
+			r.swarms = map[api.PeersRequest]*swarm{}
+		}
+		r.swarms[key] = s
+	}
+	if s.asking == nil && now.After(s.next) {
+		s.asking = make(chan struct{})
+		go func() {
+			peers := r.Find(context.Background(), key)
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			close(s.asking)
+			s.peers, s.asking = peers, nil
+			s.next = time.Now().Add(min(max(time.Since(s.began)/8, 10*time.Millisecond), 500*time.Millisecond))
+		}()
+	}
+	if asking := s.asking; s.next.IsZero() {
+		r.mu.Unlock()
+		select {
+		case <-asking:
+		case <-ctx.Done():
+		}
+		r.mu.Lock()
+	}
+	return s.peers
+}
+
+func (r *Router) isShunned(p api.Peer) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return time.Now().Before(r.shunned[p.URL])
+}
+
+func (r *Router) shun(p api.Peer, cause error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	now := time.Now()
+	maps.DeleteFunc(r.shunned, func(_ string, until time.Time) bool { return now.After(until) })
+	if _, already := r.shunned[p.URL]; already {
+		return
+	}
+	if r.shunned == nil {
+		r.shunned = map[string]time.Time{}
+	}
+	r.shunned[p.URL] = now.Add(shunFor)
+	r.failures.Add(1)
+	r.Log.Warn("a peer failed; using others and the source for now", "peer", p.Node, "cause", cause)
+}

@@ -1,0 +1,186 @@
+// Package reporter keeps every copy of the hint service told of what a node holds,
+// and takes their orders. Nothing in the daemon waits for it.
+package reporter
+
+import (
+	"context"
+	"encoding/json"
+	"log/slog"
+	"maps"
+	"net"
+	"net/http"
+	"net/url"
+	"reflect"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/cespare/xxhash/v2"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/client"
+	"stoke.dev/stoke/internal/util/secure"
+)
+
+const (
+	lookEvery    = time.Second // For changes that nothing announces: progress, and GPUs.
+	gather       = 20 * time.Millisecond
+	resolveEvery = 4 * time.Second
+	findLimit    = 250 * time.Millisecond // The most that a hung service adds to a cold start.
+)
+
+// A Reporter is safe for concurrent use.
+type Reporter struct {
+	urls  []string
+	creds *secure.Credentials
+	log   *slog.Logger
+
+	mu      sync.Mutex // Guards the fields below, and every link's state.
+	report  api.Report
+	changed chan struct{} // Closed and replaced when report is.
+	links   map[string]*link
+}
+
+// New returns a reporter to the services at urls. A host name with several
+// addresses stands for a copy at each, as a headless Kubernetes service's does.
+func New(urls []string, creds *secure.Credentials, log *slog.Logger) *Reporter {
+	return &Reporter{urls: urls, creds: creds, log: log, changed: make(chan struct{}), links: map[string]*link{}}
+}
+
+// A Node is what is reported on.
+type Node struct {
+	Report   func() api.Report // With its Models.
+	Changed  <-chan struct{}
+	Prefetch func(model string) // Neither of these waits.
+	GiveWay  func(keep []string)
+}
+
+// Run reports until ctx ends, and then says that the node is leaving.
+func (r *Reporter) Run(ctx context.Context, node Node) {
+	var running sync.WaitGroup
+	defer running.Wait()
+	r.update(node.Report())
+	for _, base := range r.urls {
+		running.Go(func() { r.follow(ctx, base, node) })
+	}
+	for tick := time.Tick(lookEvery); ; r.update(node.Report()) {
+		select {
+		case <-node.Changed:
+			time.Sleep(gather)
+		case <-tick:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (r *Reporter) update(report api.Report) {
+	text, _ := json.Marshal([]any{report.Models, report.Checkpoints}) // Strings, numbers and times always encode.
+	report.Digest = strconv.FormatUint(xxhash.Sum64(text), 16)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	// Figures that drift can wait for the next heartbeat.
+	urgent := report.Digest != r.report.Digest || !slices.EqualFunc(report.GPUs, r.report.GPUs, func(a, b api.GPU) bool {
+		return reflect.DeepEqual(a.Processes, b.Processes)
+	})
+	if r.report = report; urgent {
+		close(r.changed)
+		r.changed = make(chan struct{})
+	}
+}
+
+// follow keeps one link to each address of a service.
+func (r *Reporter) follow(ctx context.Context, base string, node Node) {
+	var running sync.WaitGroup
+	defer running.Wait()
+	u, _ := url.Parse(base) // The flag has checked it.
+	stops := map[string]context.CancelCauseFunc{}
+	for tick := time.Tick(resolveEvery); ; {
+		addresses := resolve(ctx, u.Hostname())
+		if len(addresses) == 0 && len(stops) == 0 {
+			addresses = []string{u.Hostname()} // Its link fails, and so reports the cause.
+		}
+		for _, address := range addresses {
+			if stops[address] == nil {
+				linkCtx, stop := context.WithCancelCause(ctx)
+				stops[address] = stop
+				running.Go(func() { r.runLink(linkCtx, base, address, node) })
+			}
+		}
+		for address, stop := range stops {
+			if len(addresses) > 0 && !slices.Contains(addresses, address) {
+				stop(errMoved)
+				delete(stops, address)
+			}
+		}
+		select {
+		case <-tick:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// resolve gives a host's addresses of one family, since two families are one server.
+func resolve(ctx context.Context, host string) []string {
+	ctx, cancel := context.WithTimeout(ctx, resolveEvery)
+	defer cancel()
+	all, _ := net.DefaultResolver.LookupHost(ctx, host)
+	if v4 := slices.DeleteFunc(slices.Clone(all), func(a string) bool { return net.ParseIP(a).To4() == nil }); len(v4) > 0 {
+		return v4
+	}
+	return all
+}
+
+func (r *Reporter) newClient(base, address string) (*client.Hints, *http.Transport) {
+	transport := r.creds.Transport()
+	dial := transport.DialContext
+	transport.DialContext = func(ctx context.Context, network, hostPort string) (net.Conn, error) {
+		_, port, _ := net.SplitHostPort(hostPort)
+		return dial(ctx, network, net.JoinHostPort(address, port))
+	}
+	return client.NewHints(base, client.HintsOptions{Token: r.creds.Token, HTTPClient: &http.Client{Transport: transport}}), transport
+}
+
+// sorted gives the links in the same order on every node. r.mu is held.
+func (r *Reporter) sorted() (links []*link) {
+	for _, name := range slices.Sorted(maps.Keys(r.links)) {
+		links = append(links, r.links[name])
+	}
+	return links
+}
+
+// Status says whether reports reach each copy.
+func (r *Reporter) Status() (list []api.HintsStatus) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, l := range r.sorted() {
+		status := api.HintsStatus{URL: l.name}
+		if l.err != nil {
+			status.Error = l.err.Error()
+		}
+		list = append(list, status)
+	}
+	return list
+}
+
+// FindPeers asks the first copy that is answering. All nodes choose the same one,
+// so those that start together meet there.
+func (r *Reporter) FindPeers(ctx context.Context, req api.PeersRequest) []api.Peer {
+	r.mu.Lock()
+	links := slices.DeleteFunc(r.sorted(), func(l *link) bool { return l.err != nil || time.Now().Before(l.slowUntil) })
+	r.mu.Unlock()
+	if len(links) == 0 {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, findLimit)
+	defer cancel()
+	peers, err := links[0].hints.Peers(ctx, req)
+	if err != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		links[0].slowUntil = time.Now().Add(time.Second)
+	}
+	return peers
+}

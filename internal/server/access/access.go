@@ -1,0 +1,159 @@
+// Package access finds out who sent a request to a daemon, and keeps each caller
+// within its limits.
+package access
+
+import (
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"strings"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"stoke.dev/stoke/internal/engine/tenant"
+	"stoke.dev/stoke/internal/util/httpjson"
+)
+
+// A Guard is safe for concurrent use.
+type Guard struct {
+	ClusterToken string // An operator of the whole node. May be empty, as may
+	ReaderToken  string // this reader of it.
+
+	tenants atomic.Pointer[tenant.Table]
+	// strict is set once there have been tenants. The socket is then open to all, and
+	// their connections may outlast them.
+	strict atomic.Bool
+	limits limits
+}
+
+// SetTenants replaces the tenants. Call it before the first request.
+func (g *Guard) SetTenants(t *tenant.Table) {
+	g.strict.Store(g.strict.Load() || len(t.Tenants) > 0)
+	g.tenants.Store(t)
+}
+
+// Tenants gives the tenants now.
+func (g *Guard) Tenants() *tenant.Table { return g.tenants.Load() }
+
+// open reports whether the node has no secrets at all.
+func (g *Guard) open() bool { return g.ClusterToken == "" && g.ReaderToken == "" && !g.strict.Load() }
+
+func bearer(r *http.Request) string {
+	if scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " "); strings.EqualFold(scheme, "Bearer") {
+		return strings.TrimSpace(token)
+	}
+	return ""
+}
+
+func same(given, secret string) bool {
+	a, b := sha256.Sum256([]byte(given)), sha256.Sum256([]byte(secret))
+	return secret != "" && subtle.ConstantTimeCompare(a[:], b[:]) == 1
+}
+
+// FromCluster reports whether a request has the cluster's token.
+func (g *Guard) FromCluster(r *http.Request) bool { return same(bearer(r), g.ClusterToken) }
+
+var (
+	reader   = tenant.Caller{{Role: tenant.Reader}}
+	operator = tenant.Caller{{Role: tenant.Operator}}
+)
+
+// identify also gives the name that the caller's limits are kept under.
+func (g *Guard) identify(r *http.Request) (caller tenant.Caller, name string, err error) {
+	token := bearer(r)
+	switch {
+	case g.FromCluster(r):
+		caller = operator
+	case same(token, g.ReaderToken):
+		caller = reader
+	case token != "":
+		caller = g.Tenants().Token(token)
+	}
+	if caller != nil {
+		return caller, "token " + token, nil
+	}
+	uid, local := peerUser(httpjson.Conn(r))
+	if name = fmt.Sprint("user ", uid); !local {
+		name, _, _ = net.SplitHostPort(r.RemoteAddr)
+	}
+	switch {
+	case !g.open() && (token != "" || !local):
+		err = httpjson.Errorf(http.StatusUnauthorized, "the token is missing or wrong; pass the cluster's or your tenant's, with --token-file")
+	case !local:
+		caller = reader
+	case !g.strict.Load() || uid == 0 || int(uid) == os.Geteuid():
+		caller = operator
+	default:
+		if caller = g.Tenants().User(uid); caller == nil {
+			err = httpjson.Errorf(http.StatusForbidden, "user %d is in no tenant; have it added to one's readers or operators, or pass --token-file", uid)
+		}
+	}
+	return caller, name, err
+}
+
+// peerUser asks the kernel who is at the other end of a Unix socket.
+func peerUser(conn net.Conn) (uid uint32, ok bool) {
+	if local, isUnix := conn.(*net.UnixConn); isUnix {
+		if raw, err := local.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { // If it fails, the caller is a stranger.
+				if cred, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+					uid, ok = cred.Uid, true
+				}
+			})
+		}
+	}
+	return uid, ok
+}
+
+type callerKey struct{}
+
+// Caller gives who sent the request that has been admitted with this context.
+func Caller(ctx context.Context) tenant.Caller {
+	caller, _ := ctx.Value(callerKey{}).(tenant.Caller)
+	return caller
+}
+
+// Admit calls next with a request whose caller has the role somewhere, and is within
+// its limits. Otherwise it gives the refusal.
+func (g *Guard) Admit(role tenant.Role, w http.ResponseWriter, r *http.Request, next http.Handler) error {
+	caller, name, err := g.identify(r)
+	done, ok := g.limits.enter(name)
+	if !ok {
+		w.Header().Set("Retry-After", "1")
+		return httpjson.Errorf(http.StatusTooManyRequests, "a caller may send %d requests a second, and have %d under way; slow down", perSecond, maxUnderWay)
+	}
+	defer done()
+	if err != nil {
+		w.Header().Set("WWW-Authenticate", "Bearer")
+		return err
+	} else if !caller.Has(role) {
+		return httpjson.Errorf(http.StatusForbidden, "that needs the operator role, and this caller is a reader; use an operator's user or token")
+	}
+	next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callerKey{}, caller)))
+	return nil
+}
+
+// Require is Admit as a handler.
+func (g *Guard) Require(role tenant.Role, next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if err := g.Admit(role, w, r, next); err != nil {
+			httpjson.Reply(w, nil, err)
+		}
+	})
+}
+
+// RequireCluster lets only other nodes through. They have limits of their own.
+func (g *Guard) RequireCluster(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if g.open() || g.FromCluster(r) {
+			next.ServeHTTP(w, r)
+		} else {
+			httpjson.Reply(w, nil, httpjson.Errorf(http.StatusUnauthorized, "the cluster's token is missing or wrong; pass the same --token-file as the server has"))
+		}
+	})
+}
