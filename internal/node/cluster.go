@@ -3,12 +3,9 @@ package node
 import (
 	"cmp"
 	"context"
-	"math"
 	"net"
 	"net/http"
-	"sync"
 
-	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/cluster/kube"
 	"stoke.dev/stoke/internal/cluster/peer"
 	"stoke.dev/stoke/internal/cluster/reporter"
@@ -20,12 +17,12 @@ import (
 
 // cluster is the parts of a daemon that face other machines.
 type cluster struct {
-	creds    *secure.Credentials
-	listener net.Listener // Nil without --listen.
-	peerURL  string       // Empty if the node lends nothing.
-	reporter *reporter.Reporter
-	router   *peer.Router
-	lender   peer.Server
+	creds      *secure.Credentials
+	listener   net.Listener // Nil without --listen.
+	peerURL    string       // Empty if the node serves no peers.
+	reporter   *reporter.Reporter
+	router     *peer.Router
+	peerServer peer.Server
 }
 
 // prepareCluster runs before the store starts, which needs the router.
@@ -48,17 +45,18 @@ func (d *daemon) prepareCluster() (err error) {
 	}
 	d.reporter = reporter.New(d.Hints, d.creds, d.Log)
 	d.router = &peer.Router{
-		Self: d.Name, Lends: d.peerURL != "", Token: d.creds.Token, Find: d.reporter.FindPeers, Log: d.Log,
+		Self: d.Name, ServesPeers: d.peerURL != "", Token: d.creds.Token, Find: d.reporter.FindPeers, Log: d.Log,
 		Client: &http.Client{Transport: d.creds.Transport(), CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }},
 	}
 	return nil
 }
 
 func (d *daemon) startCluster(routes *nodeapi.Server) error {
-	if d.lender.Store = d.store; d.listener != nil {
+	d.peerServer.Store = d.store
+	if d.listener != nil {
 		mux := routes.Public()
 		if d.Peers {
-			mux.Handle("GET "+peer.Route, d.guard.RequireCluster(&d.lender))
+			mux.Handle("GET "+peer.Route, d.guard.RequireCluster(&d.peerServer))
 		}
 		hub := &hubserver.Server{Store: d.store, Guard: &d.guard, Aliases: d.HubAliases, Log: d.Log}
 		d.onStop(httpjson.Serve(d.listener, hub.Before(httpjson.Routes(mux)), maxConns, d.Log))
@@ -71,25 +69,11 @@ func (d *daemon) startCluster(routes *nodeapi.Server) error {
 		if err != nil {
 			return err
 		}
-		stop := (&kube.Driver{Node: d.Name, Version: d.Version, Volumes: routes}).Serve(listener)
+		stop := (&kube.Driver{Node: d.Name, Version: d.Version, Volumes: volumes{d.service}}).Serve(listener)
 		d.onStop(func() error { stop(); return nil })
 	}
 	if len(d.Hints) > 0 {
-		ctx, cancel := context.WithCancel(context.Background())
-		var running sync.WaitGroup
-		running.Go(func() {
-			d.reporter.Run(ctx, reporter.Node{Report: func() api.Report { return d.report(routes) }, Changed: d.store.Changed(), Prefetch: routes.Prefetch, GiveWay: d.giveWay})
-		})
-		d.onStop(func() error { cancel(); running.Wait(); return nil })
+		d.runUntilStop(func(ctx context.Context) { d.reporter.Run(ctx, d.service) })
 	}
 	return nil
-}
-
-func (d *daemon) report(routes *nodeapi.Server) api.Report {
-	r := api.Report{
-		Node: d.Name, Mount: d.mountStatus().Path, PeerURL: d.peerURL, FreeBytes: max(0, d.cache.Usage().Free), RoomBytes: d.store.Room(),
-		Speeds: api.Speeds{Network: math.Round(d.queue.Stats().WireSpeed), Disk: d.store.DiskSpeed()}, GPUs: d.gpus(),
-	}
-	routes.Report(&r)
-	return r
 }

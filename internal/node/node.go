@@ -3,7 +3,6 @@
 package node
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,11 +13,10 @@ import (
 	"strings"
 	"time"
 
-	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/fusefs"
-	"stoke.dev/stoke/gpuload"
 	"stoke.dev/stoke/internal/engine/catalog"
+	"stoke.dev/stoke/internal/engine/service"
 	"stoke.dev/stoke/internal/engine/store"
 	"stoke.dev/stoke/internal/engine/usage"
 	"stoke.dev/stoke/internal/origin/s3"
@@ -72,19 +70,17 @@ type Config struct {
 type daemon struct {
 	Config
 	cluster
-	inventory *gpuload.Inventory
-	memory    *gpuload.Manager
-	started   time.Time
-	cache     *cache.Cache
-	queue     *prefetch.Queue
-	store     *store.Store
-	mount     *fusefs.Mount
-	link      *keeper.Link
-	guard     access.Guard
-	ledger    *usage.Ledger
-	metrics   *metrics.Node
-	routes    *nodeapi.Server
-	stops     []func() error // In the order started.
+	started time.Time
+	cache   *cache.Cache
+	queue   *prefetch.Queue
+	store   *store.Store
+	mount   *fusefs.Mount
+	link    *keeper.Link
+	guard   access.Guard
+	ledger  *usage.Ledger
+	metrics *metrics.Node
+	service *service.Service
+	stops   []func() error // In the order started.
 }
 
 // Run serves until ctx ends or the mount is removed, then saves its state.
@@ -171,17 +167,12 @@ func (d *daemon) start(ctx context.Context) error {
 		return err
 	}
 	// After the mount, since readers wait for that, and a GPU's driver can take seconds.
-	d.inventory = gpuload.OpenInventory()
-	d.onStop(func() error { d.inventory.Close(); return nil })
-	d.startMemory()
-	d.startMeter()
-	d.routes = &nodeapi.Server{
-		Store: d.store, Memory: d.memory, Guard: &d.guard, Ledger: d.ledger, Metrics: d.metrics, Status: d.status, Mounts: []string{given, cmp.Or(d.mountStatus().Path, given)},
-	}
+	d.startService(given)
 	if err := d.mirror(d.Models); err != nil {
 		return err
 	}
-	if err := d.startCluster(d.routes); err != nil {
+	routes := &nodeapi.Server{Service: d.service, Guard: &d.guard, Metrics: d.metrics}
+	if err := d.startCluster(routes); err != nil {
 		return err
 	}
 	// The socket comes last: whoever can connect can also read.
@@ -189,7 +180,7 @@ func (d *daemon) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	d.onStop(httpjson.Serve(listener, d.routes.Control(), maxConns, d.Log))
+	d.onStop(httpjson.Serve(listener, routes.Control(), maxConns, d.Log))
 	return nil
 }
 
@@ -237,22 +228,4 @@ func (d *daemon) startStore(ctx context.Context) error {
 	}
 	d.onStop(d.store.Close)
 	return nil
-}
-
-func (d *daemon) status() api.Status {
-	usage, fetched, peers := d.cache.Usage(), d.queue.Stats(), d.router.Status()
-	peers.URL, peers.ServedBytes = d.peerURL, d.lender.Served()
-	status := api.Status{
-		Node: d.Name, Version: d.Version, PID: os.Getpid(), Started: d.started, Peers: peers, Hints: d.reporter.Status(), GPUs: d.gpus(),
-		Mount: d.mountStatus(),
-		Cache: api.CacheStatus{Dir: d.CacheDir, LimitBytes: usage.Limit, UsedBytes: usage.Used},
-		Origin: api.OriginStatus{
-			Requests: max(0, fetched.Requests-peers.Requests), Bytes: d.store.OriginBytes(), Retries: fetched.Retries, Hedges: fetched.Hedges,
-			InFlight: fetched.InFlight, Connections: fetched.Connections, BytesPerSecond: fetched.Speed,
-		},
-	}
-	for _, s := range d.Sources {
-		status.Sources = append(status.Sources, api.Source{Name: s.Name, URL: s.URL})
-	}
-	return status
 }

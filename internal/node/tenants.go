@@ -1,13 +1,11 @@
 package node
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"sync"
 	"time"
 
 	"stoke.dev/stoke/internal/engine/tenant"
@@ -61,18 +59,14 @@ func (d *daemon) socketMode() fs.FileMode {
 }
 
 func (d *daemon) mirror(models []string) error {
-	names, err := d.routes.Paths(models)
-	if err != nil {
-		return fmt.Errorf("models: %w", err)
-	}
-	return d.store.Mirror(names, max(d.MetadataTTL, time.Second))
+	return d.service.Mirror(models, max(d.MetadataTTL, time.Second))
 }
 
 // reload changes nothing unless all of the new settings are good.
 func (d *daemon) reload() {
 	next, err := d.Reread()
 	if err == nil {
-		_, err = d.routes.Paths(next.Models)
+		_, err = d.service.Paths(next.Models)
 	}
 	if err == nil {
 		err = d.setTenants(next.Tenants)
@@ -84,24 +78,6 @@ func (d *daemon) reload() {
 	} else {
 		d.Log.Info("reloaded the models and tenants; other settings need a restart", "models", len(next.Models), "tenants", len(d.guard.Tenants().Tenants))
 	}
-}
-
-func (d *daemon) startMeter() {
-	ctx, cancel := context.WithCancel(context.Background())
-	var running sync.WaitGroup
-	running.Go(func() {
-		d.ledger.Meter(ctx, func() (cache, gpu map[string]int64) { return d.store.TenantBytes(), d.memory.GPUBytes() }, d.Log)
-	})
-	d.onStop(func() error { cancel(); running.Wait(); return nil })
-}
-
-func (d *daemon) gpuQuota(name string) int64 {
-	for _, t := range d.guard.Tenants().Tenants {
-		if t.Name == name {
-			return t.GPUQuota
-		}
-	}
-	return 0
 }
 
 // observer charges what the store does to each model's tenant.

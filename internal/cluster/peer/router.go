@@ -27,12 +27,12 @@ const (
 
 // A Router chooses the node to read each range from. It is safe for concurrent use.
 type Router struct {
-	Self   string // This node's name.
-	Lends  bool   // Other nodes can read from this one.
-	Token  string
-	Client *http.Client
-	Find   func(context.Context, api.PeersRequest) []api.Peer // It answers quickly, if only with nothing.
-	Log    *slog.Logger
+	Self        string // This node's name.
+	ServesPeers bool   // Other nodes can read from this one.
+	Token       string
+	Client      *http.Client
+	Find        func(context.Context, api.PeersRequest) []api.Peer // It answers quickly, if only with nothing.
+	Log         *slog.Logger
 
 	requests, bytes, failures atomic.Int64
 
@@ -73,7 +73,7 @@ func (r *Router) Read(ctx context.Context, ref store.Ref, req prefetch.Request) 
 		switch {
 		case p.Complete:
 			holders = append(holders, p)
-		case p.Fetching && req.Class != prefetch.Lent && (!r.Lends || rank(p.Node) > rank(r.Self)):
+		case p.Fetching && req.Class != prefetch.Lent && (!r.ServesPeers || rank(p.Node) > rank(r.Self)):
 			owners = append(owners, p)
 		default:
 			others = append(others, p)

@@ -49,11 +49,11 @@ func New(urls []string, creds *secure.Credentials, log *slog.Logger) *Reporter {
 }
 
 // A Node is what is reported on.
-type Node struct {
-	Report   func() api.Report // With its Models.
-	Changed  <-chan struct{}
-	Prefetch func(model string) // Neither of these waits.
-	GiveWay  func(keep []string)
+type Node interface {
+	Report() api.Report // With its Models.
+	Changed() <-chan struct{}
+	Prefetch(model string) // Neither of these waits.
+	GiveWay(keep []string)
 }
 
 // Run reports until ctx ends, and then says that the node is leaving.
@@ -66,7 +66,7 @@ func (r *Reporter) Run(ctx context.Context, node Node) {
 	}
 	for tick := time.Tick(lookEvery); ; r.update(node.Report()) {
 		select {
-		case <-node.Changed:
+		case <-node.Changed():
 			time.Sleep(gather)
 		case <-tick:
 		case <-ctx.Done():

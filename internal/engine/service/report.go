@@ -1,0 +1,88 @@
+package service
+
+// What a node tells the hint service.
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"time"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/engine/store"
+)
+
+// These keep a report within its size limit. The models with the most cached bytes count.
+const (
+	maxHoldings        = 5000
+	maxCheckpointBytes = 4 << 20
+	checkpointOverhead = 300 // About what one takes in JSON, besides its names.
+)
+
+// Changed has a value when Report may differ, progress aside. It is for one receiver.
+func (s *Service) Changed() <-chan struct{} { return s.store.Changed() }
+
+// Report gives the node's state, with the revisions that are known here.
+func (s *Service) Report() api.Report {
+	residents := s.memory.Residents()
+	in := residencyOf(residents)
+	r := s.opts.Daemon.Report()
+	r.RoomBytes = s.store.Room()
+	r.Speeds.Disk = s.store.DiskSpeed()
+	r.GPUs = s.gpus(residents)
+	r.Models = []api.Holding{}
+
+	room := maxCheckpointBytes
+	for _, h := range s.holdings(in) {
+		r.QueuedBytes += queuedBytes(h)
+		if len(r.Models) == maxHoldings {
+			continue
+		}
+		r.Models = append(r.Models, holdingRow(in, h.Held))
+		for _, c := range h.Checkpoints {
+			room -= checkpointOverhead + len(c.Name) + len(c.Checkpoint) + len(strings.Join(c.Sets, `","`))
+			if room > 0 {
+				row := api.HeldCheckpoint{Holding: holdingRow(in, c), Sets: c.Sets}
+				row.Confirmed = time.Time{} // The revision's own says it.
+				r.Checkpoints = append(r.Checkpoints, row)
+			}
+		}
+	}
+	return r
+}
+
+// holdings gives the revisions on disk or in memory, those with the most cached bytes first.
+func (s *Service) holdings(in residency) []store.Holding {
+	holdings := s.store.Holdings()
+	var alsoResident []store.Model
+	for _, h := range holdings {
+		if in.byModel[h.Name] != nil {
+			alsoResident = append(alsoResident, h.Model)
+		}
+	}
+	for _, m := range in.besides(alsoResident) {
+		holdings = append(holdings, store.Holding{Held: store.Held{Model: m}})
+	}
+	slices.SortStableFunc(holdings, func(a, b store.Holding) int { return cmp.Compare(b.CachedBytes, a.CachedBytes) })
+	return holdings
+}
+
+// queuedBytes counts what is still to be fetched of a revision's checkpoints.
+func queuedBytes(h store.Holding) (queued int64) {
+	if h.Fetching {
+		return h.TotalBytes - h.CachedBytes
+	}
+	for _, c := range h.Checkpoints {
+		if c.Fetching {
+			queued += c.TotalBytes - c.CachedBytes
+		}
+	}
+	return queued
+}
+
+func holdingRow(in residency, h store.Held) api.Holding {
+	return api.Holding{
+		Model: h.Name, Revision: h.Revision, Tier: in.tierOf(h.Model), TotalBytes: h.TotalBytes, CachedBytes: h.CachedBytes,
+		Fetching: h.Fetching, Confirmed: h.Confirmed, Checkpoint: h.Checkpoint, Weights: h.Digest,
+	}
+}

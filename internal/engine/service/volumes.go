@@ -1,0 +1,42 @@
+package service
+
+import (
+	"context"
+	"errors"
+	"path/filepath"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/engine/tenant"
+)
+
+// HoldVolume gives the absolute path of a volume's revision, as Store.HoldVolume does. Where
+// there are tenants, the pod's namespace must be in one that may read the model.
+func (s *Service) HoldVolume(ctx context.Context, volume, namespace, given string) (string, error) {
+	name, err := s.path(given)
+	if err != nil {
+		return "", err
+	}
+	mount := s.opts.Daemon.Mount()
+	if mount.Mode == api.ModeNone {
+		return "", &Error{Unavailable, mount.Reason}
+	}
+	pod := wholeNodeReader
+	if tenants := s.opts.Tenants(); len(tenants.Tenants) > 0 {
+		pod = tenants.Namespace(namespace)
+	}
+	refused := errorf(Forbidden, "pods in the namespace %q may not read %s; add the namespace to a tenant that may", namespace, name)
+	if s.authorize(ctx, pod, tenant.Reader, name) != nil {
+		return "", refused
+	}
+	revision, err := s.store.HoldVolume(ctx, volume, name)
+	if err != nil {
+		return "", classify(err)
+	}
+	if !pod.May(tenant.Reader, revision) { // The model's root has just moved.
+		return "", errors.Join(refused, s.ReleaseVolume(volume))
+	}
+	return filepath.Join(mount.Path, revision), nil
+}
+
+// ReleaseVolume ends a volume's hold, if it has one.
+func (s *Service) ReleaseVolume(volume string) error { return s.store.ReleaseVolume(volume) }

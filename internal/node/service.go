@@ -1,0 +1,90 @@
+package node
+
+// The service, and what it asks of the rest of the daemon.
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/gpuload"
+	"stoke.dev/stoke/internal/engine/service"
+	"stoke.dev/stoke/internal/server/nodeapi"
+)
+
+// startService takes the mount point as it was given, since a model's name may begin with that too.
+func (d *daemon) startService(givenMount string) {
+	inventory := gpuload.OpenInventory()
+	d.onStop(func() error { inventory.Close(); return nil })
+	var system unix.Sysinfo_t
+	_ = unix.Sysinfo(&system) // It fails only for a bad pointer.
+	d.service = service.New(service.Options{
+		Daemon: surroundings{d}, Store: d.store, Ledger: d.ledger, Tenants: d.guard.Tenants, Log: d.Log,
+		Mounts:     []string{givenMount, cmp.Or(d.mountStatus().Path, givenMount)},
+		HostBudget: d.MemorySize.Of(int64(system.Totalram) * int64(system.Unit)),
+		Inventory:  inventory, GPUBudget: d.GPUMemory.Of, GPUSlots: d.GPUSlots,
+	})
+	d.runUntilStop(d.service.Run)
+}
+
+// runUntilStop runs a task in the background. The daemon's stop ends it, and waits for it.
+func (d *daemon) runUntilStop(task func(context.Context)) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { task(ctx) })
+	d.onStop(func() error {
+		cancel()
+		running.Wait()
+		return nil
+	})
+}
+
+// surroundings is a service.Daemon.
+type surroundings struct{ d *daemon }
+
+func (s surroundings) Mount() api.MountStatus { return s.d.mountStatus() }
+
+func (s surroundings) Status() api.Status {
+	d := s.d
+	disk := d.cache.Usage()
+	fetched := d.queue.Stats()
+	peers := d.router.Status()
+	peers.URL = d.peerURL
+	peers.ServedBytes = d.peerServer.Served()
+	status := api.Status{
+		Node: d.Name, Version: d.Version, PID: os.Getpid(), Started: d.started, Peers: peers, Hints: d.reporter.Status(),
+		Mount: d.mountStatus(),
+		Cache: api.CacheStatus{Dir: d.CacheDir, LimitBytes: disk.Limit, UsedBytes: disk.Used},
+		Origin: api.OriginStatus{
+			Requests: max(0, fetched.Requests-peers.Requests), Bytes: d.store.OriginBytes(), Retries: fetched.Retries, Hedges: fetched.Hedges,
+			InFlight: fetched.InFlight, Connections: fetched.Connections, BytesPerSecond: fetched.Speed,
+		},
+	}
+	for _, source := range d.Sources {
+		status.Sources = append(status.Sources, api.Source{Name: source.Name, URL: source.URL})
+	}
+	return status
+}
+
+func (s surroundings) Report() api.Report {
+	d := s.d
+	return api.Report{
+		Node: d.Name, Mount: d.mountStatus().Path, PeerURL: d.peerURL, FreeBytes: max(0, d.cache.Usage().Free),
+		Speeds: api.Speeds{Network: math.Round(d.queue.Stats().WireSpeed)},
+	}
+}
+
+// volumes is a kube.Volumes. The CSI driver picks its codes by the statuses of the control API.
+type volumes struct{ service *service.Service }
+
+func (v volumes) Hold(ctx context.Context, volume, namespace, model string) (string, error) {
+	path, err := v.service.HoldVolume(ctx, volume, namespace, model)
+	return path, nodeapi.Translate(err)
+}
+
+func (v volumes) Release(volume string) error { return v.service.ReleaseVolume(volume) }
