@@ -22,6 +22,11 @@ const (
 	helloLimit = 10 * time.Second
 	// dyingFor is how long a new daemon waits for the last one's connection to end.
 	dyingFor = 2 * time.Second
+
+	// Each daemon's epochs get a range of their own, so that a new reader never gets pages
+	// that the kernel read under an earlier daemon. A crash can lose a damaged copy of a
+	// file before its check, and then no daemon knows that those pages are wrong.
+	epochsPerDaemon = 1 << 40
 )
 
 // A Keeper is the Backend of a mount, served by whichever daemon is connected.
@@ -36,13 +41,12 @@ type Keeper struct {
 	away        time.Time
 	files       map[*file]bool
 	total, free int64
-	// A daemon counts a file's epochs from 0, and the mount must never see one again.
-	epochs, earlierEpochs map[[2]string]int
+	daemons     int // How many have served.
 }
 
 // New returns a keeper whose calls fail once there has been no daemon for patience.
 func New(patience time.Duration, log *slog.Logger) *Keeper {
-	return &Keeper{patience: patience, log: log, arrived: make(chan struct{}), away: time.Now(), files: map[*file]bool{}, epochs: map[[2]string]int{}}
+	return &Keeper{patience: patience, log: log, arrived: make(chan struct{}), away: time.Now(), files: map[*file]bool{}}
 }
 
 // A Mount is what the Keeper is the Backend of.
@@ -151,7 +155,9 @@ func (k *Keeper) begin(s *session) {
 		return
 	}
 	k.log.Info("a daemon is serving", "waited", time.Since(k.away).Round(time.Millisecond), "open_files", len(k.files))
-	k.serving, k.earlierEpochs = s, maps.Clone(k.epochs)
+	k.serving = s
+	s.firstEpoch = k.daemons * epochsPerDaemon
+	k.daemons++
 	close(k.arrived)
 	files := slices.Collect(maps.Keys(k.files))
 	go func() {
@@ -208,20 +214,20 @@ func (k *Keeper) Lookup(ctx context.Context, path string) (fusefs.Attr, error) {
 	if !utf8.ValidString(path) { // No name is like that, and JSON would make it another.
 		return fusefs.Attr{}, fs.ErrNotExist
 	}
-	answer, err := k.call(ctx, message{Op: opLookup, Path: path})
-	if err != nil {
-		return fusefs.Attr{}, err
-	} else if len(answer.Attrs) != 1 {
-		return fusefs.Attr{}, errBadAnswer
-	}
-	a := fusefs.Attr(answer.Attrs[0])
-	key := [2]string{path, a.Version}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if a.Epoch += k.earlierEpochs[key]; a.Epoch > 0 {
-		k.epochs[key] = a.Epoch
-	}
-	return a, nil
+	var found fusefs.Attr
+	err := k.withDaemon(ctx, func(s *session) error {
+		answer, err := s.call(ctx, message{Op: opLookup, Path: path})
+		if err != nil {
+			return err
+		}
+		if len(answer.Attrs) != 1 {
+			return errBadAnswer
+		}
+		found = fusefs.Attr(answer.Attrs[0])
+		found.Epoch += s.firstEpoch
+		return nil
+	})
+	return found, err
 }
 
 var errBadAnswer = errors.New("the daemon's answer is incomplete; please report it")

@@ -17,6 +17,8 @@ type session struct {
 	late   atomic.Bool   // It has stopped answering, and may be hung.
 	holds  sync.WaitGroup
 
+	firstEpoch int // Set before it serves.
+
 	mu      sync.Mutex // Guards the fields below.
 	lastID  uint64
 	waiting map[uint64]chan *message // Nil once it is gone.
