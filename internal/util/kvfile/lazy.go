@@ -6,17 +6,22 @@ import (
 	"log/slog"
 	"sync"
 	"time"
+
+	"stoke.dev/stoke/internal/util/backoff"
 )
 
 // lazyDelay is how long changes gather before they are written together.
 const lazyDelay = 100 * time.Millisecond
+
+var retry = backoff.Policy{First: time.Second, Most: 10 * time.Second}
 
 // A Lazy is a File of JSON records whose writers never wait for the disk.
 type Lazy struct {
 	file *File
 	log  *slog.Logger
 
-	writing sync.Mutex // Held for a whole flush, which keeps them in order.
+	writing  sync.Mutex // Held for a whole flush, which keeps them in order. Guards failures.
+	failures int        // Flushes in a row.
 
 	mu      sync.Mutex // Guards the fields below.
 	pending map[string]any
@@ -38,10 +43,10 @@ func (l *Lazy) Set(key string, value any) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.pending[key] = value
-	l.schedule(lazyDelay)
+	l.scheduleLocked(lazyDelay)
 }
 
-func (l *Lazy) schedule(delay time.Duration) {
+func (l *Lazy) scheduleLocked(delay time.Duration) {
 	if l.timer == nil && !l.closed {
 		l.timer = time.AfterFunc(delay, func() {
 			if err := l.Flush(); err != nil {
@@ -66,32 +71,40 @@ func (l *Lazy) Flush() error {
 	err := l.write(batch)
 	if errors.Is(err, ErrReplaced) {
 		l.log.Warn("an index was damaged; after a restart, what it held will be listed again", "cause", err)
+		err = nil
+	}
+	if err == nil {
+		l.failures = 0
 		return nil
 	}
-	if err != nil {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		for key, value := range batch {
-			if _, newer := l.pending[key]; !newer {
-				l.pending[key] = value
-			}
+
+	l.failures++
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for key, value := range batch {
+		if _, newer := l.pending[key]; !newer {
+			l.pending[key] = value
 		}
-		l.schedule(5 * time.Second)
 	}
+	l.scheduleLocked(retry.Pause(l.failures))
 	return err
 }
 
-func (l *Lazy) write(batch map[string]any) (err error) {
+func (l *Lazy) write(batch map[string]any) error {
 	if len(batch) == 0 {
 		return nil
 	}
 	changes := make(map[string][]byte, len(batch))
 	for key, value := range batch {
-		if changes[key] = nil; value != nil {
-			if changes[key], err = json.Marshal(value); err != nil {
-				return err
-			}
+		if value == nil {
+			changes[key] = nil
+			continue
 		}
+		text, err := json.Marshal(value)
+		if err != nil {
+			return err
+		}
+		changes[key] = text
 	}
 	return l.file.Write(changes)
 }
