@@ -1,29 +1,14 @@
 package cache
 
 import (
-	"errors"
-	"fmt"
 	"os"
 	"sync"
 )
 
-type state uint8
-
-const (
-	absent    state = iota
-	reserved        // Counted as disk in use, but not vouched for: being written, or left over.
-	unchecked       // Has a hash, and must match it before it is read.
-	readable
-)
-
-type block struct {
-	sum     uint64 // xxhash, if unchecked or readable. Never zero.
-	used    uint32 // The cache's clock when it last landed or was held.
-	state   state
-	drained bool // A reader has reached its end.
-}
-
 // A Blob is one object version's file and block map.
+//
+// Its locks are taken in the order below, and all before the cache's. Whatever looks at
+// many blobs takes only mu, so a call that is stuck on one file holds up no other.
 type Blob struct {
 	c    *Cache
 	id   ID
@@ -32,146 +17,116 @@ type Blob struct {
 	writing  sync.Mutex // The kernel lets one write at a time into a file, and has the others spin.
 	punching sync.Mutex // Held while holes are made, which keeps new Writers out of them.
 
-	// Guarded by c.mu.
+	// fileMu is held to open, examine, mark or delete the file. It guards the fields below.
+	fileMu   sync.Mutex
+	stamp    stamp // The file's, while changing is zero.
+	changing int32 // Writers and punches under way.
+	syncing  bool
+	removed  bool
+
+	// mu guards the fields below, and is never held across a call to the disk. To change file also takes fileMu.
+	mu          sync.Mutex
 	file        *os.File // Open while there are refs, or changes to sync.
-	blocks      []block
+	sums        *os.File // See Sums.
+	blocks      blockMap
 	landed      map[int]int64 // Bytes that have arrived of blocks not yet whole.
 	holds       map[*Hold]bool
-	refs        int
-	readable    int
 	cachedBytes int64
 	diskBytes   int64
+	counted     int64 // The part of diskBytes that is in the cache's total.
 	lostBytes   int64
-	cuts        int      // How often the file was found changed from outside.
-	changing    int      // Writers and punches under way. While there are none,
-	stamp       stamp    // this is the file's.
-	sums        *os.File // See Sums.
-	unsynced    bool     // It has changed since its last sync began.
-	syncing     bool
-	vetted      bool // These very bytes have been held against the source's checksum.
-	sealed      bool // It may be mapped, so it is never punched.
-	window      bool // It must stay punchable, so it is never sealed.
+	epoch       int
+	readable    int
+	refs        int32
+	cuts        int32 // How often the file was found changed from outside.
+	dirty       bool  // The index is behind on it.
+	unsynced    bool  // It has changed since its last sync began.
+	vetted      bool  // These very bytes have been held against the source's checksum.
+	sealed      bool  // It may be mapped, so it is never punched.
+	window      bool  // It must stay punchable, so it is never sealed.
 }
 
 func (c *Cache) newBlob(id ID, size int64) *Blob {
-	return &Blob{
-		c: c, id: id, size: size, blocks: make([]block, (size+c.blockSize-1)/c.blockSize),
-		landed: map[int]int64{}, holds: map[*Hold]bool{},
-	}
+	return &Blob{c: c, id: id, size: size, blocks: blockMap{count: c.blocksIn(size)}}
 }
 
-// maxSize keeps a size that a source made up from sizing a block map.
-const maxSize = 4 << 40
+func (c *Cache) blocksIn(size int64) int { return int((size + c.blockSize - 1) / c.blockSize) }
 
-// Blob opens a blob, empty if it is new. Each call needs one Close.
-//
-// The daemon sees none of the reads of a sealed file, so this is where outside
-// changes are noticed: every block must then match its hash again.
-func (c *Cache) Blob(id ID, size int64) (*Blob, error) {
-	if size < 0 || size > maxSize {
-		return nil, fmt.Errorf("an object of %d bytes is over the limit of 4 TiB", size)
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	b := c.blobs[id]
-	if b == nil {
-		b = c.newBlob(id, size)
-	}
-	if err := b.openFile(); err != nil {
-		b.closeIfIdle()
-		return nil, fmt.Errorf("open a cache file: %w; check the disk under --cache-dir", err)
-	}
-	c.blobs[id] = b
-	b.refs++
-	return b, nil
-}
-
-func (b *Blob) openFile() (err error) {
-	if b.file == nil {
-		if b.file, err = b.c.create(b.id); err != nil {
-			return err
-		}
-	}
-	if err := b.inspect(); !errors.Is(err, errDamaged) {
-		return err
-	}
-	return nil
-}
-
-// Close ends one use of the blob.
-func (b *Blob) Close() {
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
-	if b.refs--; b.refs > 0 {
+// unlock lets go of b.mu, once the cache's total has the blob's new size.
+func (b *Blob) unlock() {
+	defer b.mu.Unlock()
+	if b.counted == b.diskBytes {
 		return
 	}
-	b.sums.Close()
-	b.sums = nil
-	b.closeIfIdle()
+	b.c.mu.Lock()
+	defer b.c.mu.Unlock()
+	b.c.used += b.diskBytes - b.counted
+	b.counted = b.diskBytes
+	b.c.announce(Resized, b.id)
 }
 
-func (b *Blob) closeIfIdle() {
-	if b.refs == 0 && !b.syncing && !b.c.dirty[b.id] && b.file != nil {
-		b.file.Close()
-		b.file = nil
+// markDirty has the next commit record the blob. b.mu is held.
+func (b *Blob) markDirty() {
+	if b.dirty {
+		return
 	}
+	b.dirty = true
+	b.c.mu.Lock()
+	defer b.c.mu.Unlock()
+	b.c.dirty[b.id] = true
 }
 
-func (b *Blob) inUse() bool {
-	if b.refs > 0 || !b.sealed {
-		return b.refs > 0
-	}
-	f := b.file
-	if f == nil {
-		var err error
-		if f, err = os.Open(b.c.path(b.id)); err != nil {
-			return false
-		}
-		defer f.Close()
-	}
-	return openElsewhere(f)
+// announce records an event of the blob. b.mu is held.
+func (b *Blob) announce(kind EventKind) {
+	b.c.mu.Lock()
+	defer b.c.mu.Unlock()
+	b.c.announce(kind, b.id)
 }
 
-// set is the one place where a block changes state, and the totals with it.
-func (b *Blob) set(i int, to state) {
+// put is the one place where a block changes state, and the blob's totals with it. b.mu is held.
+func (b *Blob) put(i int, next block) (was state) {
+	was = b.blocks.get(i).state
+	b.count(i, was, -1)
+	b.count(i, next.state, +1)
+	b.blocks.put(i, next)
+	return was
+}
+
+func (b *Blob) count(i int, s state, sign int64) {
 	_, n := b.extent(i)
-	count := func(s state, sign int64) {
-		if s >= reserved {
-			b.diskBytes += sign * b.footprint(i)
-			b.c.used += sign * b.footprint(i)
-		}
-		if s >= unchecked {
-			b.cachedBytes += sign * n
-		}
-		if s == readable {
-			b.readable += int(sign)
-		}
+	if s >= reserved {
+		b.diskBytes += sign * b.c.Footprint(n)
 	}
-	from := b.blocks[i].state
-	count(from, -1)
-	count(to, +1)
-	b.blocks[i].state = to
-	if (from == absent) != (to == absent) {
-		b.c.announce(Resized, b.id)
+	if s >= unchecked {
+		b.cachedBytes += sign * n
 	}
-	if from >= unchecked || to >= unchecked {
-		b.c.dirty[b.id] = true
+	if s == readable {
+		b.readable += int(sign)
 	}
-	if from >= unchecked && to < unchecked {
+}
+
+// set changes the state of block i, and keeps its hash. b.mu is held.
+func (b *Blob) set(i int, to state) {
+	next := b.blocks.get(i)
+	next.state = to
+	was := b.put(i, next)
+	if was >= unchecked || to >= unchecked {
+		b.markDirty()
+	}
+	if was >= unchecked && to < unchecked {
 		b.shareSum(i, 0)
 		b.vetted = false
 	}
 }
 
-// vouch makes block i readable.
+// vouch makes block i readable. b.mu is held.
 func (b *Blob) vouch(i int, sum uint64) {
-	b.set(i, readable)
-	b.c.clock++
-	b.blocks[i] = block{sum: sum, used: b.c.clock, state: readable}
+	b.put(i, block{sum: sum, used: b.c.clock.Add(1), state: readable})
+	b.markDirty()
 	delete(b.landed, i)
 	b.shareSum(i, sum)
 	if b.complete() {
-		b.c.announce(Completed, b.id)
+		b.announce(Completed)
 	}
 }
 
@@ -180,8 +135,18 @@ func (b *Blob) extent(i int) (off, n int64) {
 	return off, min(b.c.blockSize, b.size-off)
 }
 
-func (b *Blob) complete() bool { return b.readable == len(b.blocks) }
+func (b *Blob) footprint(i int) int64 {
+	_, n := b.extent(i)
+	return b.c.Footprint(n)
+}
+
+func (b *Blob) complete() bool { return b.readable == b.blocks.count }
 func (b *Blob) sealable() bool { return b.complete() && (b.sealed || !b.window) }
+
+// completedBy reports whether every block but i is readable. b.mu is held.
+func (b *Blob) completedBy(i int) bool {
+	return b.complete() || b.readable == b.blocks.count-1 && b.blocks.get(i).state != readable
+}
 
 // Size is the object's size.
 func (b *Blob) Size() int64 { return b.size }
@@ -191,23 +156,34 @@ func (b *Blob) BlockSize() int64 { return b.c.blockSize }
 
 // File is the blob's file, until Close. Read only what is held, or sealed.
 func (b *Blob) File() *os.File {
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	return b.file
+}
+
+// Info describes the blob now.
+func (b *Blob) Info() Info {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return Info{
+		CachedBytes: b.cachedBytes, DiskBytes: b.diskBytes, LostBytes: b.lostBytes, Complete: b.complete(), Sealable: b.sealable(),
+		Sealed: b.sealed, Open: b.refs > 0, Vetted: b.vetted, Epoch: b.epoch,
+	}
 }
 
 // Gap gives the first run of blocks in [lo, hi) that are not readable, at most
 // limit long, or an empty run at hi. Either all of them are unchecked, and Check
-// may restore them without a fetch, or none is.
+// may restore them without a fetch, or none is. It never waits for the disk.
 func (b *Blob) Gap(lo, hi, limit int) (first, end int, checkable bool) {
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
-	for lo < hi && b.blocks[lo].state == readable {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for lo < hi && b.blocks.get(lo).state == readable {
 		lo++
 	}
-	checkable = lo < hi && b.blocks[lo].state == unchecked
+	checkable = lo < hi && b.blocks.get(lo).state == unchecked
 	for end = lo; end < min(hi, lo+limit); end++ {
-		if s := b.blocks[end].state; s == readable || (s == unchecked) != checkable {
+		s := b.blocks.get(end).state
+		if s == readable || (s == unchecked) != checkable {
 			break
 		}
 	}
@@ -216,28 +192,36 @@ func (b *Blob) Gap(lo, hi, limit int) (first, end int, checkable bool) {
 
 // Sum gives the hash that block i had when it arrived, or 0 if it is not readable.
 func (b *Blob) Sum(i int) uint64 {
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
-	if b.blocks[i].state != readable {
-		return 0
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if found := b.blocks.get(i); found.state == readable {
+		return found.sum
 	}
-	return b.blocks[i].sum
+	return 0
 }
 
 // MarkVetted records that the complete file has passed its owner's check. That lasts,
 // across restarts, until any block is withdrawn.
 func (b *Blob) MarkVetted() {
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
-	b.vetted, b.c.dirty[b.id] = b.cachedBytes == b.size, true
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.vetted = b.cachedBytes == b.size
+	b.markDirty()
 }
 
 // Seal reports whether the whole file may be read and mapped without holds, by
 // anyone and for ever. If so it will never be trimmed.
 func (b *Blob) Seal() bool {
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
-	ok := b.sealable() && b.inspect() == nil && b.mark() == nil
-	b.sealed = b.sealed || ok
-	return ok
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	if !b.Info().Sealable || b.inspect() != nil || b.mark() != nil {
+		return false
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if !b.sealable() {
+		return false
+	}
+	b.sealed = true
+	return true
 }

@@ -21,8 +21,8 @@ import (
 	"log/slog"
 	"maps"
 	"os"
-	"path/filepath"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 
@@ -36,7 +36,11 @@ type ID string
 
 // NewID gives the ID of one version of one object.
 func NewID(source, key, version string, size int64) ID {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q %d", source, key, version, size))
+	text := make([]byte, 0, 256)
+	for _, part := range []string{source, key, version} {
+		text = append(strconv.AppendQuote(text, part), ' ')
+	}
+	sum := sha256.Sum256(strconv.AppendInt(text, size, 10))
 	return ID(hex.EncodeToString(sum[:16]))
 }
 
@@ -54,6 +58,7 @@ type Cache struct {
 	dir       string
 	limit     int64
 	blockSize int64
+	hasLeases bool
 	log       *slog.Logger
 	lock      *os.File
 	index     *kvfile.File
@@ -62,21 +67,22 @@ type Cache struct {
 
 	eventsWaiting chan struct{}
 
-	landed     atomic.Int64 // Bytes of loads written since the last turn of the commit loop.
-	committing sync.Mutex   // Held for a whole commit, which keeps them in order.
+	landed     atomic.Int64  // Bytes of loads written since the last turn of the commit loop.
+	damaged    atomic.Int64  // Bytes found damaged since Open.
+	clock      atomic.Uint32 // Ticks at each use of a block.
+	committing sync.Mutex    // Held for a whole commit, which keeps them in order.
 
-	mu        sync.Mutex // Guards the fields below, and every Blob's state.
+	// mu guards the fields below. It comes after a blob's locks, and is never held across a system call.
+	mu        sync.Mutex
 	blobs     map[ID]*Blob
 	dirty     map[ID]bool // Blobs, present or removed, that the index is behind on.
 	used      int64       // Disk bytes that blobs occupy or have reserved.
 	unwritten int64       // The part of used that the filesystem has not seen yet.
 	overhead  int64       // Disk bytes of everything else in the folder.
 	epochs    map[ID]int
-	newEpochs map[ID]bool    // Those that the index is behind on.
-	events    map[Event]bool // Nil until Watch.
+	newEpochs map[ID]bool // Those that the index is behind on.
 	lastEpoch int
-	damaged   int64  // Bytes found damaged since Open.
-	clock     uint32 // Ticks at each use of a block.
+	events    map[EventKind]map[ID]bool // Nil until Watch.
 }
 
 // Open takes the cache folder dir for this process, and makes it if need be.
@@ -87,11 +93,15 @@ func Open(dir string, opts Options) (*Cache, error) {
 	}
 	c := &Cache{
 		dir: dir, blockSize: cmp.Or(opts.BlockSize, defaultBlockSize), log: cmp.Or(opts.Log, slog.Default()), lock: lock,
-		stop: make(chan struct{}), stopped: make(chan struct{}), blobs: map[ID]*Blob{}, dirty: map[ID]bool{},
+		stop: make(chan struct{}), stopped: make(chan struct{}), dirty: map[ID]bool{},
 		epochs: map[ID]int{}, newEpochs: map[ID]bool{}, eventsWaiting: make(chan struct{}, 1),
 	}
-	total, _ := c.disk()
-	c.limit = opts.Limit(total)
+	disk := c.disk()
+	c.limit = opts.Limit(disk.total)
+	c.hasLeases = hasLeases(disk.filesystem)
+	if !c.hasLeases {
+		c.log.Warn("the cache is on a network filesystem, so a model that is only mapped counts as idle; put --cache-dir on a local disk")
+	}
 	if err := c.load(); err != nil {
 		lock.Close()
 		return nil, fmt.Errorf("open the cache folder %s: %w; check its permissions and free space, or choose another --cache-dir", dir, err)
@@ -108,7 +118,13 @@ func (c *Cache) Close() error {
 	return errors.Join(c.Commit(), c.index.Close(), c.lock.Close())
 }
 
-func (c *Cache) path(id ID) string { return filepath.Join(c.dir, blobDir, string(id)+blobSuffix) }
+func (c *Cache) path(id ID) string { return c.dir + "/" + blobDir + "/" + string(id) + blobSuffix }
+
+func (c *Cache) find(id ID) *Blob {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.blobs[id]
+}
 
 // Info is a blob's state at one moment. An unknown blob has only an Epoch.
 type Info struct {
@@ -120,43 +136,38 @@ type Info struct {
 	Sealed      bool
 	Open        bool
 	Vetted      bool // See MarkVetted.
-	Epoch       int  // It rises when the blob is removed or found damaged; copies made earlier should go. It outlasts a restart.
+	Epoch       int  // It rises when the blob is removed or found damaged, and outlasts a restart. Earlier copies should go.
 }
 
-// Info describes a blob without opening it.
+// Info describes a blob without opening it. It never waits for the disk.
 func (c *Cache) Info(id ID) Info {
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	b := c.blobs[id]
 	if b == nil {
+		defer c.mu.Unlock()
 		return Info{Epoch: c.epochs[id]}
 	}
-	return Info{
-		CachedBytes: b.cachedBytes, DiskBytes: b.diskBytes, Complete: b.complete(), Sealable: b.sealable(),
-		LostBytes: b.lostBytes, Sealed: b.sealed, Open: b.refs > 0, Vetted: b.vetted, Epoch: c.epochs[id],
-	}
+	c.mu.Unlock()
+	return b.Info()
 }
 
 // Damaged counts the bytes that have been withdrawn as cut, unreadable or wrong.
-func (c *Cache) Damaged() int64 {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.damaged
-}
+func (c *Cache) Damaged() int64 { return c.damaged.Load() }
 
 // Extents calls f for each run of a blob's bytes that is cached. f must not call the cache.
 func (c *Cache) Extents(id ID, f func(off, n int64)) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	b := c.blobs[id]
-	if b != nil && b.cachedBytes == b.size {
+	b := c.find(id)
+	if b == nil {
+		return
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.cachedBytes == b.size {
 		f(0, b.size)
-	} else if b != nil {
-		for i, blk := range b.blocks {
-			if blk.state >= unchecked {
-				f(b.extent(i))
-			}
-		}
+		return
+	}
+	for i := range b.blocks.atLeast(unchecked) {
+		f(b.extent(i))
 	}
 }
 
@@ -164,56 +175,5 @@ func (c *Cache) Extents(id ID, f func(off, n int64)) {
 func (c *Cache) IDs() []ID {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return slices.Collect(maps.Keys(c.blobs))
-}
-
-// InUse reports whether the blob is open here, or open or mapped in any process.
-func (c *Cache) InUse(id ID) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	b := c.blobs[id]
-	return b != nil && b.inUse()
-}
-
-// ErrInUse is Remove's refusal.
-var ErrInUse = errors.New("the file is open or mapped")
-
-// Remove deletes a blob that is not in use. It unlinks and never truncates, so a
-// mapping that could not be seen keeps its bytes.
-func (c *Cache) Remove(id ID) error {
-	c.mu.Lock()
-	b := c.blobs[id]
-	if b == nil {
-		c.mu.Unlock()
-		return nil
-	}
-	if b.inUse() {
-		c.mu.Unlock()
-		return ErrInUse
-	}
-	// Freeing gigabytes is slow, and happens at the last close. Keep a
-	// descriptor, so that only the name goes under the lock.
-	file := b.file
-	if file == nil {
-		file, _ = os.Open(c.path(id))
-	}
-	if err := os.Remove(c.path(id)); err != nil && !errors.Is(err, os.ErrNotExist) {
-		if file != b.file {
-			file.Close()
-		}
-		c.mu.Unlock()
-		return err
-	}
-	if delete(c.blobs, id); b.diskBytes > 0 {
-		c.newEpoch(id)
-	}
-	c.dirty[id], b.file = true, nil
-	c.announce(Resized, id)
-	c.mu.Unlock()
-
-	file.Close()
-	c.mu.Lock()
-	c.used -= b.diskBytes
-	c.mu.Unlock()
-	return nil
+	return slices.AppendSeq(make([]ID, 0, len(c.blobs)), maps.Keys(c.blobs))
 }

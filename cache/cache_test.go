@@ -185,7 +185,7 @@ func FuzzRecord(f *testing.F) {
 	b.vouch(1, 7)
 	f.Add(b.encode())
 	f.Fuzz(func(t *testing.T, record []byte) {
-		if b := c.decode("id", record); b != nil && (b.readable > 0 || b.cachedBytes > b.size || len(b.encode()) != len(record)) {
+		if b := c.decode("id", record); b != nil && (b.readable > 0 || b.cachedBytes > b.size || c.decode("id", b.encode()).cachedBytes != b.cachedBytes) {
 			t.Errorf("got %+v", b)
 		}
 	})

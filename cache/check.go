@@ -28,23 +28,11 @@ func (b *Blob) Check(i int) (damaged bool) {
 // damaged. It reads past the page cache, so a hot model stays hot and a cold one cold.
 func (b *Blob) Scrub(lo, hi int) (damaged []int) {
 	check := b.Check
-	if direct, err := os.OpenFile(fmt.Sprint("/proc/self/fd/", b.File().Fd()), os.O_RDONLY|unix.O_DIRECT, 0); err == nil {
-		defer direct.Close()
-		if buf, err := unix.Mmap(-1, 0, int(b.c.blockSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE); err == nil {
-			defer func() { _ = unix.Munmap(buf) }() // It fails only for a bad address.
-			check = func(i int) bool {
-				return b.check(i, func(hash io.Writer, off, n int64) (int64, error) {
-					got, err := unix.Pread(int(direct.Fd()), buf, off)
-					if errors.Is(err, unix.EINVAL) { // The filesystem has rules of alignment of its own.
-						got, err = b.File().ReadAt(buf[:n], off)
-					}
-					_, _ = hash.Write(buf[:max(got, 0)])
-					return int64(got), err
-				})
-			}
-		}
+	if direct, err := b.openDirect(); err == nil {
+		defer direct.close()
+		check = func(i int) bool { return b.check(i, direct.read) }
 	}
-	for i := lo; i < min(hi, len(b.blocks)); i++ {
+	for i := lo; i < min(hi, b.blocks.count); i++ {
 		if check(i) {
 			damaged = append(damaged, i)
 		}
@@ -52,50 +40,85 @@ func (b *Blob) Scrub(lo, hi int) (damaged []int) {
 	return damaged
 }
 
+// A directReader reads a blob's blocks with O_DIRECT.
+type directReader struct {
+	direct, buffered *os.File
+	aligned          []byte
+}
+
+func (b *Blob) openDirect() (*directReader, error) {
+	direct, err := os.OpenFile(fmt.Sprint("/proc/self/fd/", b.File().Fd()), os.O_RDONLY|unix.O_DIRECT, 0)
+	if err != nil {
+		return nil, err
+	}
+	aligned, err := unix.Mmap(-1, 0, int(b.c.blockSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
+	if err != nil {
+		direct.Close()
+		return nil, err
+	}
+	return &directReader{direct, b.File(), aligned}, nil
+}
+
+func (r *directReader) read(hash io.Writer, off, n int64) (int64, error) {
+	got, err := unix.Pread(int(r.direct.Fd()), r.aligned, off)
+	if errors.Is(err, unix.EINVAL) { // The filesystem has rules of alignment of its own.
+		got, err = r.buffered.ReadAt(r.aligned[:n], off)
+	}
+	_, _ = hash.Write(r.aligned[:max(got, 0)])
+	return int64(got), err
+}
+
+func (r *directReader) close() {
+	_ = unix.Munmap(r.aligned) // It fails only for a bad address.
+	r.direct.Close()
+}
+
 func (b *Blob) check(i int, read func(hash io.Writer, off, n int64) (int64, error)) (damaged bool) {
 	off, n := b.extent(i)
 	hold := b.Hold(off, n)
 	defer hold.Release()
-	b.c.mu.Lock()
-	before, cuts := b.blocks[i], b.cuts
-	b.c.mu.Unlock()
+	b.mu.Lock()
+	before, cuts := b.blocks.get(i), b.cuts
+	b.mu.Unlock()
 	if before.state < unchecked {
 		return false
 	}
 	hash := xxhash.New()
 	got, err := read(hash, off, n)
 
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
+	b.mu.Lock()
+	defer b.unlock()
+	now := b.blocks.get(i).state
 	switch {
-	case b.blocks[i].state < unchecked || b.cuts != cuts: // Someone else has judged it since.
+	case now < unchecked || b.cuts != cuts: // Someone else has judged it since.
 	case err != nil || got != n || nonZero(hash.Sum64()) != before.sum:
 		b.condemn(i)
 		return true
-	case b.blocks[i].state == unchecked:
+	case now == unchecked:
 		b.vouch(i, before.sum)
 		b.wake(i)
 	}
 	return false
 }
 
+// condemn withdraws a block whose bytes may have been read. b.mu is held.
 func (b *Blob) condemn(i int) {
 	_, n := b.extent(i)
 	b.set(i, reserved)
-	b.c.newEpoch(b.id)
+	b.c.damaged.Add(n)
+	b.c.mu.Lock()
+	defer b.c.mu.Unlock()
+	b.epoch = b.c.newEpoch(b.id)
 	b.c.announce(Invalidated, b.id)
-	b.c.damaged += n
 }
 
 // Discard withdraws every block, for bytes that were wrong when they arrived.
 func (b *Blob) Discard() {
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
+	b.mu.Lock()
+	defer b.unlock()
 	clear(b.landed)
 	b.cuts++
-	for i, blk := range b.blocks {
-		if blk.state >= unchecked {
-			b.condemn(i)
-		}
+	for i := range b.blocks.atLeast(unchecked) {
+		b.condemn(i)
 	}
 }

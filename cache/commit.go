@@ -23,16 +23,20 @@ func (c *Cache) commitLoop() {
 	defer close(c.stopped)
 	tick := time.NewTicker(commitEvery)
 	defer tick.Stop()
-	for failing, skipped := false, 0; ; {
+	failing := false
+	turnsUnsynced := 0
+	for {
 		select {
 		case <-c.stop:
 			return
 		case <-tick.C:
 		}
-		if skipped++; c.landed.Swap(0) <= rushBytes || skipped > rushTurns {
-			skipped = 0
+		rushing := c.landed.Swap(0) > rushBytes
+		turnsUnsynced++
+		if !rushing || turnsUnsynced > rushTurns {
+			turnsUnsynced = 0
 		}
-		err := c.commit(skipped == 0)
+		err := c.commit(turnsUnsynced == 0)
 		if err != nil && !failing {
 			c.log.Error("cannot save the cache's index, so new bytes will not survive a restart; check the disk under --cache-dir", "cause", err)
 		}
@@ -51,64 +55,102 @@ func (c *Cache) commitLoop() {
 //	power fails: the index vouches for a hole
 func (c *Cache) Commit() error { return c.commit(true) }
 
+// commit without sync records only the hashes, and a blob that needs a sync stays dirty.
 func (c *Cache) commit(sync bool) error {
 	c.committing.Lock()
 	defer c.committing.Unlock()
 	defer c.measureOverhead()
-	records, files := c.takeDirty(sync)
-	for b, f := range files {
-		err := f.Sync()
-		c.mu.Lock()
-		if b.syncing = false; err != nil && b.file == f {
-			// The kernel may have dropped the pages, and a second sync would report success.
-			c.log.Error("a cache file could not be synced, and will be checked; check the disk under --cache-dir", "cause", err)
-			_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED)
-			_ = b.distrust(b.size)
+	records := map[string][]byte{}
+	toSync := map[*Blob]*os.File{}
+	for id := range c.takeDirty() {
+		records[string(id)] = nil
+		b := c.find(id)
+		if b == nil {
+			continue
+		}
+		record, file := b.takeRecord(sync)
+		records[string(id)] = record
+		if file != nil {
+			toSync[b] = file
+		}
+	}
+	c.takeEpochs(records)
+	for b, file := range toSync {
+		if !b.sync(file) {
 			records[string(b.id)] = nil
 		}
-		b.closeIfIdle()
-		c.mu.Unlock()
 	}
 	if len(records) == 0 {
 		return nil
 	}
 	err := c.index.Write(records)
 	if err != nil {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		for key := range records {
-			c.markDirty(key)
-		}
-		if errors.Is(err, kvfile.ErrReplaced) {
-			for id := range c.blobs {
-				c.dirty[id] = true
-			}
-			for id := range c.epochs {
-				c.newEpochs[id] = true
-			}
-		}
+		c.writeAgain(records, errors.Is(err, kvfile.ErrReplaced))
 	}
 	return err
 }
 
-// takeDirty gives the records to write, and the files to sync before that. Without
-// sync, a blob that needs one stays dirty.
-func (c *Cache) takeDirty(sync bool) (map[string][]byte, map[*Blob]*os.File) {
+func (c *Cache) takeDirty() map[ID]bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	records, files := map[string][]byte{}, map[*Blob]*os.File{}
-	for id := range c.dirty {
-		b := c.blobs[id]
-		if records[string(id)] = nil; b != nil {
-			if sync && b.file != nil {
-				files[b], b.syncing, b.unsynced = b.file, true, false
-			}
-			records[string(id)] = b.encode()
-		}
-		if sync || b == nil || b.file == nil {
-			delete(c.dirty, id)
-		}
+	dirty := c.dirty
+	c.dirty = map[ID]bool{}
+	return dirty
+}
+
+// takeRecord gives the blob's record, and the file to sync before that is written, if any.
+func (b *Blob) takeRecord(sync bool) (record []byte, toSync *os.File) {
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	if b.removed {
+		return nil, nil
 	}
-	c.takeEpochs(records)
-	return records, files
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.dirty = false
+	switch {
+	case b.file == nil:
+	case sync:
+		toSync = b.file
+		b.syncing = true
+		b.unsynced = false
+	default:
+		b.markDirty()
+	}
+	return b.encode(), toSync
+}
+
+// sync reports whether the record that was taken before it may be written.
+func (b *Blob) sync(file *os.File) (ok bool) {
+	err := file.Sync()
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	defer b.closeIfIdle()
+	b.syncing = false
+	if err == nil || b.removed {
+		return !b.removed
+	}
+	// The kernel may have dropped the pages, and a second sync would report success.
+	b.c.log.Error("a cache file could not be synced, and will be checked; check the disk under --cache-dir", "cause", err)
+	_ = unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)
+	_ = b.distrust(b.size)
+	return false
+}
+
+// writeAgain leaves records for the next commit, or with all every record that there is.
+func (c *Cache) writeAgain(records map[string][]byte, all bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for key := range records {
+		c.markDirty(key)
+	}
+	if !all {
+		return
+	}
+	for id := range c.blobs {
+		c.dirty[id] = true
+	}
+	for id := range c.epochs {
+		c.newEpochs[id] = true
+	}
 }

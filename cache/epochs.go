@@ -19,13 +19,13 @@ const (
 	keptEpochs = 50_000
 )
 
-// newEpoch is called with c.mu held.
-func (c *Cache) newEpoch(id ID) {
+// newEpoch begins a blob's next epoch, and gives it. c.mu is held.
+func (c *Cache) newEpoch(id ID) int {
 	c.lastEpoch++
 	c.epochs[id] = c.lastEpoch
 	c.newEpochs[id] = true
 	if len(c.epochs) <= 2*keptEpochs {
-		return
+		return c.lastEpoch
 	}
 	for old, epoch := range c.epochs {
 		if epoch < c.lastEpoch-keptEpochs {
@@ -33,17 +33,20 @@ func (c *Cache) newEpoch(id ID) {
 			c.newEpochs[old] = true
 		}
 	}
+	return c.lastEpoch
 }
 
-// takeEpochs adds the epochs that have changed to the records. c.mu is held.
+// takeEpochs adds the epochs that have changed to the records.
 func (c *Cache) takeEpochs(records map[string][]byte) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	for id := range c.newEpochs {
 		records[epochKey+string(id)] = nil
 		if epoch := c.epochs[id]; epoch > 0 {
 			records[epochKey+string(id)] = binary.LittleEndian.AppendUint64(nil, uint64(epoch))
 		}
 	}
-	clear(c.newEpochs)
+	c.newEpochs = map[ID]bool{}
 }
 
 // loadEpochs takes the epochs out of the index's records.

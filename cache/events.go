@@ -18,39 +18,36 @@ const (
 	Resized
 )
 
-// An Event is a change that spares the cache's owner a look at every blob.
-type Event struct {
-	Kind EventKind
-	ID   ID
-}
-
-// Watch starts to record events. The channel has a value when TakeEvents has some to
-// give. It is for one receiver.
+// Watch starts to record events, which spare the cache's owner a look at every blob. The
+// channel has a value when there are some to take. It is for one receiver.
 func (c *Cache) Watch() <-chan struct{} {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.events == nil {
-		c.events = map[Event]bool{}
+		c.events = map[EventKind]map[ID]bool{}
 	}
 	return c.eventsWaiting
 }
 
-// TakeEvents gives each event since the last call once, in no order. The cache calls
-// nobody, so its owner may take any lock while it handles them.
-func (c *Cache) TakeEvents() []Event {
+// TakeEvents gives, once each and in no order, the blobs that have had an event of a kind
+// since the last call. The cache calls nobody, so its owner may take any lock meanwhile.
+func (c *Cache) TakeEvents(kind EventKind) []ID {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	events := slices.Collect(maps.Keys(c.events))
-	clear(c.events)
-	return events
+	ids := c.events[kind]
+	delete(c.events, kind)
+	c.mu.Unlock()
+	return slices.Collect(maps.Keys(ids))
 }
 
-// announce is called with c.mu held.
+// announce records an event. c.mu is held.
 func (c *Cache) announce(kind EventKind, id ID) {
 	if c.events == nil {
 		return
 	}
-	c.events[Event{kind, id}] = true
+	if c.events[kind] == nil {
+		c.events[kind] = map[ID]bool{}
+	}
+	c.events[kind][id] = true
 	if kind == Resized {
 		return
 	}

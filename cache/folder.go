@@ -16,6 +16,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -30,39 +31,53 @@ const (
 	blobSuffix    = ".blob"
 )
 
-// blobName matches the files that Stoke made, and so the only ones it deletes.
-var blobName = regexp.MustCompile(`^([0-9a-f]{32})\.blob$`)
+// idOf gives the ID in the name of a file that Stoke made. It deletes no other files.
+func idOf(name string) (id ID, ok bool) {
+	digits, ok := strings.CutSuffix(name, blobSuffix)
+	return ID(digits), ok && len(digits) == 32 && strings.Trim(digits, "0123456789abcdef") == ""
+}
 
 // ownName matches what a daemon keeps in the folder itself.
-var ownName = regexp.MustCompile(`^(FORMAT|blobs|usage|lost\+found|stoke\.sock|(pins\.json|\w+\.db)(\.\w+)?)$`)
+var ownName = regexp.MustCompile(`^(FORMAT|blobs|loads|usage|lost\+found|stoke\.sock|(pins\.json|\w+\.db)(\.\w+)?)$`)
+
+func errUnusable(err error) error {
+	return fmt.Errorf("cannot use the cache folder: %w; choose a writable --cache-dir", err)
+}
 
 // claimFolder locks dir and checks its format. The lock ends with the file.
 func claimFolder(dir string) (*os.File, error) {
-	unusable := func(err error) error {
-		return fmt.Errorf("cannot use the cache folder: %w; choose a writable --cache-dir", err)
-	}
 	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, unusable(err)
+		return nil, errUnusable(err)
 	}
 	if err := makePrivate(dir); err != nil {
 		return nil, err
 	}
 	f, err := os.OpenFile(filepath.Join(dir, formatFile), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
 	if err != nil {
-		return nil, unusable(err)
+		return nil, errUnusable(err)
 	}
-	if err = unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
-		err = fmt.Errorf("the cache folder %s is in use by another daemon; stop that one, or choose another --cache-dir", dir)
-	} else if err != nil {
-		err = unusable(err)
-	} else if err = checkFormat(f); err == nil {
-		if err = makeBlobDir(dir); err == nil {
-			return f, nil
-		}
-		err = unusable(err)
+	if err := lockAndPrepare(dir, f); err != nil {
+		f.Close()
+		return nil, err
 	}
-	f.Close()
-	return nil, err
+	return f, nil
+}
+
+func lockAndPrepare(dir string, format *os.File) error {
+	err := unix.Flock(int(format.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+	if errors.Is(err, unix.EWOULDBLOCK) {
+		return fmt.Errorf("the cache folder %s is in use by another daemon; stop that one, or choose another --cache-dir", dir)
+	}
+	if err != nil {
+		return errUnusable(err)
+	}
+	if err := checkFormat(format); err != nil {
+		return err
+	}
+	if err := makeBlobDir(dir); err != nil {
+		return errUnusable(err)
+	}
+	return nil
 }
 
 // makePrivate closes the folder to other users, if it is Stoke's alone. One that also
@@ -73,16 +88,32 @@ func makePrivate(dir string) error {
 		return err
 	}
 	entries, _ := os.ReadDir(dir) // If it cannot be read, the next step says so.
-	shared := slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !ownName.MatchString(e.Name()) })
-	planted := st.Mode&0o002 != 0 && slices.ContainsFunc(entries, func(e fs.DirEntry) bool {
-		info, err := e.Info()
-		return err == nil && ownName.MatchString(e.Name()) && !slices.Contains([]int{0, os.Geteuid()}, int(info.Sys().(*syscall.Stat_t).Uid))
-	})
-	closed := !planted && (st.Mode&0o077 == 0 || !shared && os.Chmod(dir, 0o700) == nil)
-	if closed || !planted && (st.Mode&0o002 == 0 || st.Mode&unix.S_ISVTX != 0) {
+	refusal := fmt.Errorf("anyone may write in the cache folder %s; choose an empty --cache-dir, or run `chmod 700` on it", dir)
+	anyoneWrites := st.Mode&0o002 != 0
+	if anyoneWrites && slices.ContainsFunc(entries, isPlanted) {
+		return refusal
+	}
+	if st.Mode&0o077 == 0 {
 		return nil
 	}
-	return fmt.Errorf("anyone may write in the cache folder %s; choose an empty --cache-dir, or run `chmod 700` on it", dir)
+	shared := slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !ownName.MatchString(e.Name()) })
+	if !shared && os.Chmod(dir, 0o700) == nil {
+		return nil
+	}
+	if anyoneWrites && st.Mode&unix.S_ISVTX == 0 {
+		return refusal
+	}
+	return nil
+}
+
+// isPlanted reports whether another user has made a file under one of Stoke's names.
+func isPlanted(e fs.DirEntry) bool {
+	info, err := e.Info()
+	if err != nil || !ownName.MatchString(e.Name()) {
+		return false
+	}
+	owner := int(info.Sys().(*syscall.Stat_t).Uid)
+	return owner != 0 && owner != os.Geteuid()
 }
 
 func makeBlobDir(dir string) error {
@@ -100,10 +131,19 @@ func makeBlobDir(dir string) error {
 func (c *Cache) create(id ID) (*os.File, error) {
 	const flags = os.O_RDWR | os.O_CREATE | unix.O_NOFOLLOW
 	f, err := os.OpenFile(c.path(id), flags, 0o600)
-	if errors.Is(err, unix.ELOOP) && os.Remove(c.path(id)) == nil || errors.Is(err, fs.ErrNotExist) && makeBlobDir(c.dir) == nil {
-		return os.OpenFile(c.path(id), flags, 0o600)
+	var repairErr error
+	switch {
+	case errors.Is(err, unix.ELOOP):
+		repairErr = os.Remove(c.path(id))
+	case errors.Is(err, fs.ErrNotExist):
+		repairErr = makeBlobDir(c.dir)
+	default:
+		return f, err
 	}
-	return f, err
+	if repairErr != nil {
+		return nil, err
+	}
+	return os.OpenFile(c.path(id), flags, 0o600)
 }
 
 func checkFormat(f *os.File) error {
@@ -124,17 +164,6 @@ func checkFormat(f *os.File) error {
 			filepath.Dir(f.Name()), version, formatVersion)
 	}
 	return nil
-}
-
-// openElsewhere reports whether any descriptor or mapping but f has its file.
-// A passthrough mapping outlives the FUSE handle that made it, and a refused
-// lease is the only sign of it. Not every filesystem has leases.
-func openElsewhere(f *os.File) bool {
-	_, err := unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_WRLCK)
-	if err == nil {
-		_, _ = unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_UNLCK) // It cannot fail for the holder.
-	}
-	return errors.Is(err, unix.EAGAIN)
 }
 
 func punch(f *os.File, off, n int64) error {

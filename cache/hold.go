@@ -5,15 +5,19 @@ type Hold struct {
 	b        *Blob
 	off, end int64
 	filled   chan struct{}
-	cuts     int // The blob's count when the hold was taken.
+	cuts     int32 // The blob's count when the hold was taken.
 }
 
 // Hold holds bytes [off, off+n), which lie inside the blob, present or not.
 func (b *Blob) Hold(off, n int64) *Hold {
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	h := &Hold{b, off, off + n, make(chan struct{}), b.cuts}
-	if b.holds[h] = b.has(h); b.holds[h] {
+	if b.holds == nil {
+		b.holds = map[*Hold]bool{}
+	}
+	b.holds[h] = b.has(h)
+	if b.holds[h] {
 		close(h.filled)
 	}
 	return h
@@ -36,25 +40,32 @@ func (h *Hold) Ready() bool {
 // bytes. If it says no, the file was changed from outside or the disk lost a block,
 // and the damage is withdrawn: hold the bytes again.
 func (h *Hold) Intact(readErr error) bool {
-	h.b.c.mu.Lock()
-	ok := h.b.inspect() == nil && h.b.cuts == h.cuts
-	h.b.c.mu.Unlock()
-	for i, hi := h.blocks(); ok && readErr != nil && i < hi; i++ {
-		ok = !h.b.Check(i)
+	if !h.b.isUncutSince(h.cuts) {
+		return false
 	}
-	return ok
+	if readErr == nil {
+		return true
+	}
+	for i, hi := h.blocks(); i < hi; i++ {
+		if h.b.Check(i) {
+			return false
+		}
+	}
+	return true
 }
 
 // Release ends the hold.
 func (h *Hold) Release() {
 	b := h.b
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
-	b.c.clock++
+	now := b.c.clock.Add(1)
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	for i, hi := h.blocks(); i < hi; i++ {
-		off, n := b.extent(i)
-		b.blocks[i].used = b.c.clock
-		b.blocks[i].drained = b.holds[h] && h.end >= off+n
+		if held := b.blocks.find(i); held != nil {
+			off, n := b.extent(i)
+			held.used = now
+			held.drained = b.holds[h] && h.end >= off+n
+		}
 	}
 	delete(b.holds, h)
 }
@@ -68,17 +79,18 @@ func (h *Hold) blocks() (lo, hi int) {
 }
 
 // has reports whether h's bytes are there. The start of a block that is still
-// arriving counts, so that a reader wakes when its own bytes land.
+// arriving counts, so that a reader wakes when its own bytes land. b.mu is held.
 func (b *Blob) has(h *Hold) bool {
 	for i, hi := h.blocks(); i < hi; i++ {
-		if off, n := b.extent(i); b.blocks[i].state != readable && off+b.landed[i] < min(h.end, off+n) {
+		off, n := b.extent(i)
+		if b.blocks.get(i).state != readable && off+b.landed[i] < min(h.end, off+n) {
 			return false
 		}
 	}
 	return true
 }
 
-// wake fills the holds that bytes landing in block i have satisfied.
+// wake fills the holds that bytes landing in block i have satisfied. b.mu is held.
 func (b *Blob) wake(i int) {
 	off, n := b.extent(i)
 	for h, filled := range b.holds {

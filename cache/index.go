@@ -7,21 +7,23 @@ package cache
 // The inode and change time are set only for a file that can be sealed, and has been synced. While
 // they still match, it is believed. In every other case each block must match its
 // hash before it is read, so a crash at any moment costs at most a fetch.
+//
+// A huge file with few blocks has the top bit of its block size set, and lists only those:
+//
+//	| the same five fields | for each block that has a hash: its number: 8, its xxhash: 8 |
+//
+// The first release takes that for another block size, and fetches the blocks again.
 
-import (
-	"encoding/binary"
-	"errors"
-	"io/fs"
-	"os"
-	"path/filepath"
+import "encoding/binary"
 
-	"golang.org/x/sys/unix"
-
-	"stoke.dev/stoke/internal/util/kvfile"
+const (
+	recordHead = 40
+	sparseFlag = 1 << 63
+	// sparseFrom is the number of blocks from which a record may list only those that it has.
+	sparseFrom = 8192
 )
 
-const recordHead = 40
-
+// encode gives the blob's record. b.fileMu and b.mu are held.
 func (b *Blob) encode() []byte {
 	var s stamp
 	if b.sealable() && !b.unsynced {
@@ -31,136 +33,74 @@ func (b *Blob) encode() []byte {
 	if b.vetted {
 		vetted = 1
 	}
-	out := make([]byte, 0, recordHead+8*len(b.blocks))
-	for _, n := range []uint64{uint64(b.size), uint64(b.c.blockSize), s.inode, uint64(s.changed), vetted} {
+	blockSize := uint64(b.c.blockSize)
+	sparse := b.blocks.count >= sparseFrom && b.cachedBytes < b.size/4
+	if sparse {
+		blockSize |= sparseFlag
+	}
+	out := make([]byte, 0, recordHead+8)
+	for _, n := range []uint64{uint64(b.size), blockSize, s.inode, uint64(s.changed), vetted} {
 		out = binary.LittleEndian.AppendUint64(out, n)
 	}
-	for _, blk := range b.blocks {
-		if blk.state < unchecked {
-			blk.sum = 0
+	if sparse {
+		for i, value := range b.blocks.atLeast(unchecked) {
+			out = binary.LittleEndian.AppendUint64(out, uint64(i))
+			out = binary.LittleEndian.AppendUint64(out, value.sum)
 		}
-		out = binary.LittleEndian.AppendUint64(out, blk.sum)
+		return out
+	}
+	for i := range b.blocks.count {
+		out = binary.LittleEndian.AppendUint64(out, b.blocks.get(i).vouchedSum())
 	}
 	return out
 }
 
-// decode gives nil for a record that this cache cannot use.
+// decode gives nil for a record that this cache cannot use. The blob is not counted yet.
 func (c *Cache) decode(id ID, record []byte) *Blob {
 	if len(record) < recordHead {
 		return nil
 	}
-	word := func(i int) uint64 { return binary.LittleEndian.Uint64(record[8*i:]) }
-	size := int64(word(0))
-	if size < 0 || size > maxSize || int64(word(1)) != c.blockSize || int64(len(record)) != recordHead+8*((size+c.blockSize-1)/c.blockSize) {
+	size := int64(word(record, 0))
+	if size < 0 || size > maxSize || int64(word(record, 1)&^sparseFlag) != c.blockSize {
 		return nil
 	}
 	b := c.newBlob(id, size)
-	b.stamp = stamp{word(2), int64(word(3))}
-	for i := range b.blocks {
-		if b.blocks[i].sum = word(recordHead/8 + i); b.blocks[i].sum != 0 {
-			b.set(i, unchecked)
-			b.blocks[i].drained = true
-		}
+	decodeSums := b.decodeDense
+	if word(record, 1)&sparseFlag != 0 {
+		decodeSums = b.decodeSparse
 	}
-	b.vetted = word(4) == 1 && b.cachedBytes == size
+	if !decodeSums(record[recordHead:]) {
+		return nil
+	}
+	b.stamp = stamp{word(record, 2), int64(word(record, 3))}
+	b.vetted = word(record, 4) == 1 && b.cachedBytes == size
 	return b
 }
 
-// load matches the index to the files, and deletes either without the other.
-func (c *Cache) load() error {
-	entries, err := os.ReadDir(filepath.Join(c.dir, blobDir))
-	if err != nil {
-		return err
+func word(record []byte, i int) uint64 { return binary.LittleEndian.Uint64(record[8*i:]) }
+
+func (b *Blob) decodeDense(sums []byte) (ok bool) {
+	if len(sums) != 8*b.blocks.count {
+		return false
 	}
-	var records map[string][]byte
-	if c.index, records, err = kvfile.Open(filepath.Join(c.dir, indexFile), c.log); err != nil {
-		return err
+	for i := range b.blocks.count {
+		b.restoreSum(i, word(sums, i))
 	}
-	c.loadEpochs(records)
-	for _, e := range entries {
-		m := blobName.FindStringSubmatch(e.Name())
-		if m == nil {
-			continue
-		}
-		id := ID(m[1])
-		if b := c.decode(id, records[m[1]]); b == nil || !e.Type().IsRegular() {
-			err = os.Remove(c.path(id))
-		} else {
-			err = b.adopt()
-			c.blobs[id] = b
-		}
-		if errors.Is(err, fs.ErrPermission) {
-			c.index.Close()
-			return err
-		} else if err != nil { // Its blocks stay unchecked, and the other files are still good.
-			c.log.Error("cannot open a cache file; check the disk under --cache-dir", "cause", err)
-		}
-	}
-	clear(c.dirty)
-	for id := range records {
-		if c.blobs[ID(id)] == nil {
-			c.dirty[ID(id)] = true
-		}
-	}
-	return nil
+	return true
 }
 
-// adopt brings a decoded blob in line with its file.
-func (b *Blob) adopt() error {
-	f, err := os.OpenFile(b.c.path(b.id), os.O_RDWR, 0)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	now, size, err := stampOf(f)
-	if err != nil {
-		return err
-	}
-	if b.stamp != (stamp{}) {
-		b.sealed = true
-		if now == b.stamp && size == b.size && b.cachedBytes == size {
-			for i := range b.blocks {
-				b.set(i, readable)
-			}
+func (b *Blob) decodeSparse(pairs []byte) (ok bool) {
+	for ; len(pairs) >= 16; pairs = pairs[16:] {
+		if word(pairs, 0) >= uint64(b.blocks.count) {
+			return false
 		}
-		return nil
+		b.restoreSum(int(word(pairs, 0)), word(pairs, 1))
 	}
-	// The file may hold more than the index says, and may even have been
-	// completed and mapped in the second before a crash.
-	info, err := f.Stat()
-	b.sealed = err != nil || info.Mode()&mayBeMapped != 0
-	b.forgetHoles(f)
-	for lo := 0; lo < len(b.blocks); lo++ {
-		hi := lo
-		for hi < len(b.blocks) && b.blocks[hi].state == absent {
-			hi++
-		}
-		if hi > lo && (b.sealed || punch(f, int64(lo)*b.c.blockSize, int64(hi-lo)*b.c.blockSize) != nil) {
-			for i := lo; i < hi; i++ {
-				b.set(i, reserved)
-			}
-		}
-		lo = hi
-	}
-	return nil
+	return len(pairs) == 0
 }
 
-// forgetHoles withdraws the blocks that a power cut kept from the disk, so that they
-// do not count as cached until a read finds out.
-func (b *Blob) forgetHoles(f *os.File) {
-	hole := int64(-1)
-	for i, blk := range b.blocks {
-		off, n := b.extent(i)
-		if blk.state == unchecked && hole < off {
-			var err error
-			if hole, err = unix.Seek(int(f.Fd()), off, unix.SEEK_HOLE); errors.Is(err, unix.ENXIO) {
-				hole = off
-			} else if err != nil {
-				return
-			}
-		}
-		if blk.state == unchecked && hole < off+n {
-			b.set(i, absent)
-		}
+func (b *Blob) restoreSum(i int, sum uint64) {
+	if sum != 0 {
+		b.put(i, block{sum: sum, state: unchecked, drained: true})
 	}
 }

@@ -1,7 +1,7 @@
 package cache
 
 import (
-	"cmp"
+	"io/fs"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -10,15 +10,20 @@ import (
 // Resident gives how many of a blob's bytes [off, off+n) are in the page cache.
 // It needs Linux 6.5.
 func (c *Cache) Resident(id ID, off, n int64) (int64, error) {
-	c.mu.Lock() // Or this open could be taken for a reader's.
-	defer c.mu.Unlock()
-	f := cmp.Or(c.blobs[id], &Blob{}).file
+	b := c.find(id)
+	if b == nil {
+		return 0, fs.ErrNotExist
+	}
+	b.fileMu.Lock() // Or this open could be taken for a reader's.
+	defer b.fileMu.Unlock()
+	f := b.file
 	if f == nil {
-		var err error
-		if f, err = os.Open(c.path(id)); err != nil {
+		opened, err := os.Open(c.path(id))
+		if err != nil {
 			return 0, err
 		}
-		defer f.Close()
+		defer opened.Close()
+		f = opened
 	}
 	var stat unix.Cachestat_t
 	err := unix.Cachestat(uint(f.Fd()), &unix.CachestatRange{Off: uint64(off), Len: uint64(n)}, &stat, 0)

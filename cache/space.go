@@ -33,47 +33,70 @@ func (c *Cache) Limit() int64 { return c.limit }
 
 // Usage reports the use of disk now.
 func (c *Cache) Usage() Usage {
+	disk := c.disk()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	byLimit, byDisk := c.free()
+	byLimit, byDisk := c.free(disk)
 	free := min(byLimit, byDisk)
 	return Usage{Limit: c.limit, Used: c.used + c.overhead, Capacity: max(0, c.used+free), Free: free, DiskFull: byDisk < byLimit}
 }
 
-// free gives the room under the limit, and on the disk, which others also fill.
-func (c *Cache) free() (byLimit, byDisk int64) {
-	total, available := c.disk()
+// free gives the room under the limit, and on the disk, which others also fill. c.mu is held.
+func (c *Cache) free(disk diskState) (byLimit, byDisk int64) {
 	byLimit = c.limit - c.overhead - headroom - c.used
-	if total == 0 { // The filesystem does not say.
+	if disk.total == 0 {
 		return byLimit, byLimit + Overdraft
 	}
-	return byLimit, available - c.unwritten - min(total/50, 256<<20)
+	return byLimit, disk.available - c.unwritten - min(disk.total/50, 256<<20)
 }
 
-func (c *Cache) disk() (total, available int64) {
+// A diskState is zero if the filesystem does not say.
+type diskState struct {
+	total, available int64
+	filesystem       uint32
+}
+
+func (c *Cache) disk() diskState {
 	var st unix.Statfs_t
 	if unix.Statfs(c.dir, &st) != nil {
-		return 0, 0
+		return diskState{}
 	}
-	return int64(st.Blocks) * st.Bsize, int64(st.Bavail) * st.Bsize
+	return diskState{int64(st.Blocks) * st.Bsize, int64(st.Bavail) * st.Bsize, uint32(st.Type)}
 }
 
 // A FullError says how much must be freed before a reservation can succeed.
 type FullError struct{ Short int64 }
 
 func (e *FullError) Error() string {
-	return fmt.Sprintf("the cache is %s short, and all that it holds is pinned or in use; unpin a model, free disk space or raise --cache-size", units.Size(e.Short))
+	const fix = "unpin a model, free disk space or raise --cache-size"
+	return fmt.Sprintf("the cache is %s short, and all that it holds is pinned or in use; %s", units.Size(e.Short), fix)
 }
 
-func (c *Cache) checkRoom(n int64, overdraw bool) error {
-	byLimit, byDisk := c.free()
+// reserve counts n more bytes of a blob as used and not yet written, or gives a *FullError.
+func (c *Cache) reserve(id ID, n int64, disk diskState, overdraw bool) error {
+	if n == 0 {
+		return nil
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	byLimit, byDisk := c.free(disk)
 	if overdraw {
 		byLimit += Overdraft
 	}
-	if short := n - min(byLimit, byDisk); n > 0 && short > 0 {
+	if short := n - min(byLimit, byDisk); short > 0 {
 		return &FullError{short}
 	}
+	c.used += n
+	c.unwritten += n
+	c.announce(Resized, id)
 	return nil
+}
+
+// written says that the filesystem has seen n reserved bytes, or never will.
+func (c *Cache) written(n int64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.unwritten -= n
 }
 
 // measureOverhead counts the index, and what the cache's owner keeps beside it.

@@ -14,8 +14,8 @@ import (
 // Another process can then read the blob with no hold, even after this one has
 // died, by copying a block and checking the copy. A hash of 0 is stored as 1.
 func (b *Blob) Sums() (*os.File, error) {
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	if b.sums != nil {
 		return b.sums, nil
 	}
@@ -24,7 +24,7 @@ func (b *Blob) Sums() (*os.File, error) {
 		return nil, err
 	}
 	f := os.NewFile(uintptr(fd), "sums")
-	if _, err := f.Write(b.encode()[recordHead:]); err != nil {
+	if err := b.writeSums(f); err != nil {
 		f.Close()
 		return nil, err
 	}
@@ -32,8 +32,24 @@ func (b *Blob) Sums() (*os.File, error) {
 	return f, nil
 }
 
+// writeSums leaves holes for the chunks that are absent. b.mu is held.
+func (b *Blob) writeSums(f *os.File) error {
+	for chunk, blocks := range b.blocks.chunks {
+		var sums []byte
+		for _, value := range blocks {
+			sums = binary.LittleEndian.AppendUint64(sums, value.vouchedSum())
+		}
+		if _, err := f.WriteAt(sums, int64(8*chunk*chunkBlocks)); err != nil {
+			return err
+		}
+	}
+	return f.Truncate(int64(8 * b.blocks.count))
+}
+
+// shareSum writes only to memory. b.mu is held.
 func (b *Blob) shareSum(i int, sum uint64) {
 	if b.sums != nil {
-		_, _ = b.sums.WriteAt(binary.LittleEndian.AppendUint64(nil, sum), int64(8*i)) // Its pages are there already.
+		// It can fail only on a page that is still all zeros, which vouch for nothing.
+		_, _ = b.sums.WriteAt(binary.LittleEndian.AppendUint64(nil, sum), int64(8*i))
 	}
 }

@@ -27,27 +27,35 @@ func stampOf(f *os.File) (s stamp, size int64, err error) {
 var errDamaged = errors.New("the cache file was changed from outside; its blocks will be checked and fetched again")
 
 // inspect gives errDamaged for a file that someone else has changed, and withdraws
-// its trust. c.mu is held.
+// its trust. b.fileMu is held, as for all that follows but isUncutSince.
 func (b *Blob) inspect() error {
 	now, size, err := stampOf(b.file)
-	if err != nil || size == b.size && (b.changing > 0 || now == b.stamp) {
+	if err != nil {
 		return err
+	}
+	if size == b.size && (b.changing > 0 || now == b.stamp) {
+		return nil
 	}
 	return cmp.Or(b.distrust(size), errDamaged)
 }
 
+// isUncutSince looks the file over, and reports whether its count of cuts is still this one.
+func (b *Blob) isUncutSince(cuts int32) bool {
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	if b.inspect() != nil {
+		return false
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.cuts == cuts
+}
+
 // distrust makes every block prove itself again, in a file that now has this size.
 func (b *Blob) distrust(size int64) (err error) {
-	clear(b.landed)
-	b.cuts, b.unsynced = b.cuts+1, true
-	for i, blk := range b.blocks {
-		if off, n := b.extent(i); off+n > size && blk.state >= unchecked {
-			b.set(i, reserved)
-			b.lostBytes, b.c.damaged = b.lostBytes+n, b.c.damaged+n
-		} else if blk.state == readable {
-			b.set(i, unchecked)
-		}
-	}
+	b.mu.Lock()
+	b.doubtBlocks(size)
+	b.unlock()
 	if size != b.size {
 		if err := b.file.Truncate(b.size); err != nil {
 			return err
@@ -57,14 +65,32 @@ func (b *Blob) distrust(size int64) (err error) {
 	return err
 }
 
-// beginChange comes before Stoke's own writes and punches. c.mu is held.
+// doubtBlocks withdraws the blocks past size, and leaves the rest unchecked. b.mu is held too.
+func (b *Blob) doubtBlocks(size int64) {
+	clear(b.landed)
+	b.cuts++
+	b.unsynced = true
+	for i := range b.blocks.atLeast(unchecked) {
+		off, n := b.extent(i)
+		if off+n <= size {
+			b.set(i, unchecked)
+			continue
+		}
+		b.set(i, reserved)
+		b.lostBytes += n
+		b.c.damaged.Add(n)
+	}
+}
+
+// beginChange comes before Stoke's own writes and punches.
 func (b *Blob) beginChange() {
 	_ = b.inspect() // What it finds is withdrawn, and a bad disk fails the change too.
 	b.changing++
 }
 
 func (b *Blob) endChange() {
-	if b.changing--; b.changing == 0 {
+	b.changing--
+	if b.changing == 0 {
 		b.restamp()
 	}
 }
@@ -73,15 +99,17 @@ func (b *Blob) restamp() {
 	b.stamp, _, _ = stampOf(b.file) // After an error it matches nothing.
 }
 
-// completed runs when a Writer has landed the last block. A hole now means that
-// the file was punched while it filled, or only that the filesystem compresses.
-func (b *Blob) completed() {
+// finishFile runs when a Writer has written the last block, and reports whether the file has
+// a hole. That means that it was punched while it filled, or only that the filesystem compresses.
+func (b *Blob) finishFile(window bool) (hasHole bool) {
+	defer b.restamp()
 	if hole, err := unix.Seek(int(b.file.Fd()), 0, unix.SEEK_HOLE); err == nil && hole < b.size {
-		_ = b.distrust(b.size)
-	} else if !b.window {
+		return true
+	}
+	if !window {
 		_ = b.mark() // Seal tries again. Doing it now spares the index a second stamp.
 	}
-	b.restamp()
+	return false
 }
 
 // mayBeMapped is the mode bit of a file that may have been sealed. The next daemon
@@ -94,6 +122,8 @@ func (b *Blob) mark() error {
 		return err
 	}
 	defer b.restamp()
-	b.c.dirty[b.id] = true
+	b.mu.Lock()
+	b.markDirty()
+	b.mu.Unlock()
 	return b.file.Chmod(info.Mode() | mayBeMapped)
 }

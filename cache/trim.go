@@ -8,86 +8,111 @@ import (
 // SetWindow says whether the blob is read through a sliding window: it is then
 // never sealed, so that Trim can always take its blocks.
 func (b *Blob) SetWindow(on bool) {
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
-	if b.window != on {
-		b.window, b.c.dirty[b.id] = on, true
-		if b.sealable() {
-			b.c.announce(Completed, b.id)
-		}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.window == on {
+		return
 	}
+	b.window = on
+	b.markDirty()
+	if b.sealable() {
+		b.announce(Completed)
+	}
+}
+
+// A trimmable is a block that may be punched, as it was when Trim began.
+type trimmable struct {
+	blob  *Blob
+	index int
+	block
 }
 
 // Trim punches about n bytes out of the blobs, and returns what it freed. It
 // takes blocks that a reader has finished first, and unread ones only if unread
 // is set; the oldest go first. It spares sealed blobs and held blocks.
 func (c *Cache) Trim(ids []ID, n int64, unread bool) (freed int64) {
-	type victim struct {
-		b *Blob
-		i int
-		block
-	}
-	var victims []victim
-	c.mu.Lock()
+	var victims []trimmable
 	for _, id := range ids {
-		if b := c.blobs[id]; b != nil && !b.sealed {
-			for i, blk := range b.blocks {
-				if blk.state >= unchecked && (blk.drained || unread) {
-					victims = append(victims, victim{b, i, blk})
-				}
-			}
+		if b := c.find(id); b != nil {
+			victims = append(victims, b.trimmable(unread)...)
 		}
 	}
-	now := c.clock
-	c.mu.Unlock()
-	age := func(v victim) uint64 {
+	now := c.clock.Load()
+	age := func(v trimmable) uint64 {
 		if v.drained {
 			return 1<<32 + uint64(now-v.used)
 		}
 		return uint64(now - v.used)
 	}
-	slices.SortFunc(victims, func(a, b victim) int { return cmp.Compare(age(b), age(a)) })
+	slices.SortFunc(victims, func(a, b trimmable) int { return cmp.Compare(age(b), age(a)) })
 	for _, v := range victims {
 		if freed >= n {
 			break
 		}
-		freed += v.b.drop(v.i)
+		freed += v.blob.drop(v.index)
 	}
 	return freed
 }
 
+func (b *Blob) trimmable(unread bool) (list []trimmable) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.sealed {
+		return nil
+	}
+	for i, value := range b.blocks.atLeast(unchecked) {
+		if value.drained || unread {
+			list = append(list, trimmable{b, i, value})
+		}
+	}
+	return list
+}
+
 // drop withdraws block i, then punches it, then counts its space as free.
 func (b *Blob) drop(i int) (freed int64) {
-	c := b.c
-	open, err := c.Blob(b.id, b.size)
-	if err != nil {
+	if b.open() != nil {
 		return 0
 	}
-	defer open.Close()
+	defer b.Close()
 	b.punching.Lock()
 	defer b.punching.Unlock()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if open != b || b.sealed || b.blocks[i].state < unchecked || b.held(i) {
+	if !b.beginPunch(i) {
 		return 0
 	}
-	b.beginChange()
-	defer b.endChange()
-	b.set(i, reserved)
-	file := b.file
 	off, _ := b.extent(i)
+	err := punch(b.File(), off, b.c.blockSize)
 
-	c.mu.Unlock()
-	err = punch(file, off, c.blockSize)
-	c.mu.Lock()
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	b.endChange()
 	if err != nil {
-		c.log.Warn("cannot punch holes in the cache's files, so a model larger than the cache cannot be read; put --cache-dir on ext4 or XFS", "cause", err)
+		const problem = "cannot punch holes in the cache's files, so a model larger than the cache cannot be read"
+		b.c.log.Warn(problem+"; put --cache-dir on ext4 or XFS", "cause", err)
 		return 0
 	}
+	b.mu.Lock()
+	defer b.unlock()
 	b.set(i, absent)
 	return b.footprint(i)
 }
 
+// beginPunch withdraws block i and begins a change, unless the block must stay.
+func (b *Blob) beginPunch(i int) bool {
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	b.mu.Lock()
+	stays := b.sealed || b.blocks.get(i).state < unchecked || b.held(i)
+	if !stays {
+		b.set(i, reserved)
+	}
+	b.unlock()
+	if !stays {
+		b.beginChange()
+	}
+	return !stays
+}
+
+// held reports whether a hold covers block i. b.mu is held.
 func (b *Blob) held(i int) bool {
 	for h := range b.holds {
 		if lo, hi := h.blocks(); lo <= i && i < hi {

@@ -18,42 +18,47 @@ type Writer struct {
 	file     *os.File
 	off, end int64
 	fresh    map[int]bool // Blocks that this Writer reserved and has not touched.
-	cuts     int          // The blob's count when the Writer began.
+	cuts     int32        // The blob's count when the Writer began.
 	hash     xxhash.Digest
 }
 
 // Fill reserves space for blocks [lo, hi) and returns their Writer, or a
 // *FullError. With overdraw it may go past the limit by up to Overdraft.
 func (b *Blob) Fill(lo, hi int, overdraw bool) (*Writer, error) {
+	disk := b.c.disk()
 	b.punching.Lock()
 	defer b.punching.Unlock()
-	c := b.c
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
 	b.beginChange()
-	w := &Writer{b: b, file: b.file, off: int64(lo) * c.blockSize, end: min(int64(hi)*c.blockSize, b.size), fresh: map[int]bool{}, cuts: b.cuts}
+	w, err := b.reserveBlocks(lo, hi, disk, overdraw)
+	if err != nil {
+		b.endChange()
+	}
+	return w, err
+}
+
+func (b *Blob) reserveBlocks(lo, hi int, disk diskState, overdraw bool) (*Writer, error) {
+	b.mu.Lock()
+	defer b.unlock()
+	size := b.c.blockSize
+	w := &Writer{b: b, file: b.file, off: int64(lo) * size, end: min(int64(hi)*size, b.size), fresh: map[int]bool{}, cuts: b.cuts}
 	w.hash.Reset()
 	var need int64
 	for i := lo; i < hi; i++ {
-		if b.blocks[i].state == absent {
+		if b.blocks.get(i).state == absent {
 			w.fresh[i] = true
 			need += b.footprint(i)
 		}
 	}
-	if err := c.checkRoom(need, overdraw); err != nil {
-		b.endChange()
+	if err := b.c.reserve(b.id, need, disk, overdraw); err != nil {
 		return nil, err
 	}
-	c.unwritten += need
+	b.counted += need
 	for i := range w.fresh {
 		b.set(i, reserved)
 	}
 	return w, nil
-}
-
-func (b *Blob) footprint(i int) int64 {
-	_, n := b.extent(i)
-	return b.c.Footprint(n)
 }
 
 // Remaining gives the span of the object that is still to be written.
@@ -68,22 +73,10 @@ func (w *Writer) Write(p []byte) (written int, err error) {
 		i := int(w.off / w.b.c.blockSize)
 		start, n := w.b.extent(i)
 		part := p[written:min(int64(len(p)), int64(written)+start+n-w.off)]
-		if w.off+int64(len(part)) == w.b.size { // This write would hide a cut.
-			w.b.c.mu.Lock()
-			err := w.b.inspect()
-			w.b.c.mu.Unlock()
-			if err != nil {
-				return written, err
-			}
+		if err := w.writePart(i, part); err != nil {
+			return written, err
 		}
-		w.b.writing.Lock()
-		_, err := w.file.WriteAt(part, w.off)
-		w.b.writing.Unlock()
-		if err == nil {
-			_, _ = w.hash.Write(part) // It never fails.
-			w.off += int64(len(part))
-		}
-		if err := w.land(i, w.off-start, n, err); err != nil {
+		if err := w.land(i, w.off-start, n); err != nil {
 			return written, err
 		}
 		written += len(part)
@@ -94,31 +87,62 @@ func (w *Writer) Write(p []byte) (written int, err error) {
 	return written, nil
 }
 
-// land publishes that block i has the first have of its n bytes.
-func (w *Writer) land(i int, have, n int64, writeErr error) error {
+// writePart writes and hashes the next bytes of block i.
+func (w *Writer) writePart(i int, part []byte) error {
 	b := w.b
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
+	endsFile := w.off+int64(len(part)) == b.size
+	if endsFile && !b.isUncutSince(w.cuts) { // This write would hide a cut.
+		return errDamaged
+	}
+	b.writing.Lock()
+	_, err := w.file.WriteAt(part, w.off)
+	b.writing.Unlock()
 	if w.fresh[i] {
 		delete(w.fresh, i)
-		b.c.unwritten -= b.footprint(i)
+		b.c.written(b.footprint(i))
 	}
-	if writeErr != nil {
-		return fmt.Errorf("write to the cache: %w; check the disk under --cache-dir", writeErr)
+	if err != nil {
+		return fmt.Errorf("write to the cache: %w; check the disk under --cache-dir", err)
 	}
+	_, _ = w.hash.Write(part) // It never fails.
+	w.off += int64(len(part))
+	return nil
+}
+
+// land publishes that block i has the first have of its n bytes.
+func (w *Writer) land(i int, have, n int64) error {
+	b := w.b
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
 	if err := b.inspect(); err != nil {
 		return err
 	}
+	hasHole := false
+	if have == n {
+		b.mu.Lock()
+		isLast := b.completedBy(i)
+		window := b.window
+		b.mu.Unlock()
+		hasHole = isLast && b.finishFile(window)
+	}
+
+	b.mu.Lock()
+	defer b.unlock()
 	if b.cuts != w.cuts { // The start of this block may have been cut away.
 		return errDamaged
 	}
-	if b.unsynced = true; have == n {
-		b.vouch(i, nonZero(w.hash.Sum64()))
-		if w.hash.Reset(); b.complete() {
-			b.completed()
+	b.unsynced = true
+	if have < n {
+		if b.landed == nil {
+			b.landed = map[int]int64{}
 		}
-	} else {
 		b.landed[i] = max(b.landed[i], have)
+	} else {
+		b.vouch(i, nonZero(w.hash.Sum64()))
+		w.hash.Reset()
+	}
+	if hasHole && b.complete() {
+		b.doubtBlocks(b.size)
 	}
 	b.wake(i)
 	return nil
@@ -129,15 +153,18 @@ func nonZero(sum uint64) uint64 { return max(sum, 1) }
 
 // Close gives back the space of the blocks that were not begun.
 func (w *Writer) Close() {
+	if w.fresh == nil {
+		return
+	}
 	b := w.b
-	b.c.mu.Lock()
-	defer b.c.mu.Unlock()
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	b.endChange()
+	b.mu.Lock()
+	defer b.unlock()
 	for i := range w.fresh {
-		b.c.unwritten -= b.footprint(i)
+		b.c.written(b.footprint(i))
 		b.set(i, absent)
 	}
-	if w.fresh != nil {
-		w.fresh = nil
-		b.endChange()
-	}
+	w.fresh = nil
 }

@@ -72,15 +72,14 @@ func (s *Store) handleEvents() {
 	defer s.handling.Unlock()
 	s.followTenants()
 	var wrong []*entry
-	for _, event := range s.cache.TakeEvents() {
-		switch event.Kind {
-		case cache.Resized:
-			s.resized(event.ID)
-		case cache.Completed:
-			s.completed(event.ID)
-		case cache.Invalidated:
-			wrong = append(wrong, slices.DeleteFunc(s.ledger.Blob(event.ID).Users, func(e *entry) bool { return !e.hasWeightsIn(event.ID) })...)
-		}
+	for _, id := range s.cache.TakeEvents(cache.Resized) {
+		s.resized(id)
+	}
+	for _, id := range s.cache.TakeEvents(cache.Completed) {
+		s.completed(id)
+	}
+	for _, id := range s.cache.TakeEvents(cache.Invalidated) {
+		wrong = append(wrong, slices.DeleteFunc(s.ledger.Blob(id).Users, func(e *entry) bool { return !e.hasWeightsIn(id) })...)
 	}
 	for _, e := range wrong {
 		s.condemned(e.Name, e.Revision)

@@ -1,0 +1,212 @@
+package cache
+
+// How a blob's file is opened, closed and deleted.
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxSize keeps a size that a source made up from sizing a block map.
+const maxSize = 4 << 40
+
+// ErrInUse is Remove's refusal.
+var ErrInUse = errors.New("the file is open or mapped")
+
+// Blob opens a blob, empty if it is new. Each call needs one Close.
+//
+// The daemon sees none of the reads of a sealed file, so this is where outside
+// changes are noticed: every block must then match its hash again.
+func (c *Cache) Blob(id ID, size int64) (*Blob, error) {
+	if size < 0 || size > maxSize {
+		return nil, fmt.Errorf("an object of %d bytes is over the limit of 4 TiB", size)
+	}
+	for {
+		b := c.findOrAdd(id, size)
+		err := b.open()
+		if errors.Is(err, errRemoved) {
+			continue
+		}
+		if err != nil {
+			return nil, fmt.Errorf("open a cache file: %w; check the disk under --cache-dir", err)
+		}
+		return b, nil
+	}
+}
+
+func (c *Cache) findOrAdd(id ID, size int64) *Blob {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	b := c.blobs[id]
+	if b == nil {
+		b = c.newBlob(id, size)
+		b.epoch = c.epochs[id]
+		c.blobs[id] = b
+	}
+	return b
+}
+
+var errRemoved = errors.New("the blob has been removed")
+
+func (b *Blob) open() error {
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	if b.removed {
+		return errRemoved
+	}
+	if err := b.openFile(); err != nil {
+		b.closeIfIdle()
+		if b.file == nil && b.Info().DiskBytes == 0 {
+			b.forget()
+		}
+		return err
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.refs++
+	return nil
+}
+
+// openFile opens the file if need be, and looks it over. b.fileMu is held.
+func (b *Blob) openFile() error {
+	if b.file == nil {
+		file, err := b.c.create(b.id)
+		if err != nil {
+			return err
+		}
+		b.mu.Lock()
+		b.file = file
+		b.mu.Unlock()
+	}
+	if err := b.inspect(); !errors.Is(err, errDamaged) {
+		return err
+	}
+	return nil
+}
+
+// Close ends one use of the blob.
+func (b *Blob) Close() {
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	b.mu.Lock()
+	b.refs--
+	if b.refs == 0 {
+		b.sums.Close()
+		b.sums = nil
+		if len(b.holds) == 0 {
+			b.holds = nil
+		}
+		if len(b.landed) == 0 {
+			b.landed = nil
+		}
+	}
+	b.mu.Unlock()
+	b.closeIfIdle()
+}
+
+// closeIfIdle closes a file that has no user, and nothing left to sync. b.fileMu is held.
+func (b *Blob) closeIfIdle() {
+	b.mu.Lock()
+	file := b.file
+	idle := b.refs == 0 && !b.syncing && !b.dirty
+	if idle {
+		b.file = nil
+	}
+	b.mu.Unlock()
+	if idle {
+		file.Close()
+	}
+}
+
+// InUse reports whether the blob is open here, or open or mapped in any process.
+func (c *Cache) InUse(id ID) bool {
+	b := c.find(id)
+	if b == nil {
+		return false
+	}
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	return b.inUse()
+}
+
+// inUse is InUse. b.fileMu is held.
+func (b *Blob) inUse() bool {
+	info := b.Info()
+	if info.Open {
+		return true
+	}
+	if !info.Sealed || !b.c.hasLeases || b.removed {
+		return false
+	}
+	if b.file != nil {
+		return openElsewhere(int(b.file.Fd()))
+	}
+	fd, err := unix.Open(b.c.path(b.id), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	return openElsewhere(fd)
+}
+
+// openElsewhere reports whether any descriptor or mapping but fd has its file.
+// A passthrough mapping outlives the FUSE handle that made it, and a refused
+// lease is the only sign of it. Not every filesystem has leases.
+func openElsewhere(fd int) bool {
+	_, err := unix.FcntlInt(uintptr(fd), unix.F_SETLEASE, unix.F_WRLCK)
+	if err == nil {
+		_, _ = unix.FcntlInt(uintptr(fd), unix.F_SETLEASE, unix.F_UNLCK) // It cannot fail for the holder.
+	}
+	return errors.Is(err, unix.EAGAIN)
+}
+
+// hasLeases reports whether a refused lease means anything on this type of filesystem. NFSv4
+// and SMB refuse one unless their server has delegated the file, whoever has it open.
+func hasLeases(filesystem uint32) bool {
+	return filesystem != unix.NFS_SUPER_MAGIC && filesystem != unix.CIFS_SUPER_MAGIC && filesystem != unix.SMB2_SUPER_MAGIC
+}
+
+// Remove deletes a blob that is not in use. It unlinks and never truncates, so a
+// mapping that could not be seen keeps its bytes.
+func (c *Cache) Remove(id ID) error {
+	b := c.find(id)
+	if b == nil {
+		return nil
+	}
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	if b.removed {
+		return nil
+	}
+	if b.inUse() {
+		return ErrInUse
+	}
+	if err := os.Remove(c.path(id)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	b.file.Close() // Its space is free only after this.
+	b.forget()
+	return nil
+}
+
+// forget takes a blob whose file has gone out of the cache. b.fileMu is held.
+func (b *Blob) forget() {
+	b.removed = true
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.file = nil
+	c := b.c
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.blobs, b.id)
+	if b.diskBytes > 0 {
+		c.newEpoch(b.id)
+	}
+	c.used -= b.counted
+	c.dirty[b.id] = true
+	c.announce(Resized, b.id)
+}
