@@ -144,8 +144,7 @@ func (w *loadWorld) plan(most int) loadPlan {
 	return p
 }
 
-// round is a load among faults. In every other round or so, one of its transfers is damaged,
-// a pull has the daemon find that out, and a second load follows.
+// round is one load among faults or, half of the time, two with a verdict between them.
 func (w *loadWorld) round(m *shardedModel) {
 	w.awaitIdle(m)
 	began := time.Now()
@@ -154,18 +153,31 @@ func (w *loadWorld) round(m *shardedModel) {
 	if w.rng.IntN(2) == 0 {
 		w.load(m, w.plan(2), false)
 	} else {
-		w.apply(m, nil, []event{w.event("evict"), w.event("overwrite"), w.event("damage")})
-		first := w.plan(w.rng.IntN(2))
-		w.load(m, first, false)
-		w.apply(m, nil, append([]event{w.event("pull")}, w.draw(2, "stop kill crowd")...))
-		second := w.plan(0)
-		if w.rng.IntN(4) > 0 { // The first has left its bytes in RAM or in the kernel's pages.
-			second.attach = first.attach
-		}
-		w.load(m, second, true)
+		w.loadDamagedAndAgain(m)
 	}
 	m.lastUsed = time.Now()
 	m.unfinished = m.unfinished || time.Since(began) >= load.Gap
+}
+
+// loadDamagedAndAgain damages a transfer of one load, has a pull find that out, and loads again.
+func (w *loadWorld) loadDamagedAndAgain(m *shardedModel) {
+	w.apply(m, nil, []event{w.event("evict"), w.event("overwrite"), w.event("damage")})
+	first := w.plan(w.rng.IntN(2))
+	first.attach = w.rng.IntN(2) == 0
+	w.load(m, first, false)
+
+	w.pull(m)
+	// A copy in RAM ends with its daemon, while the kernel's pages outlast it.
+	if first.attach {
+		w.apply(m, nil, w.draw(1, "kill crowd crowd"))
+	} else {
+		w.apply(m, nil, w.draw(2, "stop kill crowd"))
+	}
+	second := w.plan(0)
+	if w.rng.IntN(4) > 0 { // Mostly it looks where the first has left its bytes.
+		second.attach = first.attach
+	}
+	w.load(m, second, true)
 }
 
 // awaitIdle waits until the daemon counts a model's last load as over. A restart gives
