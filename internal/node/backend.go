@@ -19,7 +19,7 @@ type backend struct {
 
 func (b backend) Lookup(ctx context.Context, path string) (fusefs.Attr, error) {
 	a, err := b.store.Lookup(ctx, path)
-	if err == nil && b.passthrough() && b.store.Linger(ctx, path, a) {
+	if err == nil && b.passthrough() && b.store.Linger(ctx, a) {
 		a, err = b.store.Lookup(ctx, path)
 	}
 	attr := fusefs.Attr{Name: a.Name, Dir: a.Dir, Size: a.Size, Version: a.Version, Whole: a.Whole, Epoch: a.Epoch}

@@ -71,7 +71,7 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		httpjson.Reply(w, nil, httpjson.Errorf(http.StatusTooManyRequests, "this node is serving %d ranges already; ask another", maxLoans))
 		return
 	}
-	loan, err := s.Store.Lend(ref, off, n, query.Has("fill"))
+	blocks, err := s.Store.OpenForPeer(ref, off, n, query.Has("fill"))
 	if errors.Is(err, fs.ErrNotExist) {
 		err = httpjson.Errorf(http.StatusNotFound, "this node does not have those blocks; ask another, or the source")
 	}
@@ -79,10 +79,10 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		httpjson.Reply(w, nil, err)
 		return
 	}
-	defer loan.Close()
+	defer blocks.Close()
 	w.Header().Set("Content-Type", "application/octet-stream")
 	for end := off + n; off < end; off += blockSize {
-		if s.send(w, r, loan, off, min(blockSize, end-off)) != nil {
+		if s.send(w, r, blocks, off, min(blockSize, end-off)) != nil {
 			return // The body ends early, and the peer goes elsewhere.
 		}
 	}
@@ -90,8 +90,8 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 var errLost = errors.New("the block did not arrive")
 
-func (s *Server) send(w http.ResponseWriter, r *http.Request, loan *store.Loan, off, n int64) error {
-	hold, control := loan.Hold(off), http.NewResponseController(w)
+func (s *Server) send(w http.ResponseWriter, r *http.Request, blocks *store.PeerRange, off, n int64) error {
+	hold, control := blocks.Hold(off), http.NewResponseController(w)
 	defer hold.Release()
 	// A paused peer must not hold the file for ever. The wait for the source does not count.
 	allowWrite := func() { _ = control.SetWriteDeadline(time.Now().Add(writeLimit)) }
@@ -103,7 +103,7 @@ func (s *Server) send(w http.ResponseWriter, r *http.Request, loan *store.Loan, 
 		select {
 		case <-hold.Filled():
 		case <-time.After(beatEvery):
-		case <-loan.Ended():
+		case <-blocks.Ended():
 			if !hold.Ready() {
 				return errLost
 			}
@@ -112,12 +112,12 @@ func (s *Server) send(w http.ResponseWriter, r *http.Request, loan *store.Loan, 
 		}
 	}
 	allowWrite()
-	if _, err := w.Write(binary.LittleEndian.AppendUint64([]byte{frameBlock}, loan.Sum(off))); err != nil {
+	if _, err := w.Write(binary.LittleEndian.AppendUint64([]byte{frameBlock}, blocks.Sum(off))); err != nil {
 		return err
 	}
 	buf := sendBuffers.Get().(*[128 << 10]byte)
 	defer sendBuffers.Put(buf)
-	sent, err := io.CopyBuffer(struct{ io.Writer }{w}, io.NewSectionReader(loan.Local(), off, n), buf[:])
+	sent, err := io.CopyBuffer(struct{ io.Writer }{w}, io.NewSectionReader(blocks.Local(), off, n), buf[:])
 	if s.served.Add(sent); err == nil && sent < n {
 		return errLost
 	}

@@ -4,7 +4,8 @@
 // A load that comes through a model's plain name holds that name: the name goes on
 // meaning its revision until the load is over, whatever the source has by then.
 //
-// Load is a pure state machine. Journal keeps its state across a restart of the daemon.
+// Load is a pure state machine. The Tracker runs one for each revision, and keeps them in a
+// Journal across a restart of the daemon. ColdStarts measures those that had to fetch.
 package load
 
 import (

@@ -1,29 +1,22 @@
-// Package space keeps the running totals that decide whether a model fits, and what
-// must go for it. It does no I/O. Each change costs only as much as the blobs it names.
-//
-// A blob counts for every revision that has it, and once for each of their tenants. A blob
-// is *kept* while a pin or a load under way has reserved room for all of it, and *loose*
-// otherwise. Only loose bytes can be evicted. An *orphan* is a blob that no revision has.
 package space
 
 import (
-	"maps"
 	"slices"
-	"sync"
 
 	"stoke.dev/stoke/cache"
 )
 
-// A Ledger is safe for concurrent use, and calls nobody. R is its owner's name for a revision.
-type Ledger[R comparable] struct {
-	mu           sync.Mutex // Guards everything.
-	blobs        map[cache.ID]*blob[R]
-	revisions    map[R]*revision[R]
-	loose        map[R]bool // The revisions that have loose bytes.
-	orphans      map[cache.ID]bool
-	reservations map[any]map[cache.ID]int64
-	all          Totals
-	tenants      map[string]*Totals
+// A ledger keeps the running totals. Each change costs only as much as the blobs it names.
+// It does no I/O and has no lock. R is its owner's name for a revision.
+type ledger[R comparable] struct {
+	blobs     map[cache.ID]*blob[R]
+	revisions map[R]*holding[R]
+	orphans   map[cache.ID]bool
+	all       Totals
+	tenants   map[string]*Totals
+
+	// looseChanged is told when a revision has gained its first loose bytes, or may have lost its last.
+	looseChanged func(R)
 }
 
 // Totals are of a node's blobs, or of one tenant's.
@@ -37,26 +30,27 @@ type blob[R comparable] struct {
 	id           cache.ID
 	disk, whole  int64
 	reservations int
-	users        []*revision[R]
+	users        []*holding[R]
 }
 
-type revision[R comparable] struct {
+// A holding is a revision's blobs, and their totals.
+type holding[R comparable] struct {
 	key         R
 	tenant      string
 	blobs       []*blob[R]
 	disk, loose int64
+	hadLoose    bool // When looseChanged was last told.
 }
 
-// NewLedger returns an empty ledger.
-func NewLedger[R comparable]() *Ledger[R] {
-	return &Ledger[R]{
-		blobs: map[cache.ID]*blob[R]{}, revisions: map[R]*revision[R]{}, loose: map[R]bool{}, orphans: map[cache.ID]bool{},
-		reservations: map[any]map[cache.ID]int64{}, tenants: map[string]*Totals{},
+func newLedger[R comparable](blobs int, looseChanged func(R)) *ledger[R] {
+	return &ledger[R]{
+		blobs: make(map[cache.ID]*blob[R], blobs), revisions: map[R]*holding[R]{}, orphans: map[cache.ID]bool{},
+		tenants: map[string]*Totals{}, looseChanged: looseChanged,
 	}
 }
 
 // change is the one place where a blob changes, and every total with it.
-func (l *Ledger[R]) change(id cache.ID, change func(*blob[R])) {
+func (l *ledger[R]) change(id cache.ID, change func(*blob[R])) {
 	b := l.blobs[id]
 	if b == nil {
 		b = &blob[R]{id: id}
@@ -66,6 +60,12 @@ func (l *Ledger[R]) change(id cache.ID, change func(*blob[R])) {
 	change(b)
 	l.count(b, +1)
 
+	for _, user := range b.users {
+		if user.hadLoose != (user.loose > 0) {
+			user.hadLoose = user.loose > 0
+			l.looseChanged(user.key)
+		}
+	}
 	delete(l.orphans, id)
 	switch {
 	case len(b.users) > 0:
@@ -77,21 +77,21 @@ func (l *Ledger[R]) change(id cache.ID, change func(*blob[R])) {
 }
 
 // count adds a blob to the totals, or with -1 takes it out.
-func (l *Ledger[R]) count(b *blob[R], sign int64) {
-	l.all.add(b.totals(), sign)
-	for i, user := range b.users {
+func (l *ledger[R]) count(b *blob[R], sign int64) {
+	totals := b.totals()
+	if totals == (Totals{}) {
+		return
+	}
+	l.all.add(totals, sign)
+	var counted []string
+	for _, user := range b.users {
 		user.disk += sign * b.disk
 		if b.reservations == 0 {
 			user.loose += sign * b.disk
 		}
-		if user.loose > 0 {
-			l.loose[user.key] = true
-		} else {
-			delete(l.loose, user.key)
-		}
-		counted := slices.ContainsFunc(b.users[:i], func(other *revision[R]) bool { return other.tenant == user.tenant })
-		if !counted {
-			l.tenant(user.tenant).add(b.totals(), sign)
+		if !slices.Contains(counted, user.tenant) {
+			counted = append(counted, user.tenant)
+			l.tenant(user.tenant).add(totals, sign)
 		}
 	}
 }
@@ -109,159 +109,136 @@ func (t *Totals) add(other Totals, sign int64) {
 	t.KeptDisk += sign * other.KeptDisk
 }
 
-func (l *Ledger[R]) tenant(name string) *Totals {
+func (l *ledger[R]) tenant(name string) *Totals {
 	if l.tenants[name] == nil {
 		l.tenants[name] = &Totals{}
 	}
 	return l.tenants[name]
 }
 
-// Resize records the disk that a blob takes now.
-func (l *Ledger[R]) Resize(id cache.ID, disk int64) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+// resize records the disk that a blob takes now.
+func (l *ledger[R]) resize(id cache.ID, disk int64) {
 	l.change(id, func(b *blob[R]) { b.disk = disk })
 }
 
-// Add records a revision, or gives a known one to another tenant. ids may repeat.
-func (l *Ledger[R]) Add(key R, tenant string, ids []cache.ID) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+// add records a revision, or gives a known one to another tenant. ids may repeat.
+func (l *ledger[R]) add(key R, tenant string, ids []cache.ID) {
 	l.remove(key)
-	r := &revision[R]{key: key, tenant: tenant}
-	l.revisions[key] = r
+	l.tenant(tenant)
+	h := &holding[R]{key: key, tenant: tenant, blobs: make([]*blob[R], 0, len(ids))}
+	l.revisions[key] = h
 	for _, id := range ids {
 		l.change(id, func(b *blob[R]) {
-			if !slices.Contains(b.users, r) {
-				b.users = append(b.users, r)
-				r.blobs = append(r.blobs, b)
+			if !slices.Contains(b.users, h) {
+				b.users = append(b.users, h)
+				h.blobs = append(h.blobs, b)
 			}
 		})
 	}
 }
 
-// Remove forgets a revision.
-func (l *Ledger[R]) Remove(key R) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.remove(key)
-}
-
-func (l *Ledger[R]) remove(key R) {
-	r := l.revisions[key]
-	if r == nil {
+// remove forgets a revision.
+func (l *ledger[R]) remove(key R) {
+	h := l.revisions[key]
+	if h == nil {
 		return
 	}
-	for _, b := range r.blobs {
+	delete(l.revisions, key)
+	for _, b := range h.blobs {
 		l.change(b.id, func(b *blob[R]) {
-			b.users = slices.DeleteFunc(b.users, func(other *revision[R]) bool { return other == r })
+			b.users = slices.DeleteFunc(b.users, func(other *holding[R]) bool { return other == h })
 		})
 	}
-	delete(l.revisions, key)
+	l.looseChanged(key)
 }
 
-// Reserve replaces what a holder keeps room for: blobs, with the disk that each takes
-// when whole. With none, it ends the reservation. The ledger keeps the map.
-func (l *Ledger[R]) Reserve(holder any, whole map[cache.ID]int64) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+// reserve keeps room for blobs, each with the disk that it takes when whole, until release.
+func (l *ledger[R]) reserve(whole footprints) {
 	for id, size := range whole {
 		l.change(id, func(b *blob[R]) {
 			b.whole = size
 			b.reservations++
 		})
 	}
-	for id := range l.reservations[holder] {
+}
+
+func (l *ledger[R]) release(whole footprints) {
+	for id := range whole {
 		l.change(id, func(b *blob[R]) { b.reservations-- })
 	}
-	delete(l.reservations, holder)
-	if len(whole) > 0 {
-		l.reservations[holder] = whole
-	}
 }
 
-// All gives the node's totals.
-func (l *Ledger[R]) All() Totals {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.all
-}
+// footprints gives the disk that each of some blobs takes when it is whole.
+type footprints map[cache.ID]int64
 
-// Tenants gives the totals of each tenant that has ever had a revision.
-func (l *Ledger[R]) Tenants() map[string]Totals {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	totals := make(map[string]Totals, len(l.tenants))
-	for name, t := range l.tenants {
-		totals[name] = *t
-	}
-	return totals
-}
-
-// A Blob is what the ledger knows of one.
-type Blob[R comparable] struct {
-	ID    cache.ID
-	Disk  int64
-	Kept  bool
-	Users []R
-}
-
-// Blob describes a blob, known or not.
-func (l *Ledger[R]) Blob(id cache.ID) Blob[R] {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+// diskOf gives what a blob takes, known or not.
+func (l *ledger[R]) diskOf(id cache.ID) int64 {
 	if b := l.blobs[id]; b != nil {
-		return b.describe()
-	}
-	return Blob[R]{ID: id}
-}
-
-func (b *blob[R]) describe() Blob[R] {
-	out := Blob[R]{ID: b.id, Disk: b.disk, Kept: b.reservations > 0, Users: make([]R, len(b.users))}
-	for i, user := range b.users {
-		out.Users[i] = user.key
-	}
-	return out
-}
-
-// Disk gives what a revision's blobs take.
-func (l *Ledger[R]) Disk(key R) int64 {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if r := l.revisions[key]; r != nil {
-		return r.disk
+		return b.disk
 	}
 	return 0
 }
 
-// LooseBlobs gives those of a revision's blobs that take disk, and are not kept.
-func (l *Ledger[R]) LooseBlobs(key R) (blobs []Blob[R]) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if r := l.revisions[key]; r != nil {
-		for _, b := range r.blobs {
-			if b.disk > 0 && b.reservations == 0 {
-				blobs = append(blobs, b.describe())
+func (l *ledger[R]) isKept(id cache.ID) bool {
+	b := l.blobs[id]
+	return b != nil && b.reservations > 0
+}
+
+// usersOf gives the revisions that have a blob.
+func (l *ledger[R]) usersOf(id cache.ID) (users []R) {
+	if b := l.blobs[id]; b != nil {
+		for _, user := range b.users {
+			users = append(users, user.key)
+		}
+	}
+	return users
+}
+
+// disk gives what a revision's blobs take.
+func (l *ledger[R]) disk(key R) int64 {
+	if h := l.revisions[key]; h != nil {
+		return h.disk
+	}
+	return 0
+}
+
+func (l *ledger[R]) hasLoose(key R) bool {
+	h := l.revisions[key]
+	return h != nil && h.loose > 0
+}
+
+// A looseBlob takes disk and is not kept.
+type looseBlob[R comparable] struct {
+	id      cache.ID
+	disk    int64
+	sharers []R // The other revisions that have it.
+}
+
+func (l *ledger[R]) looseBlobs(key R) (blobs []looseBlob[R]) {
+	h := l.revisions[key]
+	if h == nil {
+		return nil
+	}
+	for _, b := range h.blobs {
+		if b.disk == 0 || b.reservations > 0 {
+			continue
+		}
+		found := looseBlob[R]{id: b.id, disk: b.disk}
+		for _, user := range b.users {
+			if user != h {
+				found.sharers = append(found.sharers, user.key)
 			}
 		}
+		blobs = append(blobs, found)
 	}
 	return blobs
 }
 
-// Loose gives the revisions that have loose bytes.
-func (l *Ledger[R]) Loose() []R {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return slices.AppendSeq(make([]R, 0, len(l.loose)), maps.Keys(l.loose))
-}
-
-// Orphans gives the loose blobs that no revision has.
-func (l *Ledger[R]) Orphans() (blobs []Blob[R]) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+// looseOrphans gives the loose blobs that no revision has.
+func (l *ledger[R]) looseOrphans() (blobs []looseBlob[R]) {
 	for id := range l.orphans {
 		if b := l.blobs[id]; b.reservations == 0 {
-			blobs = append(blobs, b.describe())
+			blobs = append(blobs, looseBlob[R]{id: id, disk: b.disk})
 		}
 	}
 	return blobs

@@ -46,7 +46,7 @@ func (p plain) totals(passes func(revision int) bool) (t Totals) {
 	return t
 }
 
-func step(rng *rand.Rand, l *Ledger[int], p plain) {
+func step(rng *rand.Rand, l *ledger[int], p plain) {
 	key := rng.IntN(5)
 	ids := make([]cache.ID, rng.IntN(4))
 	for i := range ids {
@@ -55,26 +55,29 @@ func step(rng *rand.Rand, l *Ledger[int], p plain) {
 	switch rng.IntN(5) {
 	case 0:
 		p.ids[key], p.tenant[key] = ids, []string{"a", "b"}[rng.IntN(2)]
-		l.Add(key, p.tenant[key], ids)
+		l.add(key, p.tenant[key], ids)
 	case 1:
 		delete(p.ids, key)
-		l.Remove(key)
+		l.remove(key)
 	case 2:
+		l.release(p.reserved[key])
 		p.reserved[key] = map[cache.ID]int64{}
 		for _, id := range ids {
 			p.reserved[key][id] = wholeOf(id)
 		}
-		l.Reserve(key, maps.Clone(p.reserved[key]))
+		l.reserve(p.reserved[key])
 	default:
 		id := idOf(rng.IntN(blobCount))
 		p.disk[id] = rng.Int64N(3) * 40
-		l.Resize(id, p.disk[id])
+		l.resize(id, p.disk[id])
 	}
 }
 
 func TestRunningTotalsEqualARecount(t *testing.T) {
 	for seed := range uint64(20) {
-		rng, l := rand.New(rand.NewPCG(seed, 0)), NewLedger[int]()
+		rng := rand.New(rand.NewPCG(seed, 0))
+		told, believedLoose := map[int]bool{}, map[int]bool{}
+		l := newLedger(0, func(key int) { told[key] = true })
 		p := plain{map[cache.ID]int64{}, map[int][]cache.ID{}, map[int]string{}, map[int]map[cache.ID]int64{}}
 		for n := range 200 {
 			step(rng, l, p)
@@ -83,29 +86,29 @@ func TestRunningTotalsEqualARecount(t *testing.T) {
 					t.Fatalf("seed %d, step %d: %s is %v; want %v", seed, n, what, got, want)
 				}
 			}
-			expect("the node's", l.All(), p.totals(nil))
+			expect("the node's", l.all, p.totals(nil))
 			for _, name := range []string{"a", "b"} {
-				expect(name, l.Tenants()[name], p.totals(func(revision int) bool { return p.tenant[revision] == name }))
+				expect(name, *l.tenant(name), p.totals(func(revision int) bool { return p.tenant[revision] == name }))
 			}
-			var loose []int
+			for key := range told {
+				believedLoose[key] = l.hasLoose(key)
+			}
+			clear(told)
 			for key := range 5 {
 				own := p.totals(func(revision int) bool { return revision == key })
-				expect("a revision's disk", l.Disk(key), own.Disk)
-				expect("its loose bytes", diskOf(l.LooseBlobs(key)), own.Disk-own.KeptDisk)
-				if own.Disk > own.KeptDisk {
-					loose = append(loose, key)
-				}
+				expect("a revision's disk", l.disk(key), own.Disk)
+				expect("its loose bytes", diskOf(l.looseBlobs(key)), own.Disk-own.KeptDisk)
+				expect("what its owner was told", believedLoose[key], own.Disk > own.KeptDisk)
 			}
-			expect("the loose revisions", slices.Sorted(slices.Values(l.Loose())), loose)
 			all, owned := p.totals(nil), p.totals(func(int) bool { return true })
-			expect("the orphans", diskOf(l.Orphans()), all.Disk-all.KeptDisk-owned.Disk+owned.KeptDisk)
+			expect("the orphans", diskOf(l.looseOrphans()), all.Disk-all.KeptDisk-owned.Disk+owned.KeptDisk)
 		}
 	}
 }
 
-func diskOf(blobs []Blob[int]) (sum int64) {
+func diskOf(blobs []looseBlob[int]) (sum int64) {
 	for _, b := range blobs {
-		sum += b.Disk
+		sum += b.disk
 	}
 	return sum
 }

@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/revision"
+	"stoke.dev/stoke/internal/engine/space"
 )
 
 // A revision may have any number of checkpoints. These bound those that are reported.
@@ -30,46 +32,45 @@ type Holding struct {
 
 // Holdings describes every revision that has been seen here lately, cached or not.
 func (s *Store) Holdings() []Holding {
-	var list []Holding
-	s.eachEntry(func(e *entry) {
-		if len(e.Files) > 0 && !e.Fragment && !e.isUnusedCollection() {
-			list = append(list, Holding{s.held(e, e.selected()), s.heldCheckpoints(e)})
-		}
-	})
-	slices.SortFunc(list, func(a, b Holding) int {
+	revisions := s.revisions.Under("")
+	slices.SortFunc(revisions, func(a, b *revision.Revision) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Revision, b.Revision))
 	})
+	list := make([]Holding, 0, len(revisions))
+	for _, r := range revisions {
+		if len(r.Files) == 0 || r.History().Fragment || r.IsUnusedCollection() {
+			continue
+		}
+		activity := s.space.Activity(r)
+		list = append(list, Holding{s.held(r, r.Selected(), activity), s.heldCheckpoints(r, activity)})
+	}
 	return list
 }
 
-// held is called with s.mu held, as is heldCheckpoints.
-func (s *Store) held(e *entry, c model.Choice) Held {
-	selected := e.selection(c)
-	h := Held{Model: s.measure(e, c)}
+func (s *Store) held(r *revision.Revision, c model.Choice, activity space.Activity) Held {
+	h := Held{Model: s.measure(r, c, activity)}
 	if c.All { // It has more than the model, and is no worse for lacking one more adapter.
-		h.Digest = e.selection(model.Choice{}).digest
+		h.Digest = r.Select(model.Choice{}).WeightsDigest
 	}
-	for l := range e.tasks {
-		isMeant := l.files != nil
-		if isMeant && !selected.Checkpoint.IsZero() {
-			isMeant = slices.ContainsFunc(l.files, func(f model.File) bool { return f == selected.Checkpoint.Weights[0] })
-		}
-		h.Fetching = h.Fetching || isMeant && h.CachedBytes < h.TotalBytes
+	checkpoint := r.Select(c).Checkpoint
+	bringsIt := func(files []model.File) bool {
+		return checkpoint.IsZero() || slices.Contains(files, checkpoint.Weights[0])
 	}
+	h.Fetching = h.CachedBytes < h.TotalBytes && slices.ContainsFunc(activity.Promised, bringsIt)
 	return h
 }
 
-func (s *Store) heldCheckpoints(e *entry) (list []Held) {
-	tree := e.arranged()
+func (s *Store) heldCheckpoints(r *revision.Revision, activity space.Activity) (list []Held) {
+	tree := r.Tree()
 	if len(tree.Checkpoints) == 1 {
 		only := tree.Checkpoints[0]
-		if only.Name == e.selection(e.selected()).Checkpoint.Name && slices.Equal(only.SetNames(), []string{only.Name}) {
+		if only.Name == r.Select(r.Selected()).Checkpoint.Name && slices.Equal(only.SetNames(), []string{only.Name}) {
 			return nil
 		}
 	}
 	uncached := 0
 	for _, c := range tree.Checkpoints {
-		cached := slices.ContainsFunc(c.Weights, func(f model.File) bool { return s.cache.Info(e.ids[f.Path]).CachedBytes > 0 })
+		cached := slices.ContainsFunc(c.Weights, func(f model.File) bool { return s.cache.Info(r.ID(f)).CachedBytes > 0 })
 		if !cached && (!c.IsModel() || uncached == maxUncached) {
 			continue
 		}
@@ -77,7 +78,7 @@ func (s *Store) heldCheckpoints(e *entry) (list []Held) {
 		if file == "" {
 			continue
 		}
-		h := s.held(e, model.Choice{File: file, Load: true})
+		h := s.held(r, model.Choice{File: file, Load: true}, activity)
 		h.Sets = c.SetNames()
 		if !cached { // A tokenizer that it shares is not a part of this checkpoint worth the name.
 			h.CachedBytes = 0

@@ -1,15 +1,20 @@
 package store
 
+// What `ls` says of the cache.
+
 import (
 	"cmp"
 	"context"
-	"maps"
 	"slices"
 	"strings"
 	"time"
 
 	"stoke.dev/stoke/internal/engine/catalog"
+	"stoke.dev/stoke/internal/engine/load"
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/refusal"
+	"stoke.dev/stoke/internal/engine/revision"
+	"stoke.dev/stoke/internal/engine/space"
 )
 
 // A Model is the state of one checkpoint of one revision on this node.
@@ -30,107 +35,102 @@ type Model struct {
 	LastUsed       time.Time
 }
 
-func (s *Store) describe(e *entry, c model.Choice) Model {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.describeLocked(e, c)
-}
-
-func (s *Store) describeSelected(e *entry) Model {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.describeLocked(e, e.selected())
-}
-
-func (s *Store) describeLocked(e *entry, c model.Choice) Model {
-	m := s.measure(e, c)
-	for _, p := range s.pinsOf(e) {
-		m.Pinned = true
+func (s *Store) describe(r *revision.Revision, c model.Choice) Model {
+	activity := s.space.Activity(r)
+	m := s.measure(r, c, activity)
+	m.Fetching = len(activity.Promised) > 0 && m.CachedBytes < m.TotalBytes
+	m.Pinned = len(activity.Pins) > 0
+	for _, p := range activity.Pins {
 		if p.Volume != "" {
 			m.Volumes++
 		}
 	}
-	for l := range e.tasks {
-		m.Fetching = m.Fetching || l.files != nil && m.CachedBytes < m.TotalBytes
-	}
 	return m
 }
 
-// measure is describeLocked without the pins and the fetches.
-func (s *Store) measure(e *entry, c model.Choice) Model {
-	selected := e.selection(c)
+func (s *Store) describeSelected(r *revision.Revision) Model { return s.describe(r, r.Selected()) }
+
+// measure is describe without the pins and the fetches.
+func (s *Store) measure(r *revision.Revision, c model.Choice, activity space.Activity) Model {
+	selected, history := r.Select(c), r.History()
 	m := Model{
-		Name: e.Name, Revision: e.Revision, Checkpoint: selected.Checkpoint.Name, Digest: selected.digest, Outdated: e.Outdated,
-		OpenFiles: e.opens, LastUsed: e.LastUsed, Confirmed: e.Confirmed,
+		Name: r.Name, Revision: r.Revision, Checkpoint: selected.Checkpoint.Name, Digest: selected.WeightsDigest,
+		Outdated: history.Outdated, OpenFiles: activity.OpenFiles, LastUsed: history.LastUsed, Confirmed: history.Confirmed,
 	}
 	for _, f := range selected.Files {
 		m.TotalBytes += f.Size
-		m.CachedBytes += s.cache.Info(e.ids[f.Path]).CachedBytes
+		m.CachedBytes += s.cache.Info(r.ID(f)).CachedBytes
 	}
 	if len(selected.Missing) > 0 {
 		m.Missing = selected.Missing[0]
 	}
-	loadable := m.Missing == "" && !selected.lacksWeights && s.allCached(e, selected.Needed)
+	loadable := m.Missing == "" && !selected.LacksWeights && s.allCached(r, selected.Needed)
 	m.Complete = m.CachedBytes == m.TotalBytes && loadable
 	return m
 }
 
-func (s *Store) allCached(e *entry, files []model.File) bool {
-	return !slices.ContainsFunc(files, func(f model.File) bool { return s.cache.Info(e.ids[f.Path]).CachedBytes < f.Size })
+func (s *Store) allCached(r *revision.Revision, files []model.File) bool {
+	return !slices.ContainsFunc(files, func(f model.File) bool { return s.cache.Info(r.ID(f)).CachedBytes < f.Size })
 }
 
-// isUnusedCollection reports whether e is a folder of other models that has only been
-// looked at. Their bytes are no reason to show it, or to keep it. s.mu is held.
-func (e *entry) isUnusedCollection() bool { return e.LastUsed.IsZero() && e.arranged().IsCollection() }
-
-// eachEntry calls f with s.mu held, but lets go of that in between, so that no open
-// waits for a whole listing.
-func (s *Store) eachEntry(f func(*entry)) {
-	s.mu.Lock()
-	entries := slices.AppendSeq(make([]*entry, 0, len(s.entries)), maps.Values(s.entries))
-	s.mu.Unlock()
-	for _, e := range entries {
-		s.mu.Lock()
-		f(e)
-		s.mu.Unlock()
-	}
+func (s *Store) progress(r *revision.Revision) load.Progress {
+	m := s.describeSelected(r)
+	return load.Progress{Tenant: s.opts.Tenants().Owner(r.Name).Name, CachedBytes: m.CachedBytes, Complete: m.Complete, Fetching: m.Fetching}
 }
 
-// Models describes what is cached or pinned, by name. An outdated revision
-// shows only if it is pinned.
-func (s *Store) Models() []Model {
-	var list []Model
-	s.eachEntry(func(e *entry) {
-		m := s.describeLocked(e, e.selected())
-		shown := !e.Outdated && !e.isUnusedCollection() && (m.Fetching || s.holdsBytes(e))
-		if shown || m.Pinned {
+// Models describes what is cached or pinned, by name. An outdated revision shows only if it is pinned.
+func (s *Store) Models() []Model { return s.modelsInside("") }
+
+// modelsInside is Models for those that lie inside a folder.
+func (s *Store) modelsInside(dir string) []Model {
+	isInside := func(name string) bool { return dir == "" || strings.HasPrefix(name, dir+"/") }
+	revisions := s.revisions.Under(dir)
+	list := make([]Model, 0, len(revisions))
+	for _, r := range revisions {
+		if !isInside(r.Name) {
+			continue
+		}
+		if m := s.describeSelected(r); s.isListed(r, m) {
 			list = append(list, m)
 		}
-	})
-	s.mu.Lock()
-	for _, p := range s.pins {
-		if s.pinnedEntry(p) == nil {
+	}
+	for _, p := range s.space.Pins() {
+		if isInside(p.Model) && s.space.Pinned(p) == nil {
 			list = append(list, Model{Name: p.Model, Revision: p.Revision, Pinned: true})
 		}
 	}
-	s.mu.Unlock()
-	slices.SortFunc(list, func(a, b Model) int { return cmp.Or(cmp.Compare(a.Name, b.Name), b.LastUsed.Compare(a.LastUsed)) })
+	slices.SortFunc(list, func(a, b Model) int {
+		if a.Name != b.Name {
+			return cmp.Compare(a.Name, b.Name)
+		}
+		return b.LastUsed.Compare(a.LastUsed)
+	})
 	return list
+}
+
+func (s *Store) isListed(r *revision.Revision, m Model) bool {
+	if m.Pinned {
+		return true
+	}
+	if m.Outdated || r.IsUnusedCollection() {
+		return false
+	}
+	return m.Fetching || m.CachedBytes > 0 || s.space.HoldsBytes(r)
 }
 
 // Coverage gives how full each of n equal parts of a model's selected checkpoint is,
 // from 0 to 1. It is nil for a revision that is not known here.
 func (s *Store) Coverage(m Model, n int) []float64 {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	e := s.entries[m.Name+"@"+m.Revision]
-	if e == nil || m.TotalBytes == 0 {
+	r := s.revisions.Get(m.Name + "@" + m.Revision)
+	if r == nil || m.TotalBytes == 0 {
 		return nil
 	}
-	cells, base, scale := make([]float64, n), int64(0), float64(n)/float64(m.TotalBytes)
-	for _, f := range e.selection(e.selected()).Files {
-		s.cache.Extents(e.ids[f.Path], func(off, length int64) {
-			from, to := float64(base+off)*scale, float64(base+off+length)*scale
+	cells := make([]float64, n)
+	cellsPerByte := float64(n) / float64(m.TotalBytes)
+	var base int64
+	for _, f := range r.Select(r.Selected()).Files {
+		s.cache.Extents(r.ID(f), func(off, length int64) {
+			from, to := float64(base+off)*cellsPerByte, float64(base+off+length)*cellsPerByte
 			for i := int(from); i < n && float64(i) < to; i++ {
 				cells[i] += min(to, float64(i+1)) - max(from, float64(i))
 			}
@@ -140,27 +140,36 @@ func (s *Store) Coverage(m Model, n int) []float64 {
 	return cells
 }
 
-// Describe gives one model, cached or not, or the cached ones under a folder.
+// Describe gives one model, cached or not, and the cached ones inside it.
 func (s *Store) Describe(ctx context.Context, name string) ([]Model, error) {
-	below := slices.DeleteFunc(s.Models(), func(m Model) bool { return name != "" && !strings.HasPrefix(m.Name, name+"/") })
+	inside := s.modelsInside(name)
 	if name == "" {
-		return below, nil
+		return inside, nil
 	}
-	e, rel, _, err := s.findWhole(ctx, name, catalog.ToDescribe, withinTTL)
-	if isRefusal(err, NotFound) { // It may have just been uploaded.
+	place, err := s.findToDescribe(ctx, name)
+	r := place.Revision
+	switch {
+	case r == nil && len(inside) == 0 && !refusal.Is(err, refusal.Invalid):
+		return nil, err
+	case r == nil:
+		return inside, nil
+	}
+	own := s.describe(r, r.ChoiceFor(place.Rel))
+	if isOnlyAFolder := r.IsUnusedCollection() && r.Commit() == "" && !own.Pinned; isOnlyAFolder {
+		return inside, nil
+	}
+	return append([]Model{own}, inside...), nil
+}
+
+// findToDescribe gives the source's error along with what is recorded, which may be nowhere.
+func (s *Store) findToDescribe(ctx context.Context, name string) (revision.Place, error) {
+	place, err := s.resolver.FindWhole(ctx, name, catalog.ToDescribe, false)
+	if refusal.Is(err, refusal.NotFound) { // It may have just been uploaded.
 		s.catalog.Expire(name, false)
-		e, rel, _, err = s.find(ctx, name, catalog.ToDescribe)
+		place, err = s.resolver.Find(ctx, name, catalog.ToDescribe)
 	}
 	if err != nil {
-		e, rel, _, _ = s.recorded(name)
+		place, _ = s.revisions.Recorded(name)
 	}
-	if e == nil && len(below) == 0 && !isRefusal(err, Invalid) {
-		return nil, err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if e == nil || e.isUnusedCollection() && e.Commit() == "" && len(s.pinsOf(e)) == 0 {
-		return below, nil
-	}
-	return append([]Model{s.describeLocked(e, e.choiceFor(rel))}, below...), nil
+	return place, err
 }

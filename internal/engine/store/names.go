@@ -1,13 +1,19 @@
 package store
 
+// The names under the mount. A load under way keeps the revision that it began with, whatever
+// the catalog has learnt since.
+
 import (
 	"context"
 	"io/fs"
 	"path"
+	"slices"
 	"strings"
 
 	"stoke.dev/stoke/cache"
+	"stoke.dev/stoke/internal/engine/integrity"
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/origin"
 )
 
@@ -16,56 +22,90 @@ type Attr struct {
 	origin.Entry
 	Whole bool // File.Seal would succeed.
 	Epoch int  // Changes when copies of its bytes should be dropped.
+
+	id cache.ID
 }
 
 // Lookup describes p, or gives fs.ErrNotExist. It reads no object bytes.
 func (s *Store) Lookup(ctx context.Context, p string) (Attr, error) {
-	if e, rel := s.resolveRevision(ctx, p); e != nil {
-		if f, ok := model.Find(e.Files, rel); ok {
-			return s.attr(e.pathOf(f), entryOf(f), e.ids[rel]), nil
-		}
-		if len(model.Under(e.Files, rel)) == 0 {
-			return Attr{}, fs.ErrNotExist
-		}
-		return Attr{Entry: origin.Entry{Name: path.Base(p), Dir: true}}, nil
+	if place, ok := s.resolver.Exact(ctx, p); ok {
+		return s.lookupIn(place, path.Base(p))
 	}
-	if e, f := s.heldFile(p); e != nil {
-		return s.attr(p, entryOf(f), e.ids[f.Path]), nil
+	if f, ok := s.loads.HeldFile(p); ok {
+		return s.attr(p, entryOf(f.File), f.ID), nil
 	}
 	found, err := s.catalog.Lookup(ctx, p)
 	if err != nil || found.Dir {
 		return Attr{Entry: found}, err
 	}
 	src, key := s.catalog.Locate(p)
-	return s.attr(p, found, blobID(src.ID(), key, found.Version, found.Size)), nil
+	return s.attr(p, found, revision.BlobID(src.ID(), key, found.Version, found.Size)), nil
+}
+
+func (s *Store) lookupIn(place revision.Place, name string) (Attr, error) {
+	if f, ok := place.Revision.Find(place.Rel); ok {
+		return s.attr(f.MountPath(), entryOf(f.File), f.ID), nil
+	}
+	if !place.Revision.Has(place.Rel) {
+		return Attr{}, fs.ErrNotExist
+	}
+	return Attr{Entry: origin.Entry{Name: name, Dir: true}}, nil
 }
 
 func (s *Store) attr(p string, e origin.Entry, id cache.ID) Attr {
 	info := s.cache.Info(id)
-	return Attr{e, info.Sealable && (info.Vetted || !s.checkedFirst(p, e.Version, e.Size, e.Size)), info.Epoch}
+	awaitsCheck := !info.Vetted && s.checker.IsCheckedFirst(integrity.Version{Path: p, Version: e.Version, Size: e.Size, ID: id})
+	return Attr{Entry: e, Whole: info.Sealable && !awaitsCheck, Epoch: info.Epoch, id: id}
+}
+
+// Linger waits for a file that Lookup has just described, if it is a shard that will very
+// soon be whole, and reports whether it is. See planner.Planner.Linger.
+func (s *Store) Linger(ctx context.Context, a Attr) bool {
+	return !a.Dir && !a.Whole && s.planner.Linger(ctx, a.id)
 }
 
 // List gives a folder's children, sorted. The caller must not change them.
 func (s *Store) List(ctx context.Context, dir string) ([]origin.Entry, error) {
-	if e, rel := s.resolveRevision(ctx, dir); e != nil {
-		return children(e.Files, rel), nil
+	if place, ok := s.resolver.Exact(ctx, dir); ok {
+		return children(place), nil
 	}
-	l, err := s.catalog.List(ctx, dir)
+	listing, err := s.catalog.List(ctx, dir)
 	if err != nil {
 		return nil, err
 	}
-	return s.heldListing(dir, l.Entries), nil
+	if place, ok := s.loads.Held(dir); ok {
+		return withHeld(listing.Entries, children(place)), nil
+	}
+	return listing.Entries, nil
+}
+
+// withHeld gives the entries of a load under way, and those folders of the listing that are no part of its model.
+func withHeld(listed, held []origin.Entry) []origin.Entry {
+	if len(held) == 0 {
+		return listed
+	}
+	isHeld := map[string]bool{}
+	for _, e := range held {
+		isHeld[e.Name] = true
+	}
+	for _, e := range listed {
+		if e.Dir && !isHeld[e.Name] {
+			held = append(held, e)
+		}
+	}
+	slices.SortFunc(held, func(a, b origin.Entry) int { return strings.Compare(a.Name, b.Name) })
+	return held
 }
 
 func entryOf(f model.File) origin.Entry {
 	return origin.Entry{Name: path.Base(f.Path), Size: f.Size, Version: f.Version, ModTime: f.ModTime}
 }
 
-// children lists one folder of a manifest.
-func children(files []model.File, dir string) []origin.Entry {
+// children lists one folder of a revision.
+func children(dir revision.Place) []origin.Entry {
 	var list []origin.Entry
-	for _, f := range model.Under(files, dir) {
-		name, _, deeper := strings.Cut(strings.TrimPrefix(f.Path[len(dir):], "/"), "/")
+	for _, f := range model.Under(dir.Revision.Files, dir.Rel) {
+		name, _, deeper := strings.Cut(strings.TrimPrefix(f.Path[len(dir.Rel):], "/"), "/")
 		switch {
 		case !deeper:
 			list = append(list, entryOf(f))

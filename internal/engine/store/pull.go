@@ -7,15 +7,17 @@ import (
 	"time"
 
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/revision"
+	"stoke.dev/stoke/internal/engine/space"
 	"stoke.dev/stoke/prefetch"
 )
 
 // A Pull is a model on its way into the cache.
 type Pull struct {
-	s    *Store
-	t    target
-	done chan struct{}
-	err  error
+	s      *Store
+	target target
+	done   chan struct{}
+	err    error
 }
 
 // A Plan is what a pull takes, and what it leaves out.
@@ -34,64 +36,56 @@ type Plan struct {
 func (s *Store) Plan(ctx context.Context, name string, choice model.Choice, pinned bool) (Plan, error) {
 	began := time.Now()
 	t, err := s.target(ctx, name, choice, forced)
-	if err = cmp.Or(err, t.unread); err != nil {
-		return Plan{}, err
+	if err != nil || t.unread != nil {
+		return Plan{}, cmp.Or(err, t.unread)
 	}
-	s.mu.Lock()
-	stale := !t.exact && t.e.Confirmed.Before(began)
-	s.mu.Unlock()
-	if limit := s.catalog.RateLimit(t.e.Dir); stale && limit != nil {
+	r := t.revision
+	stale := !t.exact && r.History().Confirmed.Before(began)
+	if limit := s.catalog.RateLimit(r.Dir); stale && limit != nil {
 		return Plan{}, limit
 	}
-	s.room.Lock()
-	err = s.fits(t.e, t.files, pinned)
-	s.room.Unlock()
-	if err != nil {
+	if err := s.space.Fits(r, t.files, pinned); err != nil {
 		return Plan{}, err
 	}
-	s.mu.Lock()
-	described, tree := s.describeLocked(t.e, t.choice), t.e.arranged()
-	s.mu.Unlock()
-	selected := t.e.selectIn(tree, t.choice)
-	return Plan{Model: described, Files: t.files, Weights: selected.Checkpoint.Weights, Omitted: selected.Omitted, Stale: stale, target: t}, nil
+	checkpoint := s.checkpointOf(t)
+	return Plan{Model: checkpoint.Model, Files: t.files, Weights: checkpoint.Weights, Omitted: r.Omitted(t.choice), Stale: stale, target: t}, nil
 }
 
 // Pull starts to mirror what was planned, until ctx ends. A pull that cannot fit is
 // refused before anything is evicted.
 func (s *Store) Pull(ctx context.Context, plan Plan, pinned bool) (*Pull, error) {
 	if !plan.target.exact {
-		s.showLatest(plan.target.e)
+		s.loads.ShowLatest(plan.target.revision)
 	}
 	return s.pull(ctx, plan.target, pinned)
 }
 
-func (s *Store) pull(ctx context.Context, t target, pinned bool) (_ *Pull, err error) {
-	s.mu.Lock()
-	t.e = s.adopt(t.e)
-	ctx, l, end := s.begin(ctx, t.e)
-	s.mu.Unlock()
-	if err = s.promise(t.e, l, t.files); err == nil && pinned {
-		err = s.pin(t, pin{})
+func (s *Store) pull(ctx context.Context, t target, pinned bool) (*Pull, error) {
+	ctx, use := s.space.Begin(ctx, t.revision, space.Fetching)
+	t.revision = use.Revision
+	err := s.planner.Promise(use, t.files)
+	if err == nil && pinned {
+		err = s.pin(t, space.Pin{})
 	}
 	if err != nil {
-		end()
+		use.End()
 		return nil, err
 	}
-	p := &Pull{s: s, t: t, done: make(chan struct{})}
-	s.mu.Lock()
-	t.e.LastUsed = time.Now()
-	s.noteNamed(t.e, t.choice)
-	started := s.background(func() {
+	t.revision.Touch()
+	t.revision.NoteNamed(t.choice)
+
+	p := &Pull{s: s, target: t, done: make(chan struct{})}
+	started := s.background.Go(func() {
 		defer close(p.done)
-		defer end()
-		if p.err = s.fetch(ctx, t.e, t.files, prefetch.Mirror); p.err == nil {
+		defer use.End()
+		p.err = s.planner.Fetch(ctx, t.revision, t.files, prefetch.Mirror)
+		if p.err == nil {
 			p.err = s.flush()
 		}
-		s.handleEvents() // So that its result counts no copy of what it has found wrong.
+		s.checker.HandleEvents() // So that its result counts no copy of what it has found wrong.
 	})
-	s.mu.Unlock()
 	if !started {
-		end()
+		use.End()
 		return nil, prefetch.ErrClosed
 	}
 	return p, nil
@@ -100,21 +94,14 @@ func (s *Store) pull(ctx context.Context, t target, pinned bool) (_ *Pull, err e
 // PausedUntil gives the end of a delay that the source has stated, and that holds up
 // a listing or a fetch for the name. It has passed if there is none.
 func (s *Store) PausedUntil(name string) time.Time {
-	until := s.catalog.PausedUntil(name)
-	var jobs []*prefetch.Job
-	s.mu.Lock()
-	for _, o := range s.objects {
-		if e := o.use().e; model.Inside(name, e.Name) || strings.HasPrefix(name, e.Name+"@") {
-			jobs = append(jobs, o.job)
-		}
+	listing := s.catalog.PausedUntil(name)
+	fetch := s.objects.PausedUntil(func(r *revision.Revision) bool {
+		return model.Inside(name, r.Name) || strings.HasPrefix(name, r.Name+"@")
+	})
+	if fetch.After(listing) {
+		return fetch
 	}
-	s.mu.Unlock()
-	for _, job := range jobs {
-		if paused := job.PausedUntil(); paused.After(until) {
-			until = paused
-		}
-	}
-	return until
+	return listing
 }
 
 // Done is closed when the model is on disk for good, or the pull has failed.
@@ -124,7 +111,7 @@ func (p *Pull) Done() <-chan struct{} { return p.done }
 func (p *Pull) Err() error { return p.err }
 
 // Progress describes the model now.
-func (p *Pull) Progress() Model { return p.s.describe(p.t.e, p.t.choice) }
+func (p *Pull) Progress() Model { return p.s.describe(p.target.revision, p.target.choice) }
 
 // pullWhole returns once t is on disk.
 func (s *Store) pullWhole(ctx context.Context, t target) error {
@@ -138,14 +125,13 @@ func (s *Store) pullWhole(ctx context.Context, t target) error {
 
 // Prefetch starts to pull a model, and does not wait. Failures are logged.
 func (s *Store) Prefetch(name string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.background(func() {
-		t, err := s.target(s.ctx, name, model.Choice{}, fresh)
+	s.background.Go(func() {
+		ctx := s.background.Context()
+		t, err := s.target(ctx, name, model.Choice{}, fresh)
 		if err == nil {
-			err = s.pullWhole(s.ctx, t)
+			err = s.pullWhole(ctx, t)
 		}
-		if err != nil && s.ctx.Err() == nil {
+		if err != nil && ctx.Err() == nil {
 			s.log.Warn("could not prefetch a model; reads will fetch what they need", "model", name, "cause", err)
 		}
 	})

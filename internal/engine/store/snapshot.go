@@ -2,19 +2,18 @@ package store
 
 import (
 	"context"
-	"fmt"
-	"path"
 	"strings"
 
-	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/engine/catalog"
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/refusal"
+	"stoke.dev/stoke/internal/engine/revision"
 )
 
 // A Snapshot is all the files of one revision.
 type Snapshot struct {
 	*catalog.Manifest
-	ids map[string]cache.ID
+	revision *revision.Revision
 }
 
 // Snapshot gives the whole tree under a folder, within the metadata TTL.
@@ -23,24 +22,18 @@ func (s *Store) Snapshot(ctx context.Context, name string) (Snapshot, error) {
 	if !strings.Contains(name, "/") { // If it has no files, it is an organisation and no repo.
 		purpose = catalog.ToDescribe
 	}
-	e, rel, _, err := s.findWhole(ctx, name, purpose, withinTTL)
+	place, err := s.resolver.FindWhole(ctx, name, purpose, false)
 	if err != nil {
 		return Snapshot{}, err
-	} else if rel != "" {
-		return Snapshot{}, &Refusal{NotFound, fmt.Sprintf("%s is only a part of the model %s", name, e.Name)}
 	}
-	return Snapshot{e.Manifest, e.ids}, nil
+	if place.Rel != "" {
+		return Snapshot{}, refusal.New(refusal.NotFound, "%s is only a part of the model %s", name, place.Revision.Name)
+	}
+	return Snapshot{place.Revision.Manifest, place.Revision}, nil
 }
 
 // Path gives a path for Open that is this revision of f, or an error.
-func (s Snapshot) Path(f model.File) string { return revisionPath(s.Manifest, f.Path) }
+func (s Snapshot) Path(f model.File) string { return s.revision.ExactPath(f.Path) }
 
 // ID is hex digits that no other content has.
-func (s Snapshot) ID(f model.File) string { return string(s.ids[f.Path]) }
-
-func revisionPath(m *catalog.Manifest, file string) string {
-	if m.Dir != m.Name { // The model is that one file.
-		return entryKey(m)
-	}
-	return path.Join(entryKey(m), file)
-}
+func (s Snapshot) ID(f model.File) string { return string(s.revision.ID(f)) }

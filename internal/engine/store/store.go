@@ -1,31 +1,36 @@
-// Package store joins the catalog to the cache, and is the one owner of "wait
-// for these bytes".
+// Package store wires the engine's parts together, and is what the servers call.
 //
-// Open gives a File of one object version. File.Await holds a span, has the
-// queue fetch what is missing, and returns when it has landed. On the way the
-// store learns what is being loaded and fetches ahead (plan.go), and makes room
-// by evicting idle models (room.go). Pull, Pin, Evict and Verify do the same by
-// model, for an operator.
+// Open gives a File of one object version, and File.Await is the miss path. Pull, Pin, Evict
+// and Verify work by model, for an operator. The state belongs to the parts: revision, load,
+// space, object, integrity and planner. docs/architecture.md says what each owns.
 package store
 
 import (
 	"cmp"
 	"context"
 	"errors"
+	"io"
 	"log/slog"
+	"os"
 	"path/filepath"
-	"runtime"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/engine/catalog"
+	"stoke.dev/stoke/internal/engine/integrity"
+	"stoke.dev/stoke/internal/engine/load"
+	"stoke.dev/stoke/internal/engine/object"
+	"stoke.dev/stoke/internal/engine/planner"
+	"stoke.dev/stoke/internal/engine/refusal"
+	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/engine/space"
 	"stoke.dev/stoke/internal/engine/tenant"
-	"stoke.dev/stoke/internal/util/kvfile"
+	"stoke.dev/stoke/internal/util/background"
 	"stoke.dev/stoke/prefetch"
 )
+
+const tidyEvery = 2 * time.Second
 
 // Options configure a Store. It does not close what it is given.
 type Options struct {
@@ -44,174 +49,160 @@ type Options struct {
 	Log       *slog.Logger
 }
 
+// Scrub says how cached bytes are read back from the disk.
+type Scrub = integrity.Scrub
+
 // A Store is safe for concurrent use. Its paths are the catalog's.
 type Store struct {
-	cache       *cache.Cache
-	catalog     *catalog.Catalog
-	queue       *prefetch.Queue
-	prefetch    bool
-	patience    time.Duration
-	peers       PeerReader
-	tenants     func() *tenant.Table
-	observer    Observer
-	hashing     chan struct{} // Bounds the files being held against their checksums.
-	changed     chan struct{}
-	diskSpeed   atomic.Int64
-	originBytes atomic.Int64
-	log         *slog.Logger
-	saved       *kvfile.Lazy
-	pinsFile    string
-	fetched     fetchLog
-	ledger      *space.Ledger[*entry]
-	loads       *loadJournal
-	parsing     chan struct{} // Bounds the headers being parsed, and so their memory.
-	ctx         context.Context
-	cancel      context.CancelFunc
-	running     sync.WaitGroup
+	opts       Options
+	cache      *cache.Cache
+	catalog    *catalog.Catalog
+	log        *slog.Logger
+	background *background.Group
 
-	handling  sync.Mutex // Held to handle the cache's events, and before mu. It guards condemned.
-	condemned func(name, revision string)
+	revisions  *revision.Registry
+	resolver   revision.Resolver
+	loads      *load.Tracker
+	coldStarts *load.ColdStarts
+	space      *space.Manager
+	objects    *object.Table
+	checker    *integrity.Checker
+	planner    *planner.Planner
+	mirrors    mirrors
 
-	// room is held to evict and to promise space, and before mu.
-	room sync.Mutex
-
-	// mu guards the fields below and every entry and object. The catalog is never
-	// called with it held.
-	mu            sync.Mutex
-	entries       map[string]*entry // By name@revision.
-	current       map[string]*entry // By name: the revision last seen at the source.
-	unchecked     map[*entry]bool   // Those that may have a whole file that has not met its checksum.
-	objects       map[cache.ID]*object
-	pins          []pin
-	pinsByModel   map[string][]pin
-	doubtful      map[*entry]bool // Those that nothing may need any more.
-	ledgerTenants *tenant.Table   // Whom the ledger has as owners. Changing it also takes handling.
-
-	holders   map[string]*entry   // By name: the revision that a load may be keeping it at.
-	lostLoads map[string]lostLoad // By name.
-	suspects  map[string]*suspect // By path and version.
-	mirrors   map[string]context.CancelFunc
-	activity  Activity
+	counters      counters
+	changed       chan struct{}
+	notifications atomic.Uint64
 }
 
 // Open loads the record of models and pins, and brings the cache within its limit.
 func Open(opts Options) (*Store, error) {
+	opts.Patience = cmp.Or(opts.Patience, 30*time.Second)
 	s := &Store{
-		cache: opts.Cache, catalog: opts.Catalog, queue: opts.Queue, prefetch: opts.Prefetch, peers: opts.Peers, log: opts.Log,
-		patience: cmp.Or(opts.Patience, 30*time.Second),
-		tenants:  opts.Tenants, observer: opts.Observer, hashing: make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/2)), changed: make(chan struct{}, 1),
-		holders: map[string]*entry{}, lostLoads: map[string]lostLoad{}, suspects: map[string]*suspect{}, mirrors: map[string]context.CancelFunc{},
-		pinsFile: filepath.Join(opts.Dir, "pins.json"), parsing: make(chan struct{}, 2),
-		entries: map[string]*entry{}, current: map[string]*entry{}, objects: map[cache.ID]*object{},
-		ledger: space.NewLedger[*entry](), ledgerTenants: opts.Tenants(), doubtful: map[*entry]bool{},
-		unchecked: map[*entry]bool{}, condemned: func(string, string) {},
+		opts: opts, cache: opts.Cache, catalog: opts.Catalog, log: opts.Log,
+		background: background.New(), changed: make(chan struct{}, 1),
 	}
-	if err := s.loadPins(); err != nil {
-		return nil, err
-	}
-	var records map[string][]byte
-	var err error
-	if s.saved, records, err = kvfile.OpenLazy(filepath.Join(opts.Dir, "models.db"), s.log); err != nil {
-		return nil, err
-	}
-	s.ctx, s.cancel = context.WithCancel(context.Background())
-	s.loadEntries(records)
-	s.resumeLoads(opts)
 	events := s.cache.Watch()
-	for _, id := range s.cache.IDs() {
-		s.ledger.Resize(id, s.cache.Info(id).DiskBytes)
+	if err := s.openRecords(); err != nil {
+		return nil, err
 	}
-	s.running.Go(func() { s.followEvents(events) })
-	s.catalog.Protect(s.manifests)
+	s.wire()
+	s.catalog.Protect(s.revisions.Manifests)
 	s.findPinned()
-	s.tidy()
-	s.every(time.Second, s.endLoads)
-	s.every(tidyEvery, s.tidy)
-	s.every(time.Second, s.vetCompleted)
-	if opts.Scrub.Every > 0 {
-		s.every(min(opts.Scrub.Every, time.Minute), func() { s.scrubDue(opts.Scrub) })
-	}
+	s.space.Shrink()
+
+	s.checker.Start(events)
+	s.background.Every(time.Second, s.loads.Expire)
+	s.background.Every(tidyEvery, s.tidy)
 	return s, nil
 }
 
-func (s *Store) every(interval time.Duration, work func()) {
-	s.running.Go(func() {
-		for sleep(s.ctx, interval) {
-			work()
-		}
+// openRecords makes the parts that have something on disk.
+func (s *Store) openRecords() (err error) {
+	s.revisions, err = revision.Open(revision.Options{
+		File: filepath.Join(s.opts.Dir, "models.db"), Sources: s.catalog, Changed: s.Notify, Log: s.log,
+	})
+	if err != nil {
+		return err
+	}
+	loads := load.Options{Revisions: s.revisions, Started: s.opts.Observer.Started, Log: s.log}
+	if s.opts.KeepLoads {
+		boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without it, a record outlasts a boot by one load.
+		loads.Boot = string(boot)
+		loads.JournalDir = filepath.Join(s.opts.Dir, "loads")
+	}
+	s.loads = load.NewTracker(loads)
+	s.space, err = space.Open(space.Options{
+		Cache: s.cache, Revisions: s.revisions, PinsFile: filepath.Join(s.opts.Dir, "pins.json"), Tenants: s.opts.Tenants,
+		Loading: s.loads.IsRunning, Changed: s.Notify, Background: s.background, Log: s.log,
+	})
+	if err != nil {
+		s.revisions.Close()
+	}
+	return err
+}
+
+// wire makes the other parts.
+func (s *Store) wire() {
+	s.resolver = revision.Resolver{Catalog: s.catalog, Registry: s.revisions, FamilyChanged: s.familyChanged}
+	s.coldStarts = &load.ColdStarts{Progress: s.progress, Ended: s.opts.Observer.ColdStarted, Background: s.background, Log: s.log}
+	s.objects = object.NewTable(object.Options{
+		Cache: s.cache, Queue: s.opts.Queue, Sources: s.catalog, FromPeer: s.fromPeer, Fill: s.fill, Arrived: s.opts.Observer.Fetched,
+	})
+	s.checker = integrity.New(integrity.Options{
+		Cache: s.cache, Objects: s.objects, Revisions: s.revisions, Space: s.space, Loading: s.loads.IsRunning,
+		Patience: s.opts.Patience, Prefetch: s.opts.Prefetch, Scrub: s.opts.Scrub, Changed: s.Notify, Background: s.background, Log: s.log,
+	})
+	s.planner = planner.New(planner.Options{
+		Cache: s.cache, Queue: s.opts.Queue, Resolver: s.resolver, Objects: s.objects, Space: s.space, Loads: s.loads,
+		ColdStarts: s.coldStarts, Checker: s.checker, Prefetch: s.opts.Prefetch, Background: s.background, Log: s.log,
 	})
 }
 
-// sleep reports whether ctx has lasted.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
+func (s *Store) familyChanged(name string) {
+	s.space.Follow(name)
+	s.checker.Enqueue(s.revisions.Family(name).Revisions...)
+}
+
+func (s *Store) fill(f revision.File, blob *cache.Blob, lo, hi int, class prefetch.Class) (*cache.Writer, error) {
+	return s.space.Fill(space.Range{File: f, Blob: blob, Lo: lo, Hi: hi, Class: class})
+}
+
+// fromPeer leaves a file to its source once a copy of it has failed its checksum.
+func (s *Store) fromPeer(ctx context.Context, f revision.File, r prefetch.Request) io.ReadCloser {
+	if s.opts.Peers == nil || s.checker.HasFailed(f) {
+		return nil
 	}
-	return ctx.Err() == nil
+	return s.opts.Peers(ctx, Ref{f.Revision.Name, f.Revision.Revision, f.Path, f.Size}, r)
+}
+
+// findPinned lists pinned models whose record was lost, before any eviction could take their files for orphans.
+func (s *Store) findPinned() {
+	ctx, cancel := context.WithTimeout(s.background.Context(), s.opts.Patience)
+	defer cancel()
+	for _, p := range s.space.Pins() {
+		if s.space.Pinned(p) != nil {
+			continue
+		}
+		if _, err := s.resolver.Resolve(ctx, p.Path(), catalog.ToTakeFolder); err != nil {
+			s.log.Warn("cannot find a pinned model; its pin is kept", "model", p.Path(), "cause", err)
+		}
+	}
+}
+
+func (s *Store) tidy() {
+	s.space.Shrink()
+	for _, r := range s.space.Tidy() {
+		s.loads.Forget(r)
+		s.checker.Forget(r)
+		s.planner.Forget(r)
+	}
 }
 
 // Close stops all background work and saves the record.
 func (s *Store) Close() error {
-	s.mu.Lock()
-	s.cancel()
-	s.mu.Unlock()
-	s.running.Wait()
-	return s.saved.Close()
+	s.background.Close()
+	return s.revisions.Close()
 }
-
-// background runs f unless the store is closing, and reports whether it does.
-// s.mu is held, or the store is not shared yet.
-func (s *Store) background(f func()) bool {
-	if s.ctx.Err() == nil {
-		s.running.Go(f)
-	}
-	return s.ctx.Err() == nil
-}
-
-// Changed has a value when what Models gives may have changed, progress aside. It
-// is for one receiver.
-func (s *Store) Changed() <-chan struct{} { return s.changed }
-
-// Notify gives Changed a value.
-func (s *Store) Notify() {
-	select {
-	case s.changed <- struct{}{}:
-	default:
-	}
-}
-
-// DiskSpeed is the bytes a second of the last read-ahead from the disk, or 0.
-func (s *Store) DiskSpeed() float64 { return float64(s.diskSpeed.Load()) }
 
 // flush makes all that has been fetched survive a crash.
 func (s *Store) flush() error {
-	return errors.Join(s.cache.Commit(), s.catalog.Flush(), s.saved.Flush())
+	return errors.Join(s.cache.Commit(), s.catalog.Flush(), s.revisions.Flush())
 }
 
+// A Refusal is an error that the one who asked can put right.
+type Refusal = refusal.Error
+
 // A Kind says how a request was at fault.
-type Kind int
+type Kind = refusal.Kind
 
 // The kinds.
 const (
-	NotFound Kind = iota + 1
-	Invalid
-	Ambiguous
-	Conflict
-	NoSpace
-	Unsettled
-	Incomplete
+	NotFound   = refusal.NotFound
+	Invalid    = refusal.Invalid
+	Ambiguous  = refusal.Ambiguous
+	Conflict   = refusal.Conflict
+	NoSpace    = refusal.NoSpace
+	Unsettled  = refusal.Unsettled
+	Incomplete = refusal.Incomplete
 )
-
-// A Refusal is an error that the one who asked can put right.
-type Refusal struct {
-	Kind Kind
-	Text string
-}
-
-func (r *Refusal) Error() string { return r.Text }
-
-func isRefusal(err error, kind Kind) bool {
-	refusal, ok := errors.AsType[*Refusal](err)
-	return ok && refusal.Kind == kind
-}

@@ -20,6 +20,7 @@ import (
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/engine/catalog"
+	"stoke.dev/stoke/internal/engine/integrity"
 	"stoke.dev/stoke/internal/engine/model"
 	"stoke.dev/stoke/internal/engine/tenant"
 	"stoke.dev/stoke/internal/origin"
@@ -138,8 +139,8 @@ func (w *world) start() {
 		w.open = nil
 		w.check(w.Close())
 		queue.Close()
-		if len(w.objects) > 0 {
-			w.t.Errorf("%d objects are left open", len(w.objects))
+		if w.objects.Len() > 0 {
+			w.t.Errorf("%d objects are left open", w.objects.Len())
 		}
 		w.check(errors.Join(names.Close(), c.Close()))
 	}
@@ -175,7 +176,7 @@ func (w *world) step() {
 	case op < 12:
 		f, err := w.Open(ctx, key, "")
 		w.check(err)
-		w.open = append(w.open, handle{f, key, w.versions[f.file.Version]})
+		w.open = append(w.open, handle{f, key, w.versions[f.access.Version]})
 	case op < 28 && len(w.open) > 0:
 		w.open[0].Close()
 		w.open = w.open[1:]
@@ -188,7 +189,7 @@ func (w *world) step() {
 	case op < 37 && len(w.open) == 0:
 		_, _, err = w.Evict(ctx, path.Dir(key))
 	case op == 37:
-		var verdicts []Verdict
+		var verdicts []integrity.Verdict
 		verdicts, err = w.Verify(ctx, "")
 		for _, v := range verdicts {
 			if v.DamagedBytes > 0 || v.Err != nil {

@@ -5,19 +5,20 @@ package store
 import (
 	"context"
 	"errors"
-	"fmt"
 
 	"stoke.dev/stoke/internal/engine/catalog"
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/refusal"
+	"stoke.dev/stoke/internal/engine/revision"
 )
 
 // A target is what a pull or a pin is of.
 type target struct {
-	e      *entry
-	choice model.Choice
-	files  []model.File
-	exact  bool
-	unread error // Why an index or a header that it depends on could not be read.
+	revision *revision.Revision
+	choice   model.Choice
+	files    []model.File
+	exact    bool
+	unread   error // Why an index or a header that it depends on could not be read.
 }
 
 // A freshness says how new a target must be.
@@ -35,101 +36,57 @@ func (s *Store) target(ctx context.Context, name string, choice model.Choice, wa
 	if want != withinTTL {
 		s.catalog.Expire(name, want == forced)
 	}
-	e, rel, exact, err := s.findWhole(ctx, name, catalog.ToTake, want)
+	place, err := s.resolver.FindWhole(ctx, name, catalog.ToTake, want == forced)
 	if err != nil {
 		return target{}, err
 	}
-	choice.File = rel
-	if pattern := choice.Include.Unmatched(e.Files); pattern != "" {
-		return target{}, &Refusal{NotFound, fmt.Sprintf("no file of %s matches %q; --dry-run --all lists its files", e.Name, pattern)}
+	r := place.Revision
+	choice.File = place.Rel
+	if pattern := choice.Include.Unmatched(r.Files); pattern != "" {
+		return target{}, refusal.New(refusal.NotFound, "no file of %s matches %q; --dry-run --all lists its files", r.Name, pattern)
 	}
-	t := target{e: e, choice: choice, exact: exact}
-	if s.needsAll(e, choice) {
-		return t, &Refusal{Ambiguous, e.Name + " only holds other models; name one of the models inside it, or take them all with --all"}
+	t := target{revision: r, choice: choice, exact: place.Exact}
+	if r.NeedsAll(choice) {
+		const fix = "name one of the models inside it, or take them all with --all"
+		return t, refusal.New(refusal.Ambiguous, "%s only holds other models; %s", r.Name, fix)
 	}
-	t.unread = s.readFacts(ctx, e, choice)
-	if settled := s.settle(e, choice); settled != choice {
-		t.choice = settled
-		t.unread = s.readFacts(ctx, e, settled)
+	t.unread = s.planner.ReadFacts(ctx, r, choice)
+	t.choice = r.Settle(choice)
+	if t.choice != choice {
+		t.unread = s.planner.ReadFacts(ctx, r, t.choice)
 	}
-
-	s.mu.Lock()
-	selected := e.selection(t.choice)
-	s.mu.Unlock()
+	selected := r.Select(t.choice)
 	t.files = selected.Files
-	if !exact && s.catalog.Unsettled(e.Manifest) && !s.describe(e, t.choice).Complete {
-		return t, &Refusal{Unsettled, e.Name + " is being overwritten at the source, and its last revision is not cached; try again when the upload has ended"}
-	}
-	if len(t.files) == 0 && choice.IsFiltered() {
-		return t, &Refusal{Invalid, "the patterns leave no file of " + e.Name + "; an --exclude beats an --include"}
-	}
-	return t, refusalOf(e, selected.Err())
+	return t, s.refuse(t, selected)
 }
 
-func refusalOf(e *entry, err error) error {
+// refuse says why a target cannot be taken, or is nil.
+func (s *Store) refuse(t target, selected *revision.Selection) error {
+	r := t.revision
+	if !t.exact && s.catalog.Unsettled(r.Manifest) && !s.describe(r, t.choice).Complete {
+		const fix = "try again when the upload has ended"
+		return refusal.New(refusal.Unsettled, "%s is being overwritten at the source, and its last revision is not cached; %s", r.Name, fix)
+	}
+	if len(t.files) == 0 && t.choice.IsFiltered() {
+		return refusal.New(refusal.Invalid, "the patterns leave no file of %s; an --exclude beats an --include", r.Name)
+	}
+	err := selected.Err()
 	if _, incomplete := errors.AsType[*model.IncompleteError](err); incomplete {
-		return &Refusal{Incomplete, fmt.Sprintf("%s is incomplete: %v", e.Name, err)}
+		return refusal.New(refusal.Incomplete, "%s is incomplete: %v", r.Name, err)
 	}
 	if err != nil {
-		return &Refusal{Ambiguous, fmt.Sprintf("%s is ambiguous: %v; or take them all with --all", e.Name, err)}
+		return refusal.New(refusal.Ambiguous, "%s is ambiguous: %v; or take them all with --all", r.Name, err)
 	}
 	return nil
 }
 
-// findWhole is find with all of the tree. While some of its folders cannot be listed, a
-// checkpoint in the others can still be attached or mounted. It can be pulled only if it
-// is named in a folder with no marker, whose subfolders are none of its business.
-func (s *Store) findWhole(ctx context.Context, name string, purpose catalog.Purpose, want freshness) (e *entry, rel string, exact bool, err error) {
-	e, rel, exact, err = s.find(ctx, name, purpose)
-	if !errors.Is(err, catalog.ErrTreeUnlisted) {
-		return e, rel, exact, err
+// recentTarget is target within the metadata TTL, unless that finds it absent or incomplete.
+func (s *Store) recentTarget(ctx context.Context, name string, choice model.Choice) (target, error) {
+	t, err := s.target(ctx, name, choice, withinTTL)
+	if refusal.Is(err, refusal.NotFound) || refusal.Is(err, refusal.Incomplete) { // Its upload may have just ended.
+		return s.target(ctx, name, choice, fresh)
 	}
-	_, _, _, _ = s.find(ctx, name, catalog.ToReadAsNamed) // It records what can be listed, if nothing better is known.
-	e, rel, exact, ok := s.recorded(name)
-	if !ok {
-		return nil, "", false, err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	tree := e.arranged()
-	_, named := tree.Containing(rel)
-	if len(tree.Checkpoints) == 0 || want == forced && (tree.IsMarked() || !named) {
-		return nil, "", false, err
-	}
-	return e, rel, exact, nil
-}
-
-// needsAll reports whether a choice is the bare name of a folder of other models. A
-// Hub's repo with one checkpoint is that model, wherever in the repo it lies.
-func (s *Store) needsAll(e *entry, c model.Choice) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if c.File != "" || c.All || c.Include != "" || !e.arranged().IsCollection() {
-		return false
-	}
-	return e.Commit() == "" || e.selection(c).Ambiguous != nil
-}
-
-// settle gives the choice of the checkpoint last used, where a bare name could mean
-// several. To load one into memory, only a pull or a pin counts as a use: what a
-// replica gets must not depend on what others have read.
-func (s *Store) settle(e *entry, c model.Choice) model.Choice {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	bare := e.selection(c)
-	if c.File != "" || c.All || c.Include != "" || bare.Ambiguous == nil {
-		return c
-	}
-	var last model.Choice
-	if !c.Load && bare.Err() != nil {
-		last = e.selected()
-	} else if c.Load && e.Named != nil {
-		last = *e.Named
-	}
-	if last.File != "" && e.selection(last).alternative {
-		c.File = last.File
-	}
-	return c
+	return t, err
 }
 
 // A Checkpoint is the files that a name means.
@@ -149,37 +106,36 @@ func (s *Store) Checkpoint(ctx context.Context, name string) (Checkpoint, error)
 	return s.checkpointOf(t), nil
 }
 
-// Attachable gives the one checkpoint that an attach to the name loads.
+// Attachable gives the one checkpoint that an attach to the name loads. By then, the
+// function of OnCondemned has been told of all that was found wrong.
 func (s *Store) Attachable(ctx context.Context, name string) (Checkpoint, error) {
-	defer s.handleEvents()
+	defer s.checker.HandleEvents()
 	t, err := s.recentTarget(ctx, name, model.Choice{Load: true})
 	if err != nil {
 		return Checkpoint{}, err
 	}
-	s.mu.Lock()
-	selected := t.e.selection(t.choice)
-	s.mu.Unlock()
+	selected := t.revision.Select(t.choice)
 	if selected.Ambiguous != nil {
-		return Checkpoint{}, &Refusal{Ambiguous, fmt.Sprintf("%s is ambiguous: %v", t.e.Name, selected.Ambiguous)}
+		return Checkpoint{}, refusal.New(refusal.Ambiguous, "%s is ambiguous: %v", t.revision.Name, selected.Ambiguous)
 	}
-	if t.unread != nil && !s.allCached(t.e, selected.Checkpoint.Weights) {
+	if t.unread != nil && !s.allCached(t.revision, selected.Checkpoint.Weights) {
 		return Checkpoint{}, t.unread
 	}
 	return s.checkpointOf(t), nil
 }
 
-// recentTarget is target within the metadata TTL, unless that finds it absent or incomplete.
-func (s *Store) recentTarget(ctx context.Context, name string, choice model.Choice) (target, error) {
-	t, err := s.target(ctx, name, choice, withinTTL)
-	if isRefusal(err, NotFound) || isRefusal(err, Incomplete) { // Its upload may have just ended.
-		return s.target(ctx, name, choice, fresh)
-	}
-	return t, err
+func (s *Store) checkpointOf(t target) Checkpoint {
+	r := t.revision
+	return Checkpoint{s.describe(r, t.choice), r.Dir, t.files, r.Select(t.choice).Checkpoint.Weights}
 }
 
-func (s *Store) checkpointOf(t target) Checkpoint {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	selected := t.e.selection(t.choice)
-	return Checkpoint{s.describeLocked(t.e, t.choice), t.e.Dir, t.files, selected.Checkpoint.Weights}
+// ModelOf gives the model that a name is part of, or the name itself if there is none.
+func (s *Store) ModelOf(ctx context.Context, name string) string {
+	if place, err := s.resolver.Find(ctx, name, catalog.ToReadAsNamed); err == nil {
+		return place.Revision.Name
+	}
+	if place, ok := s.revisions.Recorded(name); ok {
+		return place.Revision.Name
+	}
+	return name
 }

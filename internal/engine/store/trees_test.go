@@ -20,6 +20,8 @@ import (
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/engine/catalog"
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/refusal"
+	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/sim/synth"
 	"stoke.dev/stoke/prefetch"
@@ -138,7 +140,7 @@ func TestEachFileIsPulledOrReportedAsLeftOut(t *testing.T) {
 	eachTree(t, func(t *testing.T, _ *rand.Rand, tree synth.Model) {
 		s := openTrees(t, tree, "m")
 		plan, err := s.Plan(t.Context(), "m", model.Choice{}, false)
-		if isRefusal(err, Ambiguous) || isRefusal(err, Incomplete) {
+		if refusal.Is(err, refusal.Ambiguous) || isRefusal(err, Incomplete) {
 			// A refusal must name a file: a choice that is there, or a shard that is not.
 			if !strings.Contains(err.Error(), "only holds other models") && !strings.Contains(err.Error(), ".") {
 				t.Errorf("the refusal is %q", err)
@@ -166,7 +168,7 @@ func TestEachFileIsPulledOrReportedAsLeftOut(t *testing.T) {
 		}
 		for name, content := range tree {
 			attr, err := s.Lookup(t.Context(), "m/"+name)
-			cached := s.cache.Info(blobID("trees", "m/"+name, attr.Version, content.Size)).CachedBytes == content.Size
+			cached := s.cache.Info(revision.BlobID("trees", "m/"+name, attr.Version, content.Size)).CachedBytes == content.Size
 			_, reported := left[name]
 			// An index or a header may have been read to decide.
 			mayBeBoth := model.IsIndex(name) || path.Ext(name) == ".gguf"
@@ -231,9 +233,7 @@ func readWhole(t *testing.T, s *Store, p string) {
 	if err := f.ReadAt(t.Context(), make([]byte, f.Size()), 0); err != nil {
 		t.Fatal(err)
 	}
-	for busy := true; busy; time.Sleep(time.Millisecond) {
-		s.mu.Lock()
-		busy = f.e.fetching() || !f.o.reading.parsed
-		s.mu.Unlock()
+	for s.space.Activity(f.access.Revision).Fetching {
+		time.Sleep(time.Millisecond)
 	}
 }

@@ -5,45 +5,48 @@ import (
 	"slices"
 
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/refusal"
+	"stoke.dev/stoke/internal/engine/space"
 )
 
 // HoldVolume binds a volume to a model's revision, keeps that from eviction until
 // ReleaseVolume, across restarts too, and starts to fetch it. It returns the
 // revision's path. A volume that is already bound keeps its revision.
 func (s *Store) HoldVolume(ctx context.Context, volume, name string) (string, error) {
-	s.mu.Lock()
-	i := slices.IndexFunc(s.pins, func(p pin) bool { return p.Volume == volume })
-	var p pin
-	if i >= 0 {
-		p = s.pins[i]
-	}
-	s.mu.Unlock()
-	if i >= 0 {
-		if e, _, _, _ := s.recorded(name); e == nil || e.Name != p.Model && !model.Inside(name, p.Model) {
-			return "", &Refusal{Conflict, "the volume already shows " + p.Model}
-		}
-		return p.path(), nil
+	pins := s.space.Pins()
+	if i := slices.IndexFunc(pins, func(p space.Pin) bool { return p.Volume == volume }); i >= 0 {
+		return s.boundPath(pins[i], name)
 	}
 
-	// A model that has no one checkpoint, or does not fit, can still be read.
-	readable := func(err error) bool { return isRefusal(err, Ambiguous) || isRefusal(err, NoSpace) }
 	t, err := s.target(ctx, name, model.Choice{}, fresh)
-	if t.exact = true; err == nil {
-		err = s.pin(t, pin{Volume: volume})
+	t.exact = true
+	if err == nil {
+		err = s.pin(t, space.Pin{Volume: volume})
 	}
-	if readable(err) {
+	switch {
+	case refusal.Is(err, refusal.Ambiguous), refusal.Is(err, refusal.NoSpace): // It can still be read.
 		s.log.Warn("a volume's model is not prefetched, and is kept only while it is open", "volume", volume, "cause", err)
-		err = s.pin(t, pin{Volume: volume, Loose: true})
-	} else if err == nil && s.prefetch {
-		s.Prefetch(revisionPath(t.e.Manifest, t.choice.File))
+		err = s.pin(t, space.Pin{Volume: volume, Loose: true})
+	case err == nil && s.opts.Prefetch:
+		s.Prefetch(t.revision.ExactPath(t.choice.File))
 	}
 	if err != nil {
 		return "", err
 	}
-	return entryKey(t.e.Manifest), nil
+	return t.revision.Key(), nil
+}
+
+// boundPath gives what a volume shows already, unless that is another model than the name's.
+func (s *Store) boundPath(p space.Pin, name string) (string, error) {
+	place, isKnown := s.revisions.Recorded(name)
+	if isKnown && (place.Revision.Name == p.Model || model.Inside(name, p.Model)) {
+		return p.Path(), nil
+	}
+	return "", refusal.New(refusal.Conflict, "the volume already shows %s", p.Model)
 }
 
 // ReleaseVolume ends a volume's hold, if it has one.
 func (s *Store) ReleaseVolume(volume string) error {
-	return s.dropPins(func(p pin) bool { return p.Volume == volume })
+	_, err := s.space.RemovePins(func(p space.Pin) bool { return p.Volume == volume })
+	return err
 }
