@@ -90,6 +90,7 @@ func (m *Manager) forgetNeedless(name string) (forgotten []*revision.Revision) {
 		m.Revisions.Forget(a.Revision)
 		m.ledger.remove(a)
 		m.idle.Delete(a)
+		delete(m.stale, a)
 		delete(m.accounts, a.Revision)
 		delete(m.leftovers, a)
 		state.accounts = slices.DeleteFunc(state.accounts, func(other *account) bool { return other == a })

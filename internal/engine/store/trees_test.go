@@ -140,7 +140,7 @@ func TestEachFileIsPulledOrReportedAsLeftOut(t *testing.T) {
 	eachTree(t, func(t *testing.T, _ *rand.Rand, tree synth.Model) {
 		s := openTrees(t, tree, "m")
 		plan, err := s.Plan(t.Context(), "m", model.Choice{}, false)
-		if refusal.Is(err, refusal.Ambiguous) || isRefusal(err, Incomplete) {
+		if refusal.Is(err, refusal.Ambiguous) || refusal.Is(err, refusal.Incomplete) {
 			// A refusal must name a file: a choice that is there, or a shard that is not.
 			if !strings.Contains(err.Error(), "only holds other models") && !strings.Contains(err.Error(), ".") {
 				t.Errorf("the refusal is %q", err)
