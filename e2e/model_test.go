@@ -81,6 +81,21 @@ func (w *world) outdated(h handle) bool {
 	return w.versions[h.model][len(w.versions[h.model])-1].Seed != h.want.Seed
 }
 
+// openModel allows the one failure of a load that a kill and an overwrite have both come into.
+func (w *world) openModel(model string) *os.File {
+	f, err := os.Open(w.path(model + "/w"))
+	if err == nil {
+		w.t.Cleanup(func() { f.Close() })
+		return f
+	}
+	explained := errors.Is(err, syscall.EIO) && slices.Contains(w.history, "overwrite "+model) &&
+		slices.ContainsFunc(w.history, func(op string) bool { return strings.HasPrefix(op, "kill ") })
+	if !explained {
+		w.t.Fatalf("%v, after %q", err, w.history)
+	}
+	return w.node.open(model + "/w")
+}
+
 func (w *world) step() {
 	model := fmt.Sprint("m", w.rng.IntN(len(w.versions)))
 	op := strings.Fields("open open open open open close close close close close close overwrite overwrite evict evict pull verify kill upgrade")[w.rng.IntN(19)]
@@ -88,7 +103,7 @@ func (w *world) step() {
 	var err error
 	switch op {
 	case "open":
-		h := handle{File: w.node.open(model + "/w"), model: model}
+		h := handle{File: w.openModel(model), model: model}
 		info, _ := h.Stat()
 		h.want = w.versions[model][slices.IndexFunc(w.versions[model], func(c synth.Content) bool { return c.Size == info.Size() })]
 		w.open = append(w.open, h)
