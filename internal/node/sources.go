@@ -49,7 +49,7 @@ func ParseSource(text string) (Source, error) {
 		return s, fmt.Errorf("%q is not an absolute path; write file:///folder, with three slashes", s.URL)
 	case s.scheme == "file":
 		// People paste both plain paths and escaped URLs.
-		if decoded, err := url.PathUnescape(s.path); err == nil && !exists(s.path) {
+		if decoded, err := url.PathUnescape(s.path); err == nil && decoded != s.path && !exists(s.path) {
 			s.path = decoded
 		}
 		s.path = filepath.Clean(s.path)

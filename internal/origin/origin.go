@@ -10,7 +10,8 @@ import (
 )
 
 // A Source is a read-only store of versioned objects, safe for concurrent use.
-// It makes one attempt per call; retries and hedging belong to the caller.
+// It makes one attempt per call; retries and hedging belong to the caller. Each call, and
+// each read of a body, ends soon after its context does, whatever the server is doing.
 // Keys are slash-separated and relative to the source, whose root is "".
 // Every Source passes origintest.Run.
 type Source interface {

@@ -19,7 +19,9 @@ import (
 func put(t *testing.T, path string, data []byte) {
 	t.Helper()
 	time.Sleep(15 * time.Millisecond) // Older kernels stamp files by the tick.
-	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, data, 0o600), os.Chtimes(path, time.Unix(1, 0), time.Unix(1, 0))); err != nil {
+	old := time.Unix(1, 0)
+	err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, data, 0o600), os.Chtimes(path, old, old))
+	if err != nil {
 		t.Fatal(err)
 	}
 }
