@@ -1,127 +1,131 @@
 package prefetch
 
+// Which range starts next, and what its end means.
+
 import (
+	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"stoke.dev/stoke/cache"
 )
 
-const (
-	tickEvery = 20 * time.Millisecond
+// maxWriters is how many of a file's fetches may be queued for the disk before
+// new ones go to the next file. The kernel takes one write to a file at a time,
+// so on a fast wire that is the limit, and only other files can get past it.
+const maxWriters = 3
 
-	// urgentSlots are requests beyond the pace's limit, kept for readers so that
-	// they never queue behind a pull.
-	urgentSlots = 8
-
-	// maxWriters is how many of a file's fetches may be queued for the disk before
-	// new ones go to the next file. The kernel takes one write to a file at a time,
-	// so on a fast wire that is the limit, and only other files can get past it.
-	maxWriters = 3
-)
-
-// dispatch starts fetches while there are slots and wants. q.mu is held.
-func (q *Queue) dispatch() {
+// dispatchLocked starts fetches while there are slots and wants.
+func (q *Queue) dispatchLocked() {
 	now := time.Now()
 	for class := range classes {
-		for started := true; started; {
-			started = q.hasSlot(class, now) && q.startOne(class, now)
-		}
-	}
-	if !q.ticking && q.busy() && q.ctx.Err() == nil {
-		q.ticking = true
-		q.running.Go(q.tickLoop)
-	}
-}
-
-func (q *Queue) hasSlot(class Class, now time.Time) bool {
-	slots, lent := q.pace.limit, 0
-	for f := range q.fetches {
-		if f.class == Lent {
-			lent++
-		}
-	}
-	switch {
-	case class == Lent:
-		return lent < slots
-	case class >= Rest && !q.cap.open(now):
-		return false
-	case class == Blocked:
-		slots += urgentSlots
-	case class == Ahead: // It starts beside background work, which then waits for it to end.
-		for f := range q.fetches {
-			if f.class >= Rest && slots < q.pace.limit+urgentSlots/2 {
-				slots++
+		for {
+			l := q.nextLaneLocked(class, now)
+			if l == nil {
+				break
 			}
+			l.lines[class][0].takeTurnLocked(now)
 		}
 	}
-	full := len(q.fetches)-lent >= min(slots, q.opts.MaxConnections)
-	q.pace.saturated = q.pace.saturated || full && len(q.wants[class]) > 0
-	return !full
+	q.startTickingLocked(now)
 }
 
-// startOne starts the next range of a class. Readers take turns; checkpoints
-// and pulls go in the order asked, since a finished model is worth more than two halves.
-func (q *Queue) startOne(class Class, now time.Time) bool {
-	wants := q.wants[class]
-	for i, w := range wants {
-		j := w.job
-		if w.next >= w.hi || class > Lent && j.writers >= maxWriters {
-			continue
-		}
-		lo, hi, checkable := q.nextRange(w)
-		if lo >= hi || !checkable && !j.mayTry(now) {
-			continue
-		}
-		w.next = hi
-		if class == Ahead {
-			copy(wants[i:], wants[i+1:])
-			wants[len(wants)-1] = w
-		}
-		f := &fetch{job: j, class: class, span: span{lo, hi}, checkOnly: checkable, began: now}
-		if j.whole && !checkable {
-			f.whole, f.wanted, f.span = true, f.span, span{0, j.blocks()}
-		}
-		if class >= Rest && !checkable {
-			q.cap.take(int64(f.hi-f.lo) * j.blob.BlockSize())
-		}
-		q.start(f)
-		return true
+// nextLaneLocked gives the lane whose first want of a class goes next, or nil if none may.
+func (q *Queue) nextLaneLocked(class Class, now time.Time) *lane {
+	if class >= Rest && !q.bandwidth.open(now) {
+		return nil
 	}
-	return false
+	var next *lane
+	for _, l := range q.active {
+		ready := l.hasSlotLocked(class) && len(l.lines[class]) > 0 && l.gate.open(now)
+		if ready && (next == nil || l.goesBeforeLocked(next)) {
+			next = l
+		}
+	}
+	if class != Lent && q.moving.own() >= q.opts.MaxConnections {
+		return nil
+	}
+	return next
 }
 
-// nextRange gives the first run of w's blocks that nobody has or is bringing.
-func (q *Queue) nextRange(w *Want) (lo, hi int, checkable bool) {
+func (q *Queue) nextTurnLocked() int64 {
+	q.turns++
+	return q.turns
+}
+
+// takeTurnLocked starts the next range of w, which is first in line, or else takes w out
+// of that line. Read-ahead then goes to the back, so that its readers take turns. The
+// others keep their places, since a finished model is worth more than two halves.
+func (w *Want) takeTurnLocked(now time.Time) {
+	j, q := w.job, w.job.q
+	l := w.advanceLocked()
+	switch {
+	case l == nil && w.satisfiedLocked():
+		w.endLocked(nil)
+	case l == nil && len(j.fetches) == 0 && w.class != Ahead: // A block was withdrawn while it stood in line.
+		w.lineUpLocked()
+	case l != w.lane:
+		w.joinLineLocked(l)
+	case w.class > Lent && j.writers >= maxWriters:
+		j.crowded = true
+		w.leaveLineLocked()
+	case l != q.checks && !j.mayTryLocked(now):
+		w.leaveLineLocked()
+	default:
+		w.startRangeLocked(now)
+	}
+}
+
+// startRangeLocked starts a fetch of the run of missing blocks at w.next.
+func (w *Want) startRangeLocked(now time.Time) {
+	j, q, l := w.job, w.job.q, w.lane
+	blocks, checkable := w.nextRangeLocked()
+	if blocks.lo == blocks.hi || checkable != (l == q.checks) {
+		return // The blocks have just changed, which its next turn will see.
+	}
+	w.setNextLocked(blocks.hi)
+	if w.class == Ahead {
+		w.leaveLineLocked()
+		w.turn = q.nextTurnLocked()
+	}
+	f := &fetch{job: j, lane: l, class: w.class, span: blocks, checkOnly: checkable, began: now, filled: now}
+	if j.whole && !checkable {
+		f.whole = true
+		f.wanted = blocks
+		f.span = span{0, j.blocks()}
+	}
+	if w.class >= Rest && !checkable {
+		q.bandwidth.take(int64(f.hi-f.lo) * j.blob.BlockSize())
+	}
+	f.startLocked()
+	w.lineUpLocked()
+}
+
+// nextRangeLocked gives the run of blocks from w.next that nobody has or is bringing.
+func (w *Want) nextRangeLocked() (blocks span, checkable bool) {
 	j := w.job
-	for w.next = max(w.next, w.lo); w.next < w.hi; w.next++ {
-		if w.next, _, _ = j.blob.Gap(w.next, w.hi, 0); w.next == w.hi || !j.claimed[w.next] {
-			break
-		}
-	}
-	if w.next >= w.hi {
-		return 0, 0, false
-	}
-	// Ranges end on multiples of their size, so that wants which start anywhere
-	// leave few scraps between them.
-	size, end := q.rangeBlocks(w), w.hi
+	end := w.hi
 	if j.eager > 0 {
 		end = j.blocks()
 	}
-	lo, hi, checkable = j.blob.Gap(w.next, end, size-w.next%size)
+	// Ranges end on multiples of their size, so that wants which start anywhere
+	// leave few scraps between them.
+	size := w.rangeBlocksLocked()
+	lo, hi, checkable := j.blob.Gap(w.next, end, size-w.next%size)
 	for i := lo; i < hi; i++ {
 		if j.claimed[i] {
-			return lo, i, checkable
+			return span{lo, i}, checkable
 		}
 	}
-	return lo, hi, checkable
+	return span{lo, hi}, checkable
 }
 
-// rangeBlocks sizes a request. A large one pays for its first byte; small ones
+// rangeBlocksLocked sizes a request. A large one pays for its first byte; small ones
 // side by side arrive sooner, which matters at the start of a read and at the
 // very end of the work.
-func (q *Queue) rangeBlocks(w *Want) int {
-	most := q.opts.RangeBlocks
+func (w *Want) rangeBlocksLocked() int {
+	most := w.job.q.opts.RangeBlocks
 	if w.class == Lent {
 		return most
 	}
@@ -131,88 +135,106 @@ func (q *Queue) rangeBlocks(w *Want) int {
 		}
 		return most
 	}
-	left := 0
-	for class := Rest; class < classes; class++ {
-		for _, other := range q.wants[class] {
-			left += max(0, other.hi-other.next)
-		}
-	}
-	for most > 2 && left < most*q.pace.limit/2 {
+	l := w.job.lane
+	for most > 2 && l.unclaimed < most*l.pace.limit/2 {
 		most /= 2
 	}
 	return most
 }
 
-// finish accounts for a fetch that has ended. q.mu is held.
-func (q *Queue) finish(f *fetch, err error) {
-	j, now := f.job, time.Now()
-	delete(q.fetches, f)
-	j.inFlight--
-	if !f.checkOnly {
-		j.gate.inFlight--
+// startLocked claims f's blocks and its slot, and runs it.
+func (f *fetch) startLocked() {
+	j, l, q := f.job, f.lane, f.job.q
+	for i := f.lo; i < f.hi; i++ {
+		j.claimed[i] = true
 	}
+	f.ctx, f.cancel = context.WithCancelCause(q.ctx)
+	if !f.checkOnly {
+		j.retryingLocked(f.began)
+	}
+	j.fetches = append(j.fetches, f)
+	l.fetches[f] = true
+	l.inFlight[f.class]++
+	l.gate.inFlight++
+	l.lastTurn = q.nextTurnLocked()
+	q.stats.InFlight++
+	f.setMovingLocked(!l.sluggish)
+	q.running.Go(func() { f.finish(f.run()) })
+}
+
+// releaseLocked undoes startLocked. What f has not brought may be claimed again.
+func (f *fetch) releaseLocked() {
+	j, l := f.job, f.lane
 	for i := f.lo; i < f.hi; i++ {
 		delete(j.claimed, i)
 	}
-	q.end(nil, func(w *Want) bool { return w.job == j && w.satisfied() })
-	overlaps := func(w *Want) bool { return w.job == j && w.lo < f.hi && f.lo < w.hi }
-	for _, wants := range q.wants {
-		for _, w := range wants {
-			if overlaps(w) {
-				w.next = min(w.next, max(w.lo, f.lo))
-			}
+	j.fetches = slices.DeleteFunc(j.fetches, func(other *fetch) bool { return other == f })
+	delete(l.fetches, f)
+	l.inFlight[f.class]--
+	l.gate.inFlight--
+	j.q.stats.InFlight--
+	f.setMovingLocked(false)
+
+	j.endLocked(nil, (*Want).satisfiedLocked)
+	for _, w := range j.wants {
+		if f.overlaps(w) {
+			w.setNextLocked(min(w.next, max(w.lo, f.lo)))
 		}
 	}
+}
 
+func (s span) overlaps(w *Want) bool { return w.lo < s.hi && s.lo < w.hi }
+
+// finish accounts for a fetch that has ended, and starts the next.
+func (f *fetch) finish(err error) {
+	j, q := f.job, f.job.q
+	f.cancel(errAborted)
+
+	q.mu.Lock()
+	now := time.Now()
+	f.releaseLocked()
+	f.noteOutcomeLocked(err, now)
+	j.reviewLocked(now)
+	f.lane.reviewLocked(now)
+	q.dispatchLocked()
+	var idle func()
+	if len(j.fetches) == 0 {
+		idle = j.idle
+		j.idle = nil
+	}
+	q.mu.Unlock()
+
+	if idle != nil {
+		idle()
+	}
+}
+
+// noteOutcomeLocked decides between a retry and the failure of the wants that f was for.
+func (f *fetch) noteOutcomeLocked(err error, now time.Time) {
+	j := f.job
 	if f.whole {
 		j.whole = false // A proxy may ignore Range only now and then.
 	}
-
-	var permanent interface{ Permanent() bool }
-	switch _, full := errors.AsType[*cache.FullError](err); {
+	_, noRoom := errors.AsType[*cache.FullError](err)
+	switch {
 	case f.checkOnly || errors.Is(err, errAborted):
 	case err == nil:
-		j.backoff, j.lastErr = backoff{}, nil
-		j.gate.succeeded(now)
+		j.streak = streak{}
+		j.lastErr = nil
+		j.lane.gate.succeeded(now)
 	case needsWhole(err) && !f.whole:
 		j.whole = true
-	case errors.As(err, &permanent) && permanent.Permanent():
-		q.end(err, func(w *Want) bool { return w.job == j && (w.class != Blocked || overlaps(w)) })
-	case full && f.class != Blocked:
-		q.end(err, func(w *Want) bool { return w.job == j && w.class == f.class })
+	case isPermanent(err):
+		j.endLocked(err, func(w *Want) bool { return w.class != Blocked || f.overlaps(w) })
+	case noRoom && f.class != Blocked:
+		j.endLocked(err, func(w *Want) bool { return w.class == f.class })
 	default:
-		q.stats.Retries++
-		j.failed(f, err, now)
+		j.q.stats.Retries++
+		j.failedLocked(f, err, now)
 	}
 }
 
-func (q *Queue) busy() bool {
-	for _, wants := range q.wants {
-		if len(wants) > 0 {
-			return true
-		}
-	}
-	return len(q.fetches) > 0
-}
-
-// tickLoop does all that depends on time, and runs only while there is work.
-func (q *Queue) tickLoop() {
-	tick := time.NewTicker(tickEvery)
-	defer tick.Stop()
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.pace.restart(time.Now(), q.stats.Bytes)
-	for q.busy() {
-		q.mu.Unlock()
-		<-tick.C
-		q.mu.Lock()
-		now := time.Now()
-		q.pace.adapt(now, q.stats.Bytes)
-		for f := range q.fetches {
-			q.watch(f, now)
-		}
-		q.expire(now)
-		q.dispatch()
-	}
-	q.ticking = false
+func isPermanent(err error) bool {
+	var final interface{ Permanent() bool }
+	return errors.As(err, &final) && final.Permanent()
 }

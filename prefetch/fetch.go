@@ -29,6 +29,7 @@ type span struct{ lo, hi int }
 // A fetch brings one run of blocks, in as many attempts as make progress.
 type fetch struct {
 	job   *Job
+	lane  *lane
 	class Class
 	span
 	checkOnly bool // The blocks are on disk, and only need their hashes checked.
@@ -42,6 +43,8 @@ type fetch struct {
 	off, end int64 // What is left.
 	bytes    int64
 	current  *attempt
+	filled   time.Time // When it began, or last filled its buffer.
+	moving   bool      // That was recent, so it counts against the cap that all lanes share.
 	watchdog
 }
 
@@ -68,36 +71,6 @@ func (a *attempt) close() {
 		a.body.Close()
 	}
 	a.cancel(errAborted)
-}
-
-// start claims f's blocks and runs it. q.mu is held.
-func (q *Queue) start(f *fetch) {
-	j := f.job
-	for i := f.lo; i < f.hi; i++ {
-		j.claimed[i] = true
-	}
-	f.ctx, f.cancel = context.WithCancelCause(q.ctx)
-	if !f.checkOnly {
-		j.retrying(f.began)
-		j.gate.inFlight++
-	}
-	q.fetches[f] = true
-	j.inFlight++
-	q.running.Go(func() {
-		err := f.run()
-		f.cancel(errAborted)
-		q.mu.Lock()
-		q.finish(f, err)
-		q.dispatch()
-		var idle func()
-		if j.inFlight == 0 {
-			idle, j.idle = j.idle, nil
-		}
-		q.mu.Unlock()
-		if idle != nil {
-			idle()
-		}
-	})
 }
 
 func (f *fetch) run() error {
@@ -128,8 +101,10 @@ func (f *fetch) run() error {
 		a.close()
 		// A body that broke resumes where it stopped. One that gave nothing goes
 		// back to the queue, which backs off.
-		now, _ := w.Remaining()
-		if err == nil || !retry || f.ctx.Err() != nil || now == off && !errors.Is(err, errOvertaken) {
+		reached, _ := w.Remaining()
+		broke := err != nil && retry && f.ctx.Err() == nil
+		worthResuming := reached > off || errors.Is(err, errOvertaken)
+		if !broke || !worthResuming {
 			f.retire()
 			return err
 		}
@@ -142,16 +117,16 @@ func (f *fetch) nextAttempt(off, n int64) *attempt {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	f.off, f.end = off, off+n
-	f.current, f.winner = f.winner, nil
+	f.current = f.winner
+	f.winner = nil
 	if f.current == nil {
-		f.current = f.newAttempt()
+		f.current = f.newAttemptLocked()
 	}
-	f.watchFrom(time.Now())
+	f.watchFromLocked(time.Now())
 	return f.current
 }
 
-// newAttempt is called with q.mu held.
-func (f *fetch) newAttempt() *attempt {
+func (f *fetch) newAttemptLocked() *attempt {
 	a := &attempt{off: f.off}
 	a.ctx, a.cancel = context.WithCancelCause(f.ctx)
 	f.job.q.stats.Requests++
@@ -171,7 +146,7 @@ func (f *fetch) open(a *attempt, end int64) error {
 	if b, ok := body.(interface{ Patient() bool }); ok {
 		a.patient = b.Patient()
 	} else {
-		q.pace.answered(time.Since(began))
+		f.lane.pace.answered(time.Since(began))
 	}
 	q.mu.Unlock()
 	return nil
@@ -230,15 +205,47 @@ func (p *pulse) Read(buf []byte) (int, error) {
 	return n, err
 }
 
+// arrived counts n bytes that are about to be written.
 func (f *fetch) arrived(n int64) {
 	q := f.job.q
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	f.writing = true
 	f.job.writers++
-	if n > 0 {
-		f.off, f.bytes, q.stats.Bytes = f.off+n, f.bytes+n, q.stats.Bytes+n
-		f.job.progress = time.Now()
-		f.moved = f.job.progress
+	if n == 0 {
+		return
+	}
+	f.off += n
+	f.bytes += n
+	f.lane.bytes += n
+	q.stats.Bytes += n
+	q.latest = f.lane
+
+	now := time.Now()
+	f.job.progress = now
+	f.moved = now
+	if brokeOff := f.off%bufferSize != 0 && f.off < f.end; brokeOff {
+		return
+	}
+	if now.Sub(f.filled) <= stalledAfter {
+		f.lane.sluggish = false
+		f.setMovingLocked(true)
+	}
+	f.filled = now
+}
+
+// written ends a write. A slow one moves the watchdog's clock on.
+func (f *fetch) written() {
+	j := f.job
+	j.q.mu.Lock()
+	defer j.q.mu.Unlock()
+	f.writing = false
+	f.since = f.since.Add(time.Since(f.moved))
+	j.writers--
+	if j.crowded && j.writers < maxWriters {
+		j.crowded = false
+		for _, w := range j.wants {
+			w.lineUpLocked()
+		}
 	}
 }

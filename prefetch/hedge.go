@@ -20,6 +20,9 @@ const (
 // so the request itself is kept for all of the patience.
 const longestSilence = 10 * time.Second
 
+// doubtedSilence takes its place once, for a reader who asks just after a timeout.
+const doubtedSilence = 100 * time.Millisecond
+
 var errOvertaken = errors.New("a second request answered first")
 
 // A watchdog is what the queue knows of a fetch's recent speed.
@@ -28,74 +31,86 @@ type watchdog struct {
 	from    int64     // and the offset then.
 	moved   time.Time // When the last bytes came.
 	rescued time.Time // When silence last brought a hedge.
+	doubted bool      // A reader who cannot wait long depends on it.
 	writing bool      // Time spent on the disk is not the origin's fault.
 	hedge   *attempt  // A second request that has not answered yet.
 	winner  *attempt  // One that has, and is about to take over.
 }
 
-func (f *fetch) watchFrom(now time.Time) { f.since, f.from, f.moved = now, f.off, now }
-
-// written ends a write. A slow one moves the watchdog's clock on.
-func (f *fetch) written() {
-	q := f.job.q
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	f.writing = false
-	f.job.writers--
-	f.since = f.since.Add(time.Since(f.moved))
+func (f *fetch) watchFromLocked(now time.Time) {
+	f.moved = now
+	f.lookFromLocked(now)
 }
 
-// crawling reports whether f has had less than an eighth of its share of the
-// total speed since the look began.
-func (q *Queue) crawling(f *fetch, now time.Time) bool {
-	share := q.pace.speed / float64(max(len(q.fetches), q.pace.limit))
+// lookFromLocked begins a new measurement of f's speed.
+func (f *fetch) lookFromLocked(now time.Time) {
+	f.since = now
+	f.from = f.off
+}
+
+// isCrawlingLocked reports whether f has had less than an eighth of its share of its
+// lane's speed since the look began.
+func (f *fetch) isCrawlingLocked(now time.Time) bool {
+	l := f.lane
+	share := l.pace.speed / float64(max(len(l.fetches), l.pace.limit))
 	return float64(f.off-f.from) <= share/8*now.Sub(f.since).Seconds()
 }
 
-// watch hedges a slow fetch, and ends a silent one. q.mu is held.
-func (q *Queue) watch(f *fetch, now time.Time) {
+// watchLocked hedges a slow fetch, and ends a silent one.
+func (f *fetch) watchLocked(now time.Time) {
+	l, opts := f.lane, f.job.q.opts
 	if f.current == nil || f.writing || f.winner != nil {
 		return
 	}
-	if now.Sub(f.moved) > q.opts.Patience {
+	if now.Sub(f.moved) > opts.Patience {
 		f.current.cancel(errStalled)
 		return
 	}
 	if f.off >= f.end {
 		return
 	}
-	silence := now.Sub(later(f.moved, f.rescued))
-	if silence > min(q.opts.Patience/3, longestSilence) && now.After(f.job.pauseEnd()) {
+	if f.needsRescueLocked(now) {
 		f.rescued = now
-		f.dropHedge()
-		q.sendHedge(f, now)
+		f.doubted = false
+		f.dropHedgeLocked()
+		f.sendHedgeLocked(now)
 		return
 	}
-	if now.Sub(f.since) < q.pace.hedgeAfter() || f.current.patient || f.whole {
+	if now.Sub(f.since) < l.pace.hedgeAfter() || f.current.patient || f.whole {
 		return
 	}
-	if !q.crawling(f, now) {
-		f.since, f.from = now, f.off
-		f.dropHedge()
+	if !f.isCrawlingLocked(now) {
+		f.lookFromLocked(now)
+		f.dropHedgeLocked()
 		return
 	}
-	budget := q.stats.Bytes/hedgeShare + hedgeStart*int64(q.opts.RangeBlocks)*f.job.blob.BlockSize()
-	healthy := f.job.lastErr == nil && f.job.gate.open(now)
-	if f.hedge == nil && healthy && q.hedged+f.end-f.off <= budget {
-		q.hedged += f.end - f.off
-		q.sendHedge(f, now)
+	budget := l.bytes/hedgeShare + hedgeStart*int64(opts.RangeBlocks)*f.job.blob.BlockSize()
+	affordable := l.hedged+f.end-f.off <= budget
+	healthy := f.job.lastErr == nil && l.gate.open(now)
+	if f.hedge == nil && healthy && affordable {
+		l.hedged += f.end - f.off
+		f.sendHedgeLocked(now)
 	}
 }
 
-// sendHedge is called with q.mu held.
-func (q *Queue) sendHedge(f *fetch, now time.Time) {
+// needsRescueLocked reports whether f has been silent for so long that it is hedged whatever the budget.
+func (f *fetch) needsRescueLocked(now time.Time) bool {
+	longest := min(f.job.q.opts.Patience/3, longestSilence)
+	if f.doubted {
+		longest = min(longest, doubtedSilence)
+	}
+	return now.Sub(later(f.moved, f.rescued)) > longest && now.After(f.job.pauseEndLocked())
+}
+
+func (f *fetch) sendHedgeLocked(now time.Time) {
+	q := f.job.q
 	q.stats.Hedges++
-	f.hedge = f.newAttempt()
+	f.hedge = f.newAttemptLocked()
 	f.hedge.hedge = true
 	if f.whole {
 		f.hedge.off = 0
 	}
-	f.since, f.from = now, f.off
+	f.lookFromLocked(now)
 	hedge, end := f.hedge, f.end
 	q.running.Go(func() { f.race(hedge, end) })
 }
@@ -121,9 +136,11 @@ func (f *fetch) race(hedge *attempt, end int64) {
 	}
 	q := f.job.q
 	q.mu.Lock()
-	won := err == nil && f.hedge == hedge && f.current != nil && q.crawling(f, time.Now())
+	stillWanted := f.hedge == hedge && f.current != nil
+	won := err == nil && stillWanted && f.isCrawlingLocked(time.Now())
 	if f.hedge == hedge {
-		f.hedge, f.since = nil, time.Now()
+		f.hedge = nil
+		f.since = time.Now()
 	}
 	if won {
 		f.winner = hedge
@@ -135,7 +152,7 @@ func (f *fetch) race(hedge *attempt, end int64) {
 	}
 }
 
-func (f *fetch) dropHedge() {
+func (f *fetch) dropHedgeLocked() {
 	if f.hedge != nil {
 		f.hedge.cancel(errAborted)
 		f.hedge = nil
@@ -148,7 +165,7 @@ func (f *fetch) retire() {
 	q.mu.Lock()
 	winner := f.winner
 	f.current, f.winner = nil, nil
-	f.dropHedge()
+	f.dropHedgeLocked()
 	q.mu.Unlock()
 	if winner != nil {
 		winner.close()

@@ -6,12 +6,23 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 )
 
-// failAgainFor covers the kernel's own retry of a failed read, which would
-// otherwise make the reader wait out the patience twice.
-const failAgainFor = time.Second
+// The kernel asks again at once for a read that has failed, and the queue cannot tell that
+// from a new reader. It goes by the time since the timeout.
+const (
+	// failAgainFor is how long a read shares the timeout, untried. This failure must be quick:
+	// a page fault that a signal interrupts starts again, so a thread that gets signals would
+	// never see a slow one.
+	failAgainFor = 100 * time.Millisecond
+
+	// Until repeatWithin, a read gets a fresh request, which finds a source that is back. It gets
+	// only a short wait, since on a busy machine it may still be the kernel's retry.
+	repeatWithin      = time.Second
+	minRepeatPatience = time.Second
+)
 
 // PausedUntil gives the end of a delay that the source's rate limit has stated, or the zero
 // time if none is holding the job back. A pull waits it out; a reader's patience runs on.
@@ -19,13 +30,13 @@ const failAgainFor = time.Second
 func (j *Job) PausedUntil() time.Time {
 	j.q.mu.Lock()
 	defer j.q.mu.Unlock()
-	if until := j.pauseEnd(); time.Now().Before(until) {
+	if until := j.pauseEndLocked(); time.Now().Before(until) {
 		return until
 	}
 	return time.Time{}
 }
 
-func (j *Job) pauseEnd() time.Time { return later(j.pausedUntil, j.gate.pausedUntil) }
+func (j *Job) pauseEndLocked() time.Time { return later(j.pausedUntil, j.lane.gate.pausedUntil) }
 
 func later(a, b time.Time) time.Time {
 	if a.After(b) {
@@ -34,17 +45,20 @@ func later(a, b time.Time) time.Time {
 	return b
 }
 
-// mayTry holds a failing file to one request at a time, after its back-off.
-func (j *Job) mayTry(now time.Time) bool {
-	if now.Before(later(j.notBefore, j.pauseEnd())) || !j.gate.open(now) {
+// resumesLocked gives the end of the job's own back-off and delay. Its lane may have others.
+func (j *Job) resumesLocked() time.Time { return later(j.notBefore, j.pausedUntil) }
+
+// mayTryLocked holds a failing file to one request at a time, after its back-off.
+func (j *Job) mayTryLocked(now time.Time) bool {
+	if now.Before(j.resumesLocked()) {
 		return false
 	}
 	alone := j.failures >= 2 || j.whole
-	return !alone || j.inFlight == 0
+	return !alone || len(j.fetches) == 0
 }
 
-// failed takes note of an error that is worth a retry. q.mu is held.
-func (j *Job) failed(f *fetch, err error, now time.Time) {
+// failedLocked takes note of an error that is worth a retry.
+func (j *Job) failedLocked(f *fetch, err error, now time.Time) {
 	if j.lastErr == nil {
 		j.failingSince = later(f.began, j.progress)
 	}
@@ -61,72 +75,101 @@ func (j *Job) failed(f *fetch, err error, now time.Time) {
 	}
 	var server interface{ Down() bool }
 	if errors.As(err, &server) && server.Down() {
-		j.gate.down(f.began, now, after, err)
+		j.lane.gate.down(f.began, now, after, err)
 		return
 	}
 	var scope interface{ Alone() bool }
 	if after > 0 && errors.As(err, &scope) && scope.Alone() {
 		j.pausedUntil = later(j.pausedUntil, now.Add(after))
 	} else {
-		j.gate.throttled(f.began, now, after)
+		j.lane.gate.throttled(f.began, now, after)
 	}
-	j.failingSince = later(j.failingSince, j.pauseEnd())
+	j.failingSince = later(j.failingSince, j.pauseEndLocked())
 }
 
-// retrying stops the clock of a failing job for the time in which it was not
-// allowed to try: a rate limit's delay, and the wait for a slot. q.mu is held.
-func (j *Job) retrying(now time.Time) {
-	if j.lastErr == nil || j.inFlight > 0 {
+// retryingLocked stops the clock of a failing job for the time in which it was not
+// allowed to try: a rate limit's delay, and the wait for a slot.
+func (j *Job) retryingLocked(now time.Time) {
+	if j.lastErr == nil || len(j.fetches) > 0 {
 		return
 	}
-	ready := later(later(j.notBefore, j.pausedUntil), j.gate.resumes())
+	ready := later(j.resumesLocked(), j.lane.gate.resumes())
 	queued := max(0, now.Sub(ready))
-	j.failingSince = later(j.failingSince, j.pauseEnd()).Add(queued)
+	j.failingSince = later(j.failingSince, j.pauseEndLocked()).Add(queued)
 }
 
-// late reports whether w has waited too long. Only a reader's clock always runs.
-// Any other want may simply be queued, so its file or its server must have kept failing.
-func (q *Queue) late(w *Want, now time.Time) bool {
+// hasJustTimedOutLocked reports whether a want has just failed, and no byte has come since.
+func (j *Job) hasJustTimedOutLocked(now time.Time) bool {
+	return now.Sub(j.gaveUp) < repeatWithin && j.progress.Before(j.gaveUp)
+}
+
+// addRepeatLocked fails a reader's want that follows a timeout, or has the source asked afresh for it.
+func (j *Job) addRepeatLocked(w *Want) {
+	if w.since.Sub(j.gaveUp) < failAgainFor {
+		w.finish(j.timeoutLocked(w.since))
+		return
+	}
+	w.repeat = true
+	j.notBefore = time.Time{}
+	for _, f := range j.fetches {
+		f.doubted = true
+	}
+	j.addLocked(w)
+	j.q.dispatchLocked()
+	if len(j.fetches) > 0 {
+		return
+	}
+	for f := range j.lane.fetches { // They may have taken every slot. One that ends is enough.
+		if !f.moving {
+			f.doubted = true
+			return
+		}
+	}
+}
+
+// isOnTrialLocked reports whether w follows a timeout, and the source has sent nothing since.
+func (w *Want) isOnTrialLocked() bool { return w.repeat && w.job.progress.Before(w.since) }
+
+// deadlineLocked gives the first moment at which w has had no bytes for too long.
+func (w *Want) deadlineLocked() time.Time {
 	j := w.job
-	if now.Sub(later(w.since, j.progress)) <= q.opts.Patience {
+	patience := j.q.opts.Patience
+	if w.isOnTrialLocked() {
+		patience = min(patience/2, max(minRepeatPatience, j.lane.pace.hedgeAfter()))
+	}
+	return later(w.since, j.progress).Add(patience + 1)
+}
+
+// isLateLocked reports whether w has waited too long. Only a reader's clock always runs.
+// Any other want may simply be queued, so its file or its server must have kept failing.
+func (w *Want) isLateLocked(now time.Time) bool {
+	j := w.job
+	patience := j.q.opts.Patience
+	if now.Before(w.deadlineLocked()) {
 		return false
 	}
-	if w.class == Blocked || j.gate.outage.outlasts(q.opts.Patience, now) {
+	if w.class == Blocked || j.lane.gate.outage.outlasts(patience, now) {
 		return true
 	}
-	return j.lastErr != nil && j.failedAt.Sub(j.failingSince) > q.opts.Patience
+	return j.lastErr != nil && j.failedAt.Sub(j.failingSince) > patience
 }
 
-// expire fails the wants of files that have made no progress for too long.
-func (q *Queue) expire(now time.Time) {
-	// Blocks also come and go behind the queue's back, when they are checked.
-	q.end(nil, (*Want).satisfied)
-	var late []*Want
-	for _, wants := range q.wants {
-		for _, w := range wants {
-			if w.job.inFlight == 0 && w.class != Ahead {
-				w.next = w.lo
-			}
-			if q.late(w, now) {
-				late = append(late, w)
-			}
-		}
+// expireLocked fails the wants that are late. One that has had all of the patience takes
+// the file's others with it, but for a pull's, which goes by its own clock.
+func (j *Job) expireLocked(now time.Time) {
+	isLate := func(w *Want) bool { return w.isLateLocked(now) }
+	if !slices.ContainsFunc(j.wants, isLate) {
+		return
 	}
-	for _, w := range late {
-		if w.ended {
-			continue
-		}
-		w.job.gaveUp = now
-		q.end(q.timeout(w.job, now), func(other *Want) bool {
-			return other == w || other.job == w.job && other.class != Mirror // A pull goes by its own clock.
-		})
-	}
+	j.gaveUp = now
+	fileFails := slices.ContainsFunc(j.wants, func(w *Want) bool { return isLate(w) && !w.isOnTrialLocked() })
+	j.endLocked(j.timeoutLocked(now), func(w *Want) bool { return isLate(w) || fileFails && w.class != Mirror })
 }
 
-func (q *Queue) timeout(j *Job, now time.Time) error {
+func (j *Job) timeoutLocked(now time.Time) error {
 	cause := j.lastErr
-	if now.Before(j.gate.outage.until) { // The job may never have had its turn.
-		cause = j.gate.outage.cause
+	if outage := j.lane.gate.outage; now.Before(outage.until) { // The job may never have had its turn.
+		cause = outage.cause
 	}
-	return fmt.Errorf("no bytes for %v: %w", q.opts.Patience, cmp.Or(cause, errStalled))
+	return fmt.Errorf("no bytes for %v: %w", j.q.opts.Patience, cmp.Or(cause, errStalled))
 }

@@ -26,7 +26,8 @@ type opener func(ctx context.Context, off, n int64, body io.Reader) (io.Reader, 
 // A rig is one blob, and an origin that can misbehave.
 type rig struct {
 	*Job
-	want synth.Content
+	want  synth.Content
+	cache *cache.Cache
 
 	mu      sync.Mutex
 	offsets []int64
@@ -39,18 +40,33 @@ func newRig(t *testing.T, opts Options, blocks int64, open opener) *rig {
 	if err != nil {
 		t.Fatal(err)
 	}
-	r, q := &rig{want: synth.Noise(blocks*block-7, 1)}, New(opts)
-	blob, err := c.Blob("a", r.want.Size)
+	q := New(opts)
+	t.Cleanup(func() { c.Close() })
+	t.Cleanup(q.Close)
+	return (&rig{Job: &Job{q: q}, cache: c}).another(t, "", blocks, open)
+}
+
+// another gives a new blob in the same queue and cache.
+func (r *rig) another(t *testing.T, server string, blocks int64, open opener) *rig {
+	t.Helper()
+	q := r.q
+	r = &rig{want: synth.Noise(blocks*block-7, 1), cache: r.cache}
+	blob, err := r.cache.Blob(cache.ID(fmt.Sprint(rand.Uint64())), r.want.Size)
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() { q.Close(); blob.Close(); c.Close() })
+	t.Cleanup(func() {
+		q.Close()
+		blob.Close()
+	})
 	r.Job = q.NewJob(blob, Source{
-		Fill: func(lo, hi int, _ Class) (*cache.Writer, error) { return blob.Fill(lo, hi, false) },
+		Origin: server,
+		Fill:   func(lo, hi int, _ Class) (*cache.Writer, error) { return blob.Fill(lo, hi, false) },
 		Read: func(ctx context.Context, req Request) (io.ReadCloser, error) {
 			off, n := req.Offset, req.Bytes
 			r.mu.Lock()
-			r.offsets, r.asked = append(r.offsets, off), r.asked+n
+			r.offsets = append(r.offsets, off)
+			r.asked += n
 			r.mu.Unlock()
 			body, err := open(ctx, off, n, io.NewSectionReader(r.want, off, n))
 			return io.NopCloser(body), err
@@ -96,11 +112,13 @@ func TestEachByteIsFetchedOnce(t *testing.T) {
 			r, rng := newRig(t, Options{}, 300, after(30*time.Millisecond)), rand.New(rand.NewPCG(seed, 0))
 			for range 100 {
 				w := r.Want(rng.Int64N(r.want.Size), rng.Int64N(20*block), Class(rng.IntN(int(classes))))
-				if time.Sleep(time.Duration(rng.IntN(3)) * time.Millisecond); rng.IntN(2) == 0 {
+				time.Sleep(time.Duration(rng.IntN(3)) * time.Millisecond)
+				if rng.IntN(2) == 0 {
 					w.Drop()
 				}
 			}
-			if r.fetchAll(t); r.asked != r.want.Size {
+			r.fetchAll(t)
+			if r.asked != r.want.Size {
 				t.Errorf("seed %d: asked for %d bytes of %d", seed, r.asked, r.want.Size)
 			}
 		})
@@ -123,7 +141,8 @@ func TestABrokenBodyResumesWhereItStopped(t *testing.T) {
 		r := newRig(t, Options{}, 1, func(_ context.Context, _, _ int64, body io.Reader) (io.Reader, error) {
 			return io.MultiReader(io.LimitReader(body, 1500), iotest.ErrReader(io.ErrUnexpectedEOF)), nil
 		})
-		if r.fetchAll(t); fmt.Sprint(r.offsets) != "[0 1500 3000]" {
+		r.fetchAll(t)
+		if fmt.Sprint(r.offsets) != "[0 1500 3000]" {
 			t.Errorf("asked at %v", r.offsets)
 		}
 	})
@@ -141,7 +160,7 @@ func TestAStallIsHedged(t *testing.T) {
 				stall := false
 				once.Do(func() { stall = true })
 				if stall && inBody {
-					return io.MultiReader(io.LimitReader(body, 100), readerFunc(func([]byte) (int, error) { return 0, sleep(ctx, time.Hour) })), nil
+					return io.MultiReader(io.LimitReader(body, 100), dripping(ctx, body, 1, time.Hour)), nil
 				} else if stall {
 					return nil, sleep(ctx, time.Hour)
 				}
@@ -165,7 +184,8 @@ func TestHedgesKeepToTheirBudget(t *testing.T) {
 			mu.Unlock()
 			return body, sleep(ctx, wait)
 		})
-		if r.fetchAll(t); r.q.Stats().Hedges == 0 || r.asked > r.want.Size+r.want.Size/hedgeShare+hedgeStart*8*block {
+		r.fetchAll(t)
+		if r.q.Stats().Hedges == 0 || r.asked > r.want.Size+r.want.Size/hedgeShare+hedgeStart*8*block {
 			t.Errorf("asked for %d bytes of %d", r.asked, r.want.Size)
 		}
 	})
@@ -178,13 +198,18 @@ func TestPatienceEndsOnce(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			r, began := newRig(t, Options{}, 1, open), time.Now()
-			for range 2 { // The second is the kernel's own retry.
+			// The kernel asks again: at once, or on a busy machine a little later.
+			for _, try := range []struct{ after, ends time.Duration }{
+				{0, 30 * time.Second}, {0, 30 * time.Second}, {time.Second / 2, 31500 * time.Millisecond}, {0, 31500 * time.Millisecond},
+			} {
+				time.Sleep(try.after)
 				err := wait(r.Want(0, 1, Blocked))
-				if took := time.Since(began); err == nil || !strings.Contains(err.Error(), cause) || took.Round(time.Second) != 30*time.Second {
+				took := time.Since(began).Round(100 * time.Millisecond)
+				if err == nil || !strings.Contains(err.Error(), cause) || took != try.ends {
 					t.Errorf("after %v: %v", took, err)
 				}
 			}
-			if requests := r.q.Stats().Requests; requests > 40 {
+			if requests := r.q.Stats().Requests; requests > 42 {
 				t.Errorf("%d requests", requests)
 			}
 		})
@@ -194,7 +219,8 @@ func TestPatienceEndsOnce(t *testing.T) {
 func TestConnectionsGrowToFillTheWire(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, Options{MaxConnections: 80}, 12000, after(100*time.Millisecond))
-		if r.fetchAll(t); r.q.Stats().Connections != 80 {
+		r.fetchAll(t)
+		if r.q.Stats().Connections != 80 {
 			t.Errorf("got %+v", r.q.Stats())
 		}
 	})
@@ -208,7 +234,8 @@ func TestConnectionsStopGrowingWhenTheWireIsFull(t *testing.T) {
 			defer func() { <-wire }()
 			return body, sleep(ctx, 40*time.Millisecond)
 		})
-		if r.fetchAll(t); r.q.Stats().Connections > 20 {
+		r.fetchAll(t)
+		if r.q.Stats().Connections > 20 {
 			t.Errorf("got %+v", r.q.Stats())
 		}
 	})

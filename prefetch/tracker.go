@@ -43,7 +43,8 @@ func (t *Tracker) Read(off, end, budget int64) (plan Plan, due bool, forgotten i
 		t.lastID++
 		s.id = t.lastID
 		if len(t.streams) == maxStreams {
-			forgotten, t.streams = t.streams[0].id, t.streams[1:]
+			forgotten = t.streams[0].id
+			t.streams = t.streams[1:]
 		}
 	}
 	s.end = max(s.end, end)

@@ -148,7 +148,8 @@ func TestASourceWithoutRangesIsReadInOnePass(t *testing.T) {
 		if err := wait(r.Want(50*block, 1, Blocked)); err != nil {
 			t.Fatal(err)
 		}
-		if r.fetchAll(t); passes.Load() != 1 {
+		r.fetchAll(t)
+		if passes.Load() != 1 {
 			t.Errorf("%d passes", passes.Load())
 		}
 	})
@@ -169,7 +170,8 @@ func TestAPassThatStallsIsRaced(t *testing.T) {
 		if err := wait(r.Want(50*block, 1, Blocked)); err != nil {
 			t.Fatal(err)
 		}
-		if r.fetchAll(t); passes.Load() != 2 {
+		r.fetchAll(t)
+		if passes.Load() != 2 {
 			t.Errorf("%d passes", passes.Load())
 		}
 	})

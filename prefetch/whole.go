@@ -16,8 +16,6 @@ func needsWhole(err error) bool {
 	return errors.As(err, &whole) && whole.Whole()
 }
 
-func (j *Job) blocks() int { return int((j.blob.Size() + j.blob.BlockSize() - 1) / j.blob.BlockSize()) }
-
 // runWhole asks for all of the blob. The job has no other fetch meanwhile.
 func (f *fetch) runWhole() error {
 	j := f.job
