@@ -1,6 +1,6 @@
 package e2e
 
-// One source that is silent or hung must cost the others nothing.
+// One source that is silent or hung must cost the others nothing, and none is asked for more than a read needs.
 
 import (
 	"errors"
@@ -133,4 +133,31 @@ func TestAHungShareStopsNothingElse(t *testing.T) {
 	n.start()
 	n.mustRead("share/cached/w", small)
 	n.mustRead("healthy/m/w", large)
+}
+
+func TestAnOpenOfABaseModelListsNoAdapterAgain(t *testing.T) {
+	t.Parallel()
+	origin, files := newOrigin(t), folderOf("config.json model.safetensors")
+	origin.PutModel("m", files)
+	for i := range 1000 {
+		origin.Put(fmt.Sprintf("m/adapters/%d/adapter_config.json", i), text("{}"))
+	}
+	n := serve(t, origin, "--metadata-ttl", "1h")
+	n.mustRead("m/config.json", files["config.json"])
+	n.stop()
+
+	var treeListings atomic.Int32
+	origin.SetFault(func(_ http.ResponseWriter, r *http.Request, _ http.Handler) bool {
+		query := r.URL.Query()
+		ofAnAdapter := strings.Count(query.Get("prefix"), "/") > 2
+		if query.Has("list-type") && (ofAnAdapter || !query.Has("delimiter")) {
+			treeListings.Add(1)
+		}
+		return false
+	})
+	n.start() // Every listing is due.
+	n.mustRead("m/config.json", files["config.json"])
+	if got := treeListings.Load(); got > 0 {
+		t.Errorf("%d requests listed the adapters' files", got)
+	}
 }

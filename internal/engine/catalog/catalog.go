@@ -6,9 +6,7 @@
 package catalog
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"io/fs"
 	"log/slog"
@@ -17,7 +15,6 @@ import (
 	"sync"
 	"time"
 
-	"stoke.dev/stoke/internal/engine/model"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/util/kvfile"
 )
@@ -42,17 +39,44 @@ type Options struct {
 // mount, and "" at the top.
 type Catalog struct {
 	opts    Options
-	top     *Listing // The named roots, or nil.
+	sources map[string]*source // By the name of the root.
+	top     *Listing           // The named roots, or nil.
 	saved   *kvfile.Lazy
 	ctx     context.Context
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 
-	mu      sync.Mutex // Guards the fields below, and every folder.
-	folders map[string]*folder
-	entries int                    // In all listings.
-	hung    map[origin.Source]bool // Sources not worth waiting for while there is an old listing.
-	needed  func() []*Manifest
+	// mu guards the fields below, and every source and folder. It is never held across a
+	// system call, a line of the log, or a call of a source or of the store.
+	mu        sync.Mutex
+	weight    int // Of all folders and listings.
+	shrinkAt  int // The weight that starts the next shrink.
+	shrinking bool
+	needed    func() []*Manifest
+	warnings  []warning // For the log, once mu is released.
+}
+
+// A source is a Root, and what is known of it.
+type source struct {
+	Root
+	names namespace
+	top   *folder
+	hung  bool // It is not worth waiting for while there is an old listing.
+}
+
+// A namespace is how one kind of source turns paths into listings and models. A bucket or
+// a share is a listedSource, and a Hub is a resolvedSource.
+type namespace interface {
+	check(ctx context.Context) error
+	list(ctx context.Context, dir string) (*Listing, error)
+	lookup(ctx context.Context, p string) (origin.Entry, error)
+	model(ctx context.Context, p string, purpose Purpose) (*Manifest, string, error)
+
+	// listedIn gives the folder whose listing has p.
+	listedIn(p string) string
+
+	// recordLocked takes the outcome of a refresh of f.
+	recordLocked(f *folder, got outcome)
 }
 
 // Open returns the catalog with its saved listings, all due for a refresh.
@@ -61,18 +85,13 @@ func Open(opts Options) (*Catalog, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Catalog{opts: opts, saved: saved, folders: map[string]*folder{}, hung: map[origin.Source]bool{}}
+	c := &Catalog{opts: opts, saved: saved, sources: map[string]*source{}, shrinkAt: maxWeight}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	var names []origin.Entry
 	for _, root := range opts.Roots {
+		c.addSource(root)
+		c.restore(root, records)
 		names = append(names, origin.Entry{Name: root.Name, Dir: true})
-		for key, record := range records {
-			l := &Listing{}
-			if dir, ok := strings.CutPrefix(key, savedKey(root.Source, "")); ok && json.Unmarshal(record, l) == nil {
-				c.folder(path.Join(root.Name, dir)).listing = l
-				c.entries += l.weight()
-			}
-		}
 	}
 	if opts.Roots[0].Name != "" {
 		c.top, _ = newListing(names)
@@ -80,7 +99,16 @@ func Open(opts Options) (*Catalog, error) {
 	return c, nil
 }
 
-func savedKey(src origin.Source, dir string) string { return src.ID() + "\x00" + dir }
+func (c *Catalog) addSource(root Root) {
+	src := &source{Root: root}
+	src.top = &folder{src: src, dir: root.Name}
+	if hub, ok := root.Source.(origin.Hub); ok {
+		src.names = resolvedSource{c, src, hub}
+	} else {
+		src.names = listedSource{c, src}
+	}
+	c.sources[root.Name] = src
+}
 
 // Close ends the refreshes under way and saves the listings.
 func (c *Catalog) Close() error {
@@ -94,112 +122,116 @@ func (c *Catalog) Close() error {
 // Flush saves the listings now.
 func (c *Catalog) Flush() error { return c.saved.Flush() }
 
+// Check asks each source for its first entry, so that a wrong setting fails at
+// start. A source that has worked before only gets a warning: it may be down,
+// and its cached models must still be served.
+func (c *Catalog) Check(ctx context.Context) error {
+	for _, root := range c.opts.Roots {
+		if err := c.sources[root.Name].names.check(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Locate gives the source of a path, and its key there. The source is nil if no
 // root has the path.
 func (c *Catalog) Locate(p string) (origin.Source, string) {
-	if c.top == nil {
-		return c.opts.Roots[0].Source, p
+	src, key := c.locate(p)
+	if src == nil {
+		return nil, ""
+	}
+	return src.Source, key
+}
+
+func (c *Catalog) locate(p string) (src *source, key string) {
+	if whole := c.sources[""]; whole != nil {
+		return whole, p
 	}
 	name, key, _ := strings.Cut(p, "/")
-	for _, root := range c.opts.Roots {
-		if root.Name == name {
-			return root.Source, key
-		}
-	}
-	return nil, ""
+	return c.sources[name], key
 }
 
 // List gives a folder's children.
 func (c *Catalog) List(ctx context.Context, dir string) (*Listing, error) {
-	if root, onHub := c.repo(dir); onHub {
-		return c.hubListing(ctx, root, dir)
+	if c.top != nil && dir == "" {
+		return c.top, nil
 	}
-	return c.listing(ctx, dir, fresh)
+	src, _ := c.locate(dir)
+	if src == nil {
+		return nil, notFound(dir)
+	}
+	return src.names.list(ctx, dir)
 }
 
 // Lookup gives the entry at p, or fs.ErrNotExist.
 func (c *Catalog) Lookup(ctx context.Context, p string) (origin.Entry, error) {
-	dir, name := model.Parent(p), path.Base(p)
-	folder := origin.Entry{Name: name, Dir: true}
-	if p == "" {
-		return folder, nil
+	src, key := c.locate(p)
+	if p == "" || src != nil && key == "" {
+		return folderEntry(p), nil
 	}
-	if !validName(name) {
+	if src == nil || !validName(path.Base(p)) {
 		return origin.Entry{}, fs.ErrNotExist
 	}
-	if root, onHub := c.repo(p); onHub {
-		return c.hubLookup(ctx, root, p)
-	}
-	if c.isFolder(ctx, dir, p) {
-		return folder, nil
-	}
-	l, err := c.listing(ctx, dir, fresh)
-	if err != nil {
-		return origin.Entry{}, err
-	}
-	e, ok := l.Find(name)
-	if !ok {
-		return e, fs.ErrNotExist
-	}
-	return e, nil
+	return src.names.lookup(ctx, p)
 }
 
-// isFolder answers without waiting for dir's listing where it can. If there is
-// none yet, it lists p at the same time: that saves a round trip on the way to a
-// model, and all of them where dir holds 100,000 objects.
-func (c *Catalog) isFolder(ctx context.Context, dir, p string) bool {
-	if src, _ := c.Locate(p); src == nil || c.top != nil && dir == "" {
-		return src != nil
-	}
-	c.mu.Lock()
-	outer := c.refresh(dir)
-	if l := outer.listing; l != nil {
-		defer c.mu.Unlock()
-		e, _ := l.Find(path.Base(p))
-		return e.Dir
-	}
-	inner := c.refresh(p)
-	known, outerFlight, innerFlight := inner.listing != nil, outer.flight, inner.flight
-	c.mu.Unlock()
-	if known || outerFlight == nil || innerFlight == nil {
-		return known
-	}
-	select {
-	case <-innerFlight.done:
-	case <-outerFlight.done:
-	case <-ctx.Done():
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return inner.listing != nil
-}
+func folderEntry(p string) origin.Entry { return origin.Entry{Name: path.Base(p), Dir: true} }
 
 // Changed says that the source no longer has this version of the file at p, so
 // that the next lookup asks again. With force, the answer need not settle.
 func (c *Catalog) Changed(p, version string, force bool) {
-	root, _ := c.repo(p)
-	dir := cmp.Or(root, model.Parent(p))
+	src, key := c.locate(p)
+	if src == nil || key == "" {
+		return
+	}
+	dir := src.names.listedIn(p)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if f := c.folders[dir]; f != nil && f.listing != nil {
-		if e, _ := cmp.Or(f.listing.below(model.Parent(p)[len(dir):]), &Listing{}).Find(path.Base(p)); e.Version == version {
-			f.expire(force)
-			src, _ := c.Locate(p)
-			delete(c.hung, src)
-		}
+	f := c.findLocked(dir)
+	if !f.isListed() {
+		return
+	}
+	if e, _ := f.listingLocked().at(p[len(dir):]); e.Version == version {
+		f.expireLocked(force)
+		src.hung = false
 	}
 }
 
-// Expire makes the next use of p, and of all that is above and below it, ask the
-// source. With force, the answer need not settle.
+// Expire makes the next use of p, of the listing that has p, and of all that is below p
+// ask the source. With force, the answer need not settle.
 func (c *Catalog) Expire(p string, force bool) {
-	root, _ := c.repo(p)
+	src, _ := c.locate(p)
+	if src == nil {
+		return
+	}
+	above := src.names.listedIn(p)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for dir, f := range c.folders {
-		if dir == p || dir == cmp.Or(root, model.Parent(p)) || strings.HasPrefix(dir, p+"/") {
-			f.expire(force)
-		}
+	if f := c.findLocked(above); f != nil {
+		f.expireLocked(force)
+	}
+	if f := c.findLocked(p); f != nil && p != "" {
+		f.walkLocked(func(below *folder) { below.expireLocked(force) })
+	}
+}
+
+type warning struct {
+	text string
+	args []any
+}
+
+// warnLocked keeps a line for unlockAndWarn. A log's pipe may be full, and lookups must not wait for it.
+func (c *Catalog) warnLocked(text string, args ...any) {
+	c.warnings = append(c.warnings, warning{text, args})
+}
+
+func (c *Catalog) unlockAndWarn() {
+	warnings := c.warnings
+	c.warnings = nil
+	c.mu.Unlock()
+	for _, w := range warnings {
+		c.opts.Log.Warn(w.text, w.args...)
 	}
 }
 

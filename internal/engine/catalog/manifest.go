@@ -34,9 +34,11 @@ type Purpose int
 // The purposes.
 const (
 	// ToRead finds the model that is being loaded. A read never fails, and waits as
-	// little as it can, for folders other than its own: its manifest may be partial.
+	// little as it can, for folders other than its own: its manifest may be partial, and
+	// what it has of the models nested in it may be past the TTL.
 	ToRead Purpose = iota
-	// ToReadAsNamed is ToRead, but stops at the model that the path's folder names.
+	// ToReadAsNamed is ToRead, but stops at the model that the path's folder names, and
+	// refreshes the nested models too.
 	ToReadAsNamed
 	// ToDescribe finds the model that the path names. It is partial, and empty, if
 	// its folder has nothing but subfolders that may be other models.
@@ -49,102 +51,41 @@ const (
 
 // Model gives the model that p belongs to, and p relative to its Dir.
 func (c *Catalog) Model(ctx context.Context, p string, purpose Purpose) (*Manifest, string, error) {
-	src, key := c.Locate(p)
+	src, key := c.locate(p)
 	if src == nil || key == "" {
 		return nil, "", notFound(p)
 	}
-	if root, onHub := c.repo(p); onHub {
-		return c.hubModel(ctx, root, p)
-	}
-	base := strings.TrimSuffix(p, key) // The root's name and a slash, or nothing.
-	c.mu.Lock()
-	for d := model.Parent(key); d != ""; d = model.Parent(d) {
-		c.refresh(base + d) // All at once, not a round trip each.
-	}
-	c.mu.Unlock()
-	e, err := c.Lookup(ctx, p)
-	if err != nil {
-		return nil, "", err
-	}
-	dir := key
-	if !e.Dir {
-		dir = model.Parent(key)
-	}
-	if dir == "" {
-		files := []model.File{fileOf("", e)}
-		top := model.Parent(p)
-		return &Manifest{Name: p, Revision: model.Revision(files), Source: src.ID(), Dir: top, Files: files, Folders: []string{top}}, key, nil
-	}
-
-	if purpose != ToRead {
-		c.reveal(ctx, p)
-	}
-	root := p
-	if purpose != ToTakeFolder || !e.Dir {
-		if root, err = c.rootOf(ctx, base, dir, purpose); err != nil {
-			return nil, "", err
-		}
-	}
-	found, err := c.tree(ctx, root, purpose)
-	if err != nil {
-		return nil, "", err
-	}
-	return c.manifestOf(src, found), strings.TrimPrefix(strings.TrimPrefix(p, root), "/"), nil
-}
-
-// reveal refreshes the listings above p, which exists, that do not lead to it yet. What
-// has just been uploaded and pulled must be reachable in the mount, with its source or without.
-func (c *Catalog) reveal(ctx context.Context, p string) {
-	for child := model.Parent(p); child != ""; child = model.Parent(child) {
-		dir := model.Parent(child)
-		c.mu.Lock()
-		f := c.folders[dir]
-		hides := f != nil && f.listing != nil && !f.listing.has(path.Base(child)+"/")
-		if hides {
-			f.expire(false)
-		}
-		c.mu.Unlock()
-		if hides {
-			_, _ = c.listing(ctx, dir, fresh) // If it fails, the old one stands until its next refresh.
-		}
-	}
-}
-
-// rootOf gives the folder of the model that the files in dir, a key under base, belong to.
-func (c *Catalog) rootOf(ctx context.Context, base, dir string, purpose Purpose) (string, error) {
-	listings := map[string]*Listing{}
-	for d := dir; d != ""; d = model.Parent(d) {
-		l, err := c.listing(ctx, base+d, freshness(d == dir))
-		if err != nil {
-			return "", err
-		}
-		listings[d] = l
-	}
-	has := func(d, name string) bool { return listings[d].has(name) }
-	if purpose == ToRead {
-		return base + model.Loaded(dir, has), nil
-	}
-	return base + model.Named(dir, has), nil
+	return src.names.model(ctx, p, purpose)
 }
 
 // manifestOf gives the model of a tree. Unchanged listings give the same Manifest.
-func (c *Catalog) manifestOf(src origin.Source, t tree) *Manifest {
+func (c *Catalog) manifestOf(src *source, t *tree) *Manifest {
 	root := t.folders[0]
 	c.mu.Lock()
-	m := c.folder(root).manifest
+	m := c.folderLocked(root).manifest
+	seen := m != nil && m == t.manifest
 	c.mu.Unlock()
-	if m != nil && slices.Equal(m.listings, t.listings) && m.Partial != t.whole {
+	if seen {
 		return m
 	}
-	m = &Manifest{Name: root, Source: src.ID(), Dir: root, Folders: t.folders, Partial: !t.whole, listings: t.listings}
+	if m == nil || !slices.Equal(m.listings, t.listings) || m.Partial == t.whole {
+		m = newManifest(src, t)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.folderLocked(root).manifest = m
+	t.manifest = m
+	return m
+}
+
+func newManifest(src *source, t *tree) *Manifest {
+	root := t.folders[0]
+	m := &Manifest{Name: root, Source: src.Source.ID(), Dir: root, Folders: t.folders, Partial: !t.whole, listings: t.listings}
 	for i, l := range t.listings {
 		m.add(strings.TrimPrefix(t.folders[i][len(root):], "/"), l.Entries)
 	}
 	slices.SortFunc(m.Files, func(a, b model.File) int { return cmp.Compare(a.Path, b.Path) })
 	m.Revision = model.Revision(m.Files)
-	c.mu.Lock()
-	c.folder(root).manifest = m
-	c.mu.Unlock()
 	return m
 }
 
@@ -187,7 +128,7 @@ func (m *Manifest) Commit() (commit string) {
 func (c *Catalog) Listed(m *Manifest) time.Time {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if f := c.folders[m.Dir]; f != nil && (m.listings == nil || f.listing == m.listings[0]) {
+	if f := c.findLocked(m.Dir); f != nil && (m.listings == nil || f.listing == m.listings[0]) {
 		return f.listed
 	}
 	return time.Time{}

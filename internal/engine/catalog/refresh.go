@@ -1,13 +1,13 @@
 package catalog
 
+// How one folder is listed again, and how long that is waited for.
+
 import (
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"path"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -21,24 +21,7 @@ const (
 	coolDown  = time.Second     // After a failure, so that lookups cannot become a storm.
 
 	maxFolderEntries = 1_000_000
-	maxEntries       = 300_000 // Beyond this, listings that no cached model needs are forgotten.
 )
-
-// A folder is what is known of one path as a folder.
-type folder struct {
-	listing  *Listing
-	err      error     // Why the last refresh gave no listing.
-	listed   time.Time // When the listing was asked for.
-	due      time.Time // No refresh is needed before this.
-	expired  time.Time // A refresh begun before this does not count,
-	forced   time.Time // and one begun after this need not settle.
-	pending  *Listing  // One that has not settled,
-	changed  time.Time // and when it last changed.
-	used     time.Time
-	flight   *flight
-	manifest *Manifest
-	tree     treeState
-}
 
 // A flight is one refresh, shared by all who need it.
 type flight struct {
@@ -69,7 +52,7 @@ func (c *Catalog) RateLimit(dir string) *origin.Error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if f := c.folders[dir]; f != nil {
+	if f := c.findLocked(dir); f != nil {
 		if e, ok := errors.AsType[*origin.Error](f.err); ok && e.IsRateLimit() {
 			return e
 		}
@@ -83,7 +66,7 @@ func (c *Catalog) PausedUntil(p string) time.Time {
 	defer c.mu.Unlock()
 	var resumes int64
 	for dir := p; dir != ""; dir = model.Parent(dir) {
-		f := c.folders[dir]
+		f := c.findLocked(dir)
 		if f != nil && f.flight != nil {
 			resumes = max(resumes, f.flight.resumes.Load())
 		}
@@ -94,28 +77,15 @@ func (c *Catalog) PausedUntil(p string) time.Time {
 	return time.Unix(0, resumes)
 }
 
-func (f *folder) expire(force bool) {
-	if f.due, f.expired = (time.Time{}), time.Now(); force {
-		f.forced = f.expired
-	}
-	f.tree.retryAt = time.Time{}
-}
-
-func (c *Catalog) folder(dir string) *folder {
-	if c.folders[dir] == nil {
-		c.folders[dir] = &folder{}
-	}
-	return c.folders[dir]
-}
-
-// refresh starts to list dir if that is due, and does not wait. c.mu is held.
-func (c *Catalog) refresh(dir string) *folder {
-	f, now := c.folder(dir), time.Now()
-	f.used = now
-	if f.flight == nil && !now.Before(f.due) && c.ctx.Err() == nil {
+// refreshLocked starts to list dir if that is due, and does not wait.
+func (c *Catalog) refreshLocked(dir string) *folder {
+	f := c.folderLocked(dir)
+	f.used = time.Now()
+	due := !f.used.Before(f.due)
+	if due && f.flight == nil && c.ctx.Err() == nil {
 		fl := newFlight()
 		f.flight = fl
-		c.running.Go(func() { c.fly(dir, f, fl) })
+		c.running.Go(func() { c.fly(f, fl) })
 	}
 	return f
 }
@@ -127,48 +97,28 @@ const (
 	anyAge freshness = false // Refreshed in the background.
 )
 
+// listing gives the listing of dir, which lies in a source.
 func (c *Catalog) listing(ctx context.Context, dir string, want freshness) (*Listing, error) {
-	if c.top != nil && dir == "" {
-		return c.top, nil
-	}
-	src, _ := c.Locate(dir)
-	if src == nil {
-		return nil, notFound(dir)
-	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	f := c.refresh(dir)
+	f := c.refreshLocked(dir)
 	for range 2 { // A refresh that began before the folder expired proves nothing.
 		fl := f.flight
-		if fl == nil || f.listing != nil && (want == anyAge || c.hung[src]) {
+		oldWillDo := f.isListed() && (want == anyAge || f.src.hung)
+		if fl == nil || oldWillDo {
 			break
 		}
-		ended, late := fl.done, (<-chan time.Time)(nil)
-		if f.listing != nil {
-			ended, late = fl.stumbled, time.After(time.Until(fl.began.Add(staleWait)))
-		}
-		c.mu.Unlock()
-		hung := false
-		select {
-		case <-ended:
-		case <-late:
-			hung = true
-		case <-ctx.Done():
-		}
-		c.mu.Lock()
+		c.awaitLocked(ctx, f, fl)
 		if ctx.Err() != nil {
 			return nil, context.Cause(ctx)
-		}
-		if hung && f.flight == fl {
-			c.hung[src] = true
 		}
 		if !fl.began.Before(f.expired) {
 			break
 		}
-		f = c.refresh(dir)
+		f = c.refreshLocked(dir)
 	}
-	if f.listing != nil {
-		return f.listing, nil
+	if f.isListed() {
+		return f.listingLocked(), nil
 	}
 	if f.err == nil {
 		return nil, context.Canceled // The catalog is closed.
@@ -176,124 +126,114 @@ func (c *Catalog) listing(ctx context.Context, dir string, want freshness) (*Lis
 	return nil, f.err
 }
 
-// fly lists dir and records the outcome.
-func (c *Catalog) fly(dir string, f *folder, fl *flight) {
-	src, key := c.Locate(dir)
+// awaitLocked waits for a refresh of f, but not for long if there is an old listing. It
+// releases c.mu meanwhile.
+func (c *Catalog) awaitLocked(ctx context.Context, f *folder, fl *flight) {
+	ended := fl.done
+	var late <-chan time.Time
+	if f.isListed() {
+		ended = fl.stumbled
+		late = time.After(time.Until(fl.began.Add(staleWait)))
+	}
+	c.mu.Unlock()
+	silent := false
+	select {
+	case <-ended:
+	case <-late:
+		silent = true
+	case <-ctx.Done():
+	}
+	c.mu.Lock()
+	if silent && f.flight == fl {
+		f.src.hung = true
+	}
+}
+
+// An outcome is what a source said of one folder.
+type outcome struct {
+	began   time.Time
+	listing *Listing
+	odd     oddities
+	err     error
+}
+
+func (o outcome) isGone() bool { return errors.Is(o.err, fs.ErrNotExist) }
+
+// fly lists f and records the outcome.
+func (c *Catalog) fly(f *folder, fl *flight) {
 	stumble := sync.OnceFunc(func() { close(fl.stumbled) })
-	var entries []origin.Entry
-	err := c.retry(c.ctx, c.opts.Patience, fl.failed(stumble), func(ctx context.Context, alive func()) error {
+	defer close(fl.done)
+	defer stumble()
+	entries, err := c.listFolder(f, fl.failed(stumble))
+	got := outcome{began: fl.began, err: err}
+	got.listing, got.odd = newListing(entries)
+	if got.isGone() && f.parent == nil {
+		got.err = nil // A source's root is there even when it is empty.
+	}
+
+	c.mu.Lock()
+	defer c.unlockAndWarn()
+	f.flight = nil
+	f.used = time.Now() // Or a shrink could take the listing from those who wait for it.
+	if got.err == nil || got.isGone() || time.Since(fl.began) < staleWait {
+		f.src.hung = false
+	}
+	f.src.names.recordLocked(f, got)
+	c.shrinkIfHeavyLocked()
+}
+
+func (c *Catalog) listFolder(f *folder, failed func(error)) (entries []origin.Entry, err error) {
+	err = c.retry(c.ctx, c.opts.Patience, failed, func(ctx context.Context, alive func()) error {
 		entries = entries[:0]
-		for e, err := range c.raced(ctx, src.List, key) {
+		for e, err := range c.raced(ctx, f.src.Source.List, f.key()) {
 			if err != nil {
 				return err
 			}
-			if entries = append(entries, e); len(entries) > maxFolderEntries {
-				return &origin.Error{Final: true, Cause: fmt.Sprintf("%q has over %d entries; move the models to a folder of their own", dir, maxFolderEntries)}
+			entries = append(entries, e)
+			if len(entries) > maxFolderEntries {
+				cause := fmt.Sprintf("%q has over %d entries; move the models to a folder of their own", f.dir, maxFolderEntries)
+				return &origin.Error{Final: true, Cause: cause}
 			}
 			alive()
 		}
 		return nil
 	})
-	gone := errors.Is(err, fs.ErrNotExist)
-	if gone && key == "" {
-		gone, err = false, nil // A source's root is there even when it is empty.
-	}
-	l, odd := newListing(entries)
-	_, onHub := src.(origin.Hub)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	defer close(fl.done)
-	defer stumble()
-	defer f.doubtIfGated()
-	f.flight = nil
-	if err == nil {
-		err = f.lostAccess(l)
-	}
-	if err == nil || gone || time.Since(fl.began) < staleWait {
-		delete(c.hung, src)
-	}
-	switch {
-	case gone && !onHub:
-		c.forget(dir)
-		f.listing, f.err = nil, notFound(dir)
-	case err != nil:
-		if f.err == nil && f.listing != nil && c.ctx.Err() == nil {
-			c.opts.Log.Warn("cannot refresh a listing; the last one stands, and cached files are served", "folder", "/"+dir, "cause", err)
-		}
-		f.err, f.due = err, time.Now().Add(coolDown)
-		if onHub && (gone || origin.IsPermanent(err)) && !fl.began.Before(f.expired) {
-			c.refused(f)
-		}
-	default:
-		c.accept(dir, l, odd, fl.began)
-		c.shrink()
-	}
+	return entries, err
 }
 
-// accept records a listing that was asked for at began, unless it must settle first. c.mu is held.
-func (c *Catalog) accept(dir string, l *Listing, odd oddities, began time.Time) {
-	f := c.folder(dir)
-	if began.Before(f.listed) || c.settling(f, l) {
+// failLocked records a refresh that failed. The last listing stands.
+func (c *Catalog) failLocked(f *folder, err error) {
+	if f.err == nil && f.isListed() && c.ctx.Err() == nil {
+		c.warnLocked("cannot refresh a listing; the last one stands, and cached files are served", "folder", "/"+f.dir, "cause", err)
+	}
+	f.err = err
+	f.setDueLocked(time.Now().Add(coolDown))
+}
+
+// acceptLocked records a listing, unless a newer one is here or it must settle first.
+func (c *Catalog) acceptLocked(f *folder, got outcome) {
+	if got.began.Before(f.listed) || c.mustSettleLocked(f, got.listing) {
 		return
 	}
 	f.err = nil
-	f.listed = began
-	if !began.Before(f.expired) {
-		f.due = began.Add(c.opts.TTL)
+	f.listed = got.began
+	if !got.began.Before(f.expired) {
+		f.setDueLocked(got.began.Add(c.opts.TTL))
 	}
-	if !l.equal(f.listing) {
-		c.report(dir, odd)
-		c.entries += l.weight() - f.listing.weight()
-		f.listing = l
-		src, key := c.Locate(dir)
-		c.saved.Set(savedKey(src, key), l)
+	if !got.listing.equal(f.listingLocked()) {
+		c.reportLocked(f.dir, got.odd)
+		c.setListingLocked(f, got.listing, nil)
+		c.saved.Set(savedKey(f.src.Source, f.key()), got.listing)
 	}
 }
 
-func (c *Catalog) report(dir string, odd oddities) {
+func (c *Catalog) reportLocked(dir string, odd oddities) {
 	const most = 10
 	for _, name := range odd.hidden[:min(most, len(odd.hidden))] {
-		c.opts.Log.Warn("an object is hidden by a folder of the same name; rename one of them", "object", path.Join(dir, name))
+		c.warnLocked("an object is hidden by a folder of the same name; rename one of them", "object", path.Join(dir, name))
 	}
 	if n := len(odd.invalid); n > 0 {
-		c.opts.Log.Warn("skipped keys that are not valid paths; rename them to see them", "folder", "/"+dir, "count", n, "names", fmt.Sprintf("%.80q", odd.invalid[:min(most, n)]))
-	}
-}
-
-func (c *Catalog) forget(dir string) {
-	if f := c.folders[dir]; f != nil && f.listing != nil {
-		src, key := c.Locate(dir)
-		c.entries -= f.listing.weight()
-		c.saved.Set(savedKey(src, key), nil)
-	}
-	delete(c.folders, dir)
-}
-
-// Protect names the models whose listings must never be forgotten, so that they
-// open while their source is down. needed must not call the catalog.
-func (c *Catalog) Protect(needed func() []*Manifest) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.needed = needed
-}
-
-// shrink forgets the listings used longest ago, to bound memory.
-func (c *Catalog) shrink() {
-	if c.entries <= maxEntries || c.needed == nil {
-		return
-	}
-	keep := map[string]bool{"": true}
-	for _, m := range c.needed() {
-		for _, dir := range m.Folders {
-			for ; !keep[dir]; dir = model.Parent(dir) {
-				keep[dir] = true
-			}
-		}
-	}
-	for _, dir := range slices.SortedFunc(maps.Keys(c.folders), func(a, b string) int { return c.folders[a].used.Compare(c.folders[b].used) }) {
-		f := c.folders[dir]
-		if c.entries > maxEntries*3/4 && !keep[dir] && f.flight == nil && f.tree.flight == nil && time.Since(f.used) > staleWait {
-			c.forget(dir)
-		}
+		names := fmt.Sprintf("%.80q", odd.invalid[:min(most, n)])
+		c.warnLocked("skipped keys that are not valid paths; rename them to see them", "folder", "/"+dir, "count", n, "names", names)
 	}
 }

@@ -8,11 +8,11 @@ import (
 	"fmt"
 	"io/fs"
 	"iter"
-	"math/rand/v2"
 	"sync"
 	"time"
 
 	"stoke.dev/stoke/internal/origin"
+	"stoke.dev/stoke/internal/util/backoff"
 )
 
 const (
@@ -20,40 +20,6 @@ const (
 	// longestUnraced is the longest that a silent listing is left to itself.
 	longestUnraced = 10 * time.Second
 )
-
-// Check asks each source for its first entry, so that a wrong setting fails at
-// start. A source that has worked before only gets a warning: it may be down,
-// and its cached models must still be served.
-func (c *Catalog) Check(ctx context.Context) error {
-	for _, root := range c.opts.Roots {
-		if _, onHub := root.Source.(origin.Hub); onHub {
-			continue // It has nothing to list.
-		}
-		c.mu.Lock()
-		known := false
-		for p, f := range c.folders {
-			src, _ := c.Locate(p)
-			known = known || src == root.Source && f.listing != nil
-		}
-		c.refresh(root.Name)
-		c.mu.Unlock()
-		if known {
-			continue // The refresh warns if it fails.
-		}
-		err := c.retry(ctx, c.opts.Patience, func(error) {}, func(ctx context.Context, _ func()) error {
-			for _, err := range c.raced(ctx, root.Source.List, "") {
-				return err
-			}
-			return nil
-		})
-		if errors.Is(err, fs.ErrNotExist) {
-			c.opts.Log.Warn("the source holds nothing yet; if it should, check the prefix in --source", "source", root.Source.ID())
-		} else if err != nil {
-			return err
-		}
-	}
-	return nil
-}
 
 // retry makes a few attempts, and more while the source only asks for a pause.
 // It gives up once patience has passed with no sign of life, which is a call of
@@ -71,20 +37,14 @@ func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func
 			return refusal // This try had only what was left of the patience.
 		}
 		refusal = nil
-		pause := min(25*time.Millisecond<<min(n, 10), 2*time.Second)
-		pause -= rand.N(pause / 2)
+		pause := backoff.Source.Pause(n)
 		if e, ok := errors.AsType[*origin.Error](err); ok && e.Busy {
 			refusal = err
 			pause = max(pause, e.After)
 		} else if n >= attempts {
 			return err
 		}
-		if pause > time.Until(deadline) {
-			return err
-		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
+		if pause > time.Until(deadline) || !backoff.Sleep(ctx, pause) {
 			return err
 		}
 	}

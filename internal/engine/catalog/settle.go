@@ -19,22 +19,33 @@ const minSettle, maxSettle = 4 * time.Second, 2 * time.Minute
 func torn(old, next *Listing) bool {
 	replaced, kept := map[string]bool{}, map[string]bool{}
 	for _, e := range next.Entries {
-		if was, ok := old.Find(e.Name); ok && !e.Dir && model.IsWeights(model.File{Path: e.Name, Size: e.Size}) {
-			set := model.SetName(e.Name)
-			replaced[set], kept[set] = replaced[set] || was.Version != e.Version, kept[set] || was.Version == e.Version
-			if replaced[set] && kept[set] {
-				return true
-			}
+		was, ok := old.Find(e.Name)
+		if !ok || e.Dir || !model.IsWeights(model.File{Path: e.Name, Size: e.Size}) {
+			continue
+		}
+		set := model.SetName(e.Name)
+		if was.Version == e.Version {
+			kept[set] = true
+		} else {
+			replaced[set] = true
+		}
+		if replaced[set] && kept[set] {
+			return true
 		}
 	}
 	return false
 }
 
-// settling reports whether next must wait, and if so makes the folder due when it
-// may have settled. c.mu is held.
-func (c *Catalog) settling(f *folder, next *Listing) bool {
+// mustSettleLocked reports whether next must wait, and if so makes the folder due when it
+// may have settled.
+func (c *Catalog) mustSettleLocked(f *folder, next *Listing) bool {
 	last, now := f.pending, time.Now()
-	if f.pending = nil; f.listing == nil || f.forced.After(f.listed) || !torn(f.listing, next) {
+	f.pending = nil
+	old := f.listingLocked()
+	if old == nil || f.forced.After(f.listed) {
+		return false
+	}
+	if next.equal(old) || !torn(old, next) {
 		return false
 	}
 	if !next.equal(last) {
@@ -45,7 +56,9 @@ func (c *Catalog) settling(f *folder, next *Listing) bool {
 	if now.After(settled) {
 		return false
 	}
-	f.pending, f.err, f.due = next, nil, now.Add(min(c.opts.TTL, settled.Sub(now)))
+	f.pending = next
+	f.err = nil
+	f.setDueLocked(now.Add(min(c.opts.TTL, settled.Sub(now))))
 	return true
 }
 
@@ -53,5 +66,8 @@ func (c *Catalog) settling(f *folder, next *Listing) bool {
 func (c *Catalog) Unsettled(m *Manifest) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return slices.ContainsFunc(m.Folders, func(dir string) bool { return c.folders[dir] != nil && c.folders[dir].pending != nil })
+	return slices.ContainsFunc(m.Folders, func(dir string) bool {
+		f := c.findLocked(dir)
+		return f != nil && f.pending != nil
+	})
 }
