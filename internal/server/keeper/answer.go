@@ -44,7 +44,8 @@ func (a *answerer) take(m *message) {
 		of = &task{}
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	t, file, hold := &task{cancel: cancel}, of.file, of.hold
+	t := &task{cancel: cancel}
+	file, hold := of.file, of.hold
 	a.tasks[m.ID] = t
 	of.users.Add(1)
 	a.running.Go(func() {
@@ -54,7 +55,8 @@ func (a *answerer) take(m *message) {
 		if err != nil {
 			answer = failure(err)
 		}
-		if a.reply(m.ID, answer); release != nil {
+		a.reply(m.ID, answer)
+		if release != nil {
 			<-ctx.Done()
 			t.users.Wait()
 			release()
@@ -66,46 +68,56 @@ func (a *answerer) take(m *message) {
 }
 
 func (a *answerer) reply(id uint64, m *message) {
-	if m.ID = id; a.send(m) != nil {
+	m.ID = id
+	if a.send(m) != nil {
 		_ = a.conn.CloseWrite() // The keeper then closes its end, and asks again over a new connection.
 	}
 }
 
 var errUnreadable = errors.New("the keeper could not read the cache file")
 
+// run answers the call m, whose task is t. file and hold are what the call is about, if
+// anything. A call that opens or holds something also gives the function that releases it.
 func (a *answerer) run(ctx context.Context, m *message, t *task, file File, hold fusefs.Hold) (answer *message, release func(), err error) {
-	answer = &message{}
 	switch {
 	case m.Op == opLookup:
 		found, err := a.backend.Lookup(ctx, m.Path)
 		return &message{Attrs: []attr{attr(found)}}, nil, err
 	case m.Op == opList:
 		list, err := a.backend.List(ctx, m.Path)
+		answer = &message{}
 		for _, found := range list {
 			answer.Attrs = append(answer.Attrs, attr(found))
 		}
 		return answer, nil, err
 	case m.Op == opSpace:
-		answer.Size, answer.Free = a.backend.Space()
+		total, free := a.backend.Space()
+		return &message{Size: total, Free: free}, nil, nil
 	case m.Op == opOpen:
 		return a.open(ctx, m, t)
-	case m.Op == opAwait && file != nil && m.Off >= 0 && m.N >= 0 && m.N <= file.Size()-m.Off:
-		if hold, err = file.Await(ctx, m.Off, m.N); err != nil {
-			return nil, nil, err
-		}
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		t.hold, release = hold, hold.Release
+	case m.Op == opAwait && file != nil && isWithin(m.Off, m.N, file.Size()):
+		return a.await(ctx, m, t, file)
 	case m.Op == opIntact && hold != nil:
 		var readErr error
 		if m.Failed {
 			readErr = errUnreadable
 		}
-		answer.Failed = !hold.Intact(readErr)
-	default:
-		err = fmt.Errorf("the daemon cannot answer this %q; if it is older than the keeper, upgrade it", m.Op)
+		return &message{Failed: !hold.Intact(readErr)}, nil, nil
 	}
-	return answer, release, err
+	return nil, nil, fmt.Errorf("the daemon cannot answer this %q; if it is older than the keeper, upgrade it", m.Op)
+}
+
+func isWithin(off, n, size int64) bool { return off >= 0 && n >= 0 && n <= size-off }
+
+func (a *answerer) await(ctx context.Context, m *message, t *task, file File) (answer *message, release func(), err error) {
+	hold, err := file.Await(ctx, m.Off, m.N)
+	if err != nil {
+		return nil, nil, err
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	t.hold = hold
+	return &message{}, hold.Release, nil
 }
 
 func (a *answerer) open(ctx context.Context, m *message, t *task) (answer *message, release func(), err error) {
@@ -122,7 +134,8 @@ func (a *answerer) open(ctx context.Context, m *message, t *task) (answer *messa
 	answer = &message{Size: file.Size(), files: []*os.File{file.Local()}}
 	if !m.Sealed {
 		if sums, block, err := file.Sums(); err == nil { // Without them, its reads wait for a daemon.
-			answer.Block, answer.files = block, append(answer.files, sums)
+			answer.Block = block
+			answer.files = append(answer.files, sums)
 		}
 	}
 	a.mu.Lock()

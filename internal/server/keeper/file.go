@@ -24,8 +24,8 @@ type file struct {
 	opening chan struct{} // Held while it is opened under a new daemon.
 
 	mu          sync.Mutex // Guards the fields below.
-	under       *session
-	id          uint64
+	under       *session   // The daemon that opened it last,
+	id          uint64     // and its ID there.
 	local, sums *os.File
 	size, block int64
 	closed      bool
@@ -34,7 +34,11 @@ type file struct {
 // Open implements fusefs.Backend.
 func (k *Keeper) Open(ctx context.Context, req fusefs.OpenRequest) (fusefs.File, error) {
 	f := &file{k: k, req: req, opening: make(chan struct{}, 1)}
-	if err := k.withDaemon(ctx, func(s *session) error { _, err := f.openUnder(ctx, s); return err }); err != nil {
+	err := k.withDaemon(ctx, func(s *session) error {
+		_, err := f.openUnder(ctx, s)
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
 	k.mu.Lock()
@@ -43,15 +47,17 @@ func (k *Keeper) Open(ctx context.Context, req fusefs.OpenRequest) (fusefs.File,
 	return f, nil
 }
 
-// openUnder gives the file's ID in a session.
-//
-// A new daemon may have made a new cache file, so a lazy open takes that one. No hold
-// is on the old one by then. A sealed open keeps its own, which the kernel is reading.
-func (f *file) openUnder(ctx context.Context, s *session) (uint64, error) {
+func (f *file) openedBy() (*session, uint64) {
 	f.mu.Lock()
-	under, id := f.under, f.id
-	f.mu.Unlock()
-	if under == s {
+	defer f.mu.Unlock()
+	return f.under, f.id
+}
+
+var errChangedWhileAway = errors.New("the file changed at the source while the daemon was away; open it again")
+
+// openUnder gives the file's ID in a session, and opens it there first if need be.
+func (f *file) openUnder(ctx context.Context, s *session) (uint64, error) {
+	if under, id := f.openedBy(); under == s {
 		return id, nil
 	}
 	select {
@@ -60,33 +66,57 @@ func (f *file) openUnder(ctx context.Context, s *session) (uint64, error) {
 	case <-ctx.Done():
 		return 0, context.Cause(ctx)
 	}
-	f.mu.Lock()
-	under, id = f.under, f.id
-	f.mu.Unlock()
+	under, id := f.openedBy()
 	if under == s {
 		return id, nil
 	}
 
 	again := under != nil
-	m, err := s.call(ctx, message{Op: opOpen, Path: f.req.Path, Version: f.req.Version, Sealed: f.req.Sealed, Warm: f.req.Warm && !again, Again: again})
-	if errors.Is(err, fusefs.ErrStale) && again {
-		return 0, errors.New("the file changed at the source while the daemon was away; open it again")
-	} else if err != nil {
+	answer, err := s.call(ctx, message{
+		Op: opOpen, Path: f.req.Path, Version: f.req.Version, Sealed: f.req.Sealed, Warm: f.req.Warm && !again, Again: again,
+	})
+	if again && errors.Is(err, fusefs.ErrStale) {
+		return 0, errChangedWhileAway
+	}
+	if err != nil {
 		return 0, err
 	}
-	defer func() { m.closeFiles() }()
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.closed || len(m.files) == 0 || again && m.Size != f.size {
-		go s.end(m.ID)
+	unused, ok := f.adopt(s, answer)
+	closeAll(unused)
+	if !ok {
+		s.end(answer.ID)
 		return 0, errBadAnswer
 	}
-	if f.under, f.id = s, m.ID; !again || !f.req.Sealed {
-		m.files = append(m.files, nil)
-		f.local, f.sums, m.files = m.files[0], m.files[1], []*os.File{f.local, f.sums}
-		f.size, f.block = m.Size, m.Block
+	return answer.ID, nil
+}
+
+// adopt takes a daemon's answer to an open, and gives the descriptors that are left to close.
+//
+// A new daemon may have made a new cache file, so a lazy open takes that one. No hold
+// is on the old one by then. A sealed open keeps its own, which the kernel is reading.
+func (f *file) adopt(s *session, answer *message) (unused []*os.File, ok bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	again := f.under != nil
+	resized := again && answer.Size != f.size
+	if f.closed || len(answer.files) == 0 || resized {
+		return answer.files, false
 	}
-	return f.id, nil
+	f.under = s
+	f.id = answer.ID
+	if again && f.req.Sealed {
+		return answer.files, true
+	}
+
+	unused = []*os.File{f.local, f.sums}
+	f.local = answer.files[0]
+	f.sums = nil
+	if len(answer.files) > 1 {
+		f.sums = answer.files[1]
+	}
+	f.size = answer.Size
+	f.block = answer.Block
+	return unused, true
 }
 
 // Local implements fusefs.File.
@@ -96,45 +126,62 @@ func (f *file) Local() *os.File {
 	return f.local
 }
 
-// Await implements fusefs.File.
+// Await implements fusefs.File. Bytes that are cached do not wait for a daemon that is away or late.
 func (f *file) Await(ctx context.Context, off, n int64) (fusefs.Hold, error) {
 	if s := f.k.current(); s == nil || s.late.Load() {
 		if bytes := f.copy(off, n); bytes != nil {
 			return bytes, nil
 		}
 	}
-	ctx, found := context.WithCancelCause(ctx)
-	defer found(nil)
-	look := func() {
+	ctx, stopWaiting := context.WithCancelCause(ctx)
+	defer stopWaiting(nil)
+	tryCopy := func() {
 		if bytes := f.copy(off, n); bytes != nil {
-			found(copied{bytes})
+			stopWaiting(copied{bytes})
 		}
 	}
-	var h *hold
-	err := f.k.withDaemon(ctx, func(s *session) error {
-		defer time.AfterFunc(lateAfter, look).Stop()
+
+	var held *hold
+	err := f.k.withDaemon(ctx, func(s *session) (err error) {
+		timer := time.AfterFunc(lateAfter, tryCopy)
+		defer timer.Stop()
 		id, err := f.openUnder(ctx, s)
-		var m *message
-		if err == nil {
-			m, err = s.call(ctx, message{Op: opAwait, Of: id, Off: off, N: n})
+		opened := err == nil
+		if opened {
+			held, err = takeHold(ctx, s, message{Op: opAwait, Of: id, Off: off, N: n})
 		}
-		if err == nil && s.hold() {
-			h = &hold{s, m.ID}
+		if err == nil {
 			return nil
 		}
 		if _, ok := errors.AsType[copied](err); ok {
 			s.late.Store(true)
-		} else if err == nil || errors.Is(err, errGone) || id == 0 {
-			look()
+			return err
 		}
-		return cmp.Or(context.Cause(ctx), err, errGone)
+		// A refusal stands, since the daemon may have condemned the bytes.
+		refused := opened && !errors.Is(err, errGone) && !errors.Is(err, errHung)
+		if !refused {
+			tryCopy()
+		}
+		return cmp.Or(context.Cause(ctx), err)
 	})
-	if c, ok := errors.AsType[copied](err); ok {
-		return c.bytes, nil
-	} else if err != nil {
+	if found, ok := errors.AsType[copied](err); ok {
+		return found.bytes, nil
+	}
+	if err != nil {
 		return nil, err
 	}
-	return h, nil
+	return held, nil
+}
+
+func takeHold(ctx context.Context, s *session, await message) (*hold, error) {
+	answer, err := s.call(ctx, await)
+	if err != nil {
+		return nil, err
+	}
+	if !s.hold() {
+		return nil, errGone
+	}
+	return &hold{s, answer.ID}, nil
 }
 
 // copied ends a wait whose bytes were found without the daemon.
@@ -151,23 +198,28 @@ func (f *file) copy(off, n int64) fusefs.Copy {
 	if sums == nil || block <= 0 {
 		return nil
 	}
-	lo, hi := off/block, (off+n+block-1)/block
-	want := make([]byte, 8*(hi-lo))
-	if _, err := sums.ReadAt(want, 8*lo); err != nil {
+	first, end := off/block, (off+n+block-1)/block
+	hashes := make([]byte, 8*(end-first))
+	if _, err := sums.ReadAt(hashes, 8*first); err != nil {
 		return nil
 	}
 	var bytes []byte
-	for i := range hi - lo {
-		sum, start := binary.LittleEndian.Uint64(want[8*i:]), (lo+i)*block
-		if sum == 0 {
+	for i := range end - first {
+		want := binary.LittleEndian.Uint64(hashes[8*i:])
+		if want == 0 { // The block is not cached.
 			return nil
 		}
+		start := (first + i) * block
 		bytes = append(bytes, make([]byte, min(block, size-start))...)
-		if _, err := local.ReadAt(bytes[i*block:], start); err != nil || max(xxhash.Sum64(bytes[i*block:]), 1) != sum {
+		blockBytes := bytes[i*block:]
+		if _, err := local.ReadAt(blockBytes, start); err != nil {
+			return nil
+		}
+		if max(xxhash.Sum64(blockBytes), 1) != want {
 			return nil
 		}
 	}
-	return bytes[off-lo*block:][:n]
+	return bytes[off-first*block:][:n]
 }
 
 // Close implements fusefs.File.
@@ -175,12 +227,13 @@ func (f *file) Close() {
 	f.k.mu.Lock()
 	delete(f.k.files, f)
 	f.k.mu.Unlock()
+
 	f.mu.Lock()
 	f.closed = true
-	f.local.Close()
-	f.sums.Close()
+	descriptors := []*os.File{f.local, f.sums}
 	under, id := f.under, f.id
 	f.mu.Unlock()
+	closeAll(descriptors)
 	under.end(id)
 }
 

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"stoke.dev/stoke/fusefs"
+	"stoke.dev/stoke/internal/util/backoff"
 )
 
 const (
@@ -29,22 +30,24 @@ const (
 	epochsPerDaemon = 1 << 40
 )
 
+var acceptRetry = backoff.Policy{First: 10 * time.Millisecond, Most: time.Second}
+
 // A Keeper is the Backend of a mount, served by whichever daemon is connected.
 type Keeper struct {
 	patience time.Duration
 	log      *slog.Logger
 
-	mu          sync.Mutex // Guards the fields below.
-	last        *session   // The one welcomed last.
-	serving     *session   // The same while it is ready, and otherwise nil.
-	arrived     chan struct{}
-	away        time.Time
+	mu          sync.Mutex    // Guards the fields below.
+	last        *session      // The one welcomed last.
+	serving     *session      // The same while it is ready, and otherwise nil.
+	arrived     chan struct{} // Closed when one begins to serve.
+	away        time.Time     // Since when none has.
 	files       map[*file]bool
 	total, free int64
 	daemons     int // How many have served.
 }
 
-// New returns a keeper whose calls fail once there has been no daemon for patience.
+// New returns a keeper whose calls fail once the daemon has been away, or hung, for patience.
 func New(patience time.Duration, log *slog.Logger) *Keeper {
 	return &Keeper{patience: patience, log: log, arrived: make(chan struct{}), away: time.Now(), files: map[*file]bool{}}
 }
@@ -58,16 +61,20 @@ type Mount interface {
 
 // Serve takes daemons, one at a time, until the listener is closed.
 func (k *Keeper) Serve(listener *net.UnixListener, mount Mount) {
+	failures := 0
 	for {
 		conn, err := listener.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
 			return
-		} else if err != nil {
+		}
+		if err != nil {
 			k.log.Error("cannot accept a daemon", "cause", err)
-			time.Sleep(100 * time.Millisecond)
+			failures++
+			time.Sleep(acceptRetry.Pause(failures))
 			continue
 		}
-		go k.serve(newSession(newWire(conn)), mount)
+		failures = 0
+		go k.serve(newSession(newWire(conn), k.patience), mount)
 	}
 }
 
@@ -95,15 +102,27 @@ func (k *Keeper) serve(s *session, mount Mount) {
 		go k.report(s, mount)
 		k.begin(s)
 	})
-	k.mu.Lock()
-	if k.serving == s {
-		k.serving, k.arrived, k.away = nil, make(chan struct{}), time.Now()
-		k.log.Warn("the daemon has gone; open files keep their cached bytes, and other calls wait for it", "open_files", len(k.files), "cause", err)
-	}
-	k.mu.Unlock()
+	k.finish(s, err)
 	s.holds.Wait()
 }
 
+// finish makes calls wait for the next daemon.
+func (k *Keeper) finish(s *session, cause error) {
+	away := s.silentSince()
+	k.mu.Lock()
+	if k.serving != s {
+		k.mu.Unlock()
+		return
+	}
+	k.serving = nil
+	k.arrived = make(chan struct{})
+	k.away = away
+	open := len(k.files)
+	k.mu.Unlock()
+	k.log.Warn("the daemon has gone; open files keep their cached bytes, and other calls wait for it", "open_files", open, "cause", cause)
+}
+
+// admit returns once the last daemon's holds have ended, and s has taken its place.
 func (k *Keeper) admit(s *session, hello *message) error {
 	if hello.Op != opHello || !slices.Contains(hello.Versions, version) {
 		return fmt.Errorf("the keeper speaks protocol %d, and the daemon %v; upgrade the older of the two", version, hello.Versions)
@@ -134,42 +153,52 @@ func (k *Keeper) admit(s *session, hello *message) error {
 
 // report tells the daemon the mount's mode, which can change at any open.
 func (k *Keeper) report(s *session, mount Mount) {
-	for last, tick := (*string)(nil), time.Tick(time.Second); ; {
-		if now := mount.Features().NoPassthrough; last == nil || now != *last {
-			last = &now
-			s.post(&message{Op: opMounted, NoPassthrough: now})
-		}
+	ticker := time.NewTicker(time.Second)
+	defer ticker.Stop()
+	reported := mount.Features().NoPassthrough
+	s.post(&message{Op: opMounted, NoPassthrough: reported})
+	for {
 		select {
-		case <-tick:
+		case <-ticker.C:
 		case <-s.gone:
 			return
+		}
+		if now := mount.Features().NoPassthrough; now != reported {
+			reported = now
+			s.post(&message{Op: opMounted, NoPassthrough: now})
 		}
 	}
 }
 
-// begin lets calls through, and opens the open files again so that they are not evicted.
+// begin lets calls through to a daemon that is ready.
 func (k *Keeper) begin(s *session) {
 	k.mu.Lock()
-	defer k.mu.Unlock()
 	if k.serving != nil {
+		k.mu.Unlock()
 		return
 	}
-	k.log.Info("a daemon is serving", "waited", time.Since(k.away).Round(time.Millisecond), "open_files", len(k.files))
 	k.serving = s
 	s.firstEpoch = k.daemons * epochsPerDaemon
 	k.daemons++
 	close(k.arrived)
+	waited := time.Since(k.away)
 	files := slices.Collect(maps.Keys(k.files))
-	go func() {
-		var group errgroup.Group
-		group.SetLimit(16)
-		for _, f := range files {
-			group.Go(func() error {
-				_, _ = f.openUnder(context.Background(), s) // A read tries again, and reports it.
-				return nil
-			})
-		}
-	}()
+	k.mu.Unlock()
+
+	k.log.Info("a daemon is serving", "waited", waited.Round(time.Millisecond), "open_files", len(files))
+	go reopen(files, s)
+}
+
+// reopen tells a new daemon of the open files, so that it does not evict them.
+func reopen(files []*file, s *session) {
+	var group errgroup.Group
+	group.SetLimit(16)
+	for _, f := range files {
+		group.Go(func() error {
+			_, _ = f.openUnder(context.Background(), s) // A read tries again, and reports the error.
+			return nil
+		})
+	}
 }
 
 func (k *Keeper) current() *session {
@@ -189,7 +218,8 @@ func (k *Keeper) withDaemon(ctx context.Context, try func(*session) error) error
 			if err := try(s); !errors.Is(err, errGone) {
 				return err
 			}
-			next, deadline = s.closed, time.Now().Add(k.patience)
+			next = s.closed
+			deadline = time.Now().Add(k.patience)
 		}
 		select {
 		case <-next:
@@ -199,14 +229,6 @@ func (k *Keeper) withDaemon(ctx context.Context, try func(*session) error) error
 			return context.Cause(ctx)
 		}
 	}
-}
-
-func (k *Keeper) call(ctx context.Context, m message) (answer *message, err error) {
-	err = k.withDaemon(ctx, func(s *session) error {
-		answer, err = s.call(ctx, m)
-		return err
-	})
-	return answer, err
 }
 
 // Lookup implements fusefs.Backend.
@@ -234,7 +256,11 @@ var errBadAnswer = errors.New("the daemon's answer is incomplete; please report 
 
 // List implements fusefs.Backend.
 func (k *Keeper) List(ctx context.Context, dir string) ([]fusefs.Attr, error) {
-	answer, err := k.call(ctx, message{Op: opList, Path: dir})
+	var answer *message
+	err := k.withDaemon(ctx, func(s *session) (err error) {
+		answer, err = s.call(ctx, message{Op: opList, Path: dir})
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -251,7 +277,7 @@ func (k *Keeper) Space() (total, free int64) {
 	defer cancel()
 	var answer *message
 	if s := k.current(); s != nil && !s.late.Load() {
-		answer, _ = s.call(ctx, message{Op: opSpace})
+		answer, _ = s.call(ctx, message{Op: opSpace}) // Without an answer, the last one stands.
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()

@@ -102,7 +102,8 @@ func TestADaemonServesTheFirstKeeper(t *testing.T) {
 }
 
 func TestAnUnknownVersionIsRefused(t *testing.T) {
-	if err := New(time.Second, nil).admit(nil, &message{Op: opHello, Versions: []int{2}}); err == nil || !strings.Contains(err.Error(), "upgrade") {
+	err := New(time.Second, nil).admit(nil, &message{Op: opHello, Versions: []int{2}})
+	if err == nil || !strings.Contains(err.Error(), "upgrade") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -112,7 +113,11 @@ func FuzzParse(f *testing.F) {
 		f.Add(frame(line[2:]))
 	}
 	f.Fuzz(func(t *testing.T, in []byte) {
-		if m, used, _ := parse(in); m != nil && (used > len(in) || m.FDs < 0 || m.FDs > maxFiles) {
+		m, used, _ := parse(in)
+		if m == nil {
+			return
+		}
+		if used > len(in) || m.FDs < 0 || m.FDs > maxFiles {
 			t.Errorf("got %+v from %d of %d bytes", m, used, len(in))
 		}
 	})

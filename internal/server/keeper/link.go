@@ -11,10 +11,14 @@ import (
 	"time"
 
 	"stoke.dev/stoke/fusefs"
+	"stoke.dev/stoke/internal/util/backoff"
 )
 
 // startingFor is how long a daemon waits for a keeper that was started along with it.
 const startingFor = 3 * time.Second
+
+// dialRetry is short, since readers wait meanwhile and a try costs little.
+var dialRetry = backoff.Policy{First: 5 * time.Millisecond, Most: 100 * time.Millisecond}
 
 // A Backend is the daemon, as a keeper needs it. Its files are Files.
 type Backend interface {
@@ -55,15 +59,19 @@ type Status struct {
 // before the cache is opened.
 func Dial(ctx context.Context, socket string, log *slog.Logger) (*Link, error) {
 	l := &Link{socket: socket, log: log}
-	for deadline := time.Now().Add(startingFor); ; time.Sleep(10 * time.Millisecond) {
+	deadline := time.Now().Add(startingFor)
+	for failures := 1; ; failures++ {
 		err := l.connect()
 		if err == nil {
-			l.ctx, l.stop = context.WithCancel(context.Background())
-			return l, nil
-		} else if !errors.Is(err, errNoKeeper) || time.Now().After(deadline) || ctx.Err() != nil {
+			break
+		}
+		mayBeStarting := errors.Is(err, errNoKeeper) && time.Now().Before(deadline)
+		if !mayBeStarting || !backoff.Sleep(ctx, dialRetry.Pause(failures)) {
 			return nil, err
 		}
 	}
+	l.ctx, l.stop = context.WithCancel(context.Background())
+	return l, nil
 }
 
 var errNoKeeper = errors.New("no keeper answers")
@@ -71,28 +79,34 @@ var errNoKeeper = errors.New("no keeper answers")
 func (l *Link) connect() error {
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: l.socket})
 	if err != nil {
-		return fmt.Errorf("%w at %s (%w); start `stoke keep --keeper %[2]s` as the same user, or drop --keeper", errNoKeeper, l.socket, errors.Unwrap(err))
+		return fmt.Errorf("%w at %s (%w); start `stoke keep --keeper %[2]s` as the same user, or drop --keeper",
+			errNoKeeper, l.socket, errors.Unwrap(err))
 	}
 	w := newWire(conn)
-	_ = conn.SetReadDeadline(time.Now().Add(helloLimit))
-	var welcome *message
-	if err = w.send(&message{Op: opHello, Versions: []int{version}}); err == nil {
-		welcome, err = w.receive()
-	}
-	if err != nil {
-		err = fmt.Errorf("%w; check that --keeper names the socket of `stoke keep`", err)
-	} else {
-		err = welcome.err()
-	}
+	welcome, err := greet(w)
 	if err != nil {
 		w.close()
 		return fmt.Errorf("join the keeper at %s: %w", l.socket, err)
 	}
-	_ = conn.SetReadDeadline(time.Time{})
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.wire, l.status.Mount = w, welcome.Mount
+	l.wire = w
+	l.status.Mount = welcome.Mount
 	return nil
+}
+
+// greet says hello, and waits for the keeper's welcome.
+func greet(w *wire) (welcome *message, err error) {
+	_ = w.conn.SetReadDeadline(time.Now().Add(helloLimit))
+	err = w.send(&message{Op: opHello, Versions: []int{version}})
+	if err == nil {
+		welcome, err = w.receive()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w; check that --keeper names the socket of `stoke keep`", err)
+	}
+	_ = w.conn.SetReadDeadline(time.Time{})
+	return welcome, welcome.err()
 }
 
 // Status describes the mount now.
@@ -110,18 +124,17 @@ func (l *Link) Serve(backend Backend, settings fusefs.Settings) {
 	l.done.Go(func() {
 		for {
 			err := l.serve(backend, settings, heard)
-			if heard(); l.ctx.Err() != nil {
+			heard()
+			if l.ctx.Err() != nil {
 				return
 			}
-			l.log.Error("the keeper has gone, and the mount with it; waiting for a new one", "cause", err)
-			for l.connect() != nil {
-				select {
-				case <-time.After(50 * time.Millisecond):
-				case <-l.ctx.Done():
+			l.log.Error("lost the keeper; if it has gone, so has the mount; waiting to join one again", "cause", err)
+			for failures := 1; l.connect() != nil; failures++ {
+				if !backoff.Sleep(l.ctx, dialRetry.Pause(failures)) {
 					return
 				}
 			}
-			l.log.Info("joined a new keeper", "mount", l.Status().Mount)
+			l.log.Info("joined a keeper again", "mount", l.Status().Mount)
 		}
 	})
 	select {
@@ -149,17 +162,20 @@ func (l *Link) serve(backend Backend, settings fusefs.Settings, heard func()) er
 	a.reply(0, ready)
 	for {
 		m, err := w.receive()
-		if err == nil && m.Op != opMounted {
-			a.take(m)
-			continue
-		}
-		l.mu.Lock()
-		if l.status.Connected = err == nil; err == nil {
-			l.status.NoPassthrough = m.NoPassthrough
-		}
-		l.mu.Unlock()
-		if heard(); err != nil {
+		switch {
+		case err != nil:
+			l.mu.Lock()
+			l.status.Connected = false
+			l.mu.Unlock()
 			return err
+		case m.Op == opMounted:
+			l.mu.Lock()
+			l.status.Connected = true
+			l.status.NoPassthrough = m.NoPassthrough
+			l.mu.Unlock()
+			heard()
+		default:
+			a.take(m)
 		}
 	}
 }

@@ -2,8 +2,8 @@
 //
 // A Keeper is a fusefs.Backend in a small process of its own. A daemon connects to
 // its socket (Link) and answers its calls, passing cache files as descriptors. All
-// that the kernel knows of lives in the keeper. While the daemon is away, calls wait
-// and are then made again, and cached bytes of open files are read without it.
+// that the kernel knows of lives in the keeper. While the daemon is away or hung, calls
+// wait, and cached bytes of open files are read without it.
 //
 // One rule keeps a dead daemon's holds good: the keeper closes a connection, and
 // welcomes the next daemon, only once it has finished with every hold taken over it.
@@ -24,6 +24,8 @@ package keeper
 // which also cancels a call. Both sides pass over fields that they do not know, and
 // a daemon answers an unknown op with an error. An old keeper meets new daemons, so
 // a daemon must go on offering every version that was ever released.
+//
+// The keeper also uses "space" to see whether a daemon is hung, so that must never wait for a source.
 
 import (
 	"encoding/binary"
@@ -119,14 +121,18 @@ func failure(err error) *message {
 func (m *message) err() error {
 	if kind := kinds[m.Kind]; kind != nil {
 		return fmt.Errorf("%w (%s)", kind, m.Error)
-	} else if m.Error != "" {
+	}
+	if m.Error != "" {
 		return errors.New(m.Error)
 	}
 	return nil
 }
 
-func (m *message) closeFiles() {
-	for _, f := range m.files {
+func (m *message) closeFiles() { closeAll(m.files) }
+
+// closeAll passes over nil files.
+func closeAll(files []*os.File) {
+	for _, f := range files {
 		f.Close()
 	}
 }
@@ -134,7 +140,8 @@ func (m *message) closeFiles() {
 // A wire is one connection. Any number may send, and one receives.
 type wire struct {
 	conn    *net.UnixConn
-	sending sync.Mutex
+	sending sync.Mutex // Held for a whole frame. Guards broken.
+	broken  error      // Why a frame could not be sent.
 
 	in      []byte // Received, and not yet parsed.
 	buf     [32 << 10]byte
@@ -154,7 +161,8 @@ func (w *wire) send(m *message) error {
 	if err != nil {
 		return err
 	}
-	frame := append(binary.LittleEndian.AppendUint32(make([]byte, 0, 4+len(body)), uint32(len(body))), body...)
+	frame := binary.LittleEndian.AppendUint32(make([]byte, 0, 4+len(body)), uint32(len(body)))
+	frame = append(frame, body...)
 	var fds []int
 	for _, f := range m.files {
 		fds = append(fds, int(f.Fd()))
@@ -165,11 +173,15 @@ func (w *wire) send(m *message) error {
 	}
 	w.sending.Lock()
 	defer w.sending.Unlock()
+	if w.broken != nil {
+		return w.broken
+	}
 	_ = w.conn.SetWriteDeadline(time.Now().Add(writeLimit)) // If it is closed, the write says so.
 	n, _, err := w.conn.WriteMsgUnix(frame, rights, nil)
 	if err == nil && n < len(frame) {
 		_, err = w.conn.Write(frame[n:])
 	}
+	w.broken = err
 	return err
 }
 
@@ -178,11 +190,14 @@ func (w *wire) receive() (*message, error) {
 		m, used, err := parse(w.in)
 		if err != nil {
 			return nil, err
-		} else if m != nil {
-			if w.in = w.in[used:]; m.FDs > len(w.files) {
+		}
+		if m != nil {
+			w.in = w.in[used:]
+			if m.FDs > len(w.files) {
 				return nil, errors.New("a descriptor was lost; raise the limit on open files")
 			}
-			m.files, w.files = w.files[:m.FDs:m.FDs], w.files[m.FDs:]
+			m.files = w.files[:m.FDs:m.FDs]
+			w.files = w.files[m.FDs:]
 			return m, nil
 		}
 		n, controlBytes, _, _, err := w.conn.ReadMsgUnix(w.buf[:], w.control)
@@ -190,7 +205,7 @@ func (w *wire) receive() (*message, error) {
 			return nil, err
 		}
 		w.in = append(w.in, w.buf[:n]...)
-		controls, _ := unix.ParseSocketControlMessage(w.control[:controlBytes]) // What is lost shows above.
+		controls, _ := unix.ParseSocketControlMessage(w.control[:controlBytes]) // A lost descriptor shows when its frame is parsed.
 		for _, control := range controls {
 			fds, _ := unix.ParseUnixRights(&control)
 			for _, fd := range fds {
@@ -200,17 +215,27 @@ func (w *wire) receive() (*message, error) {
 	}
 }
 
+var errNotProtocol = errors.New("the other end does not speak the keeper's protocol")
+
 // parse gives nil until in holds a whole frame.
 func parse(in []byte) (m *message, used int, err error) {
 	if len(in) < 4 {
 		return nil, 0, nil
 	}
 	size := binary.LittleEndian.Uint32(in)
-	if used = 4 + int(size); size <= maxFrame && len(in) < used {
+	if size > maxFrame {
+		return nil, 0, errNotProtocol
+	}
+	used = 4 + int(size)
+	if len(in) < used {
 		return nil, 0, nil
 	}
-	if m = new(message); size > maxFrame || json.Unmarshal(in[4:used], m) != nil || m.FDs < 0 || m.FDs > maxFiles {
-		return nil, 0, errors.New("the other end does not speak the keeper's protocol")
+	m = new(message)
+	if err := json.Unmarshal(in[4:used], m); err != nil {
+		return nil, 0, errNotProtocol
+	}
+	if m.FDs < 0 || m.FDs > maxFiles {
+		return nil, 0, errNotProtocol
 	}
 	return m, used, nil
 }
@@ -218,6 +243,6 @@ func parse(in []byte) (m *message, used int, err error) {
 // close is called by the one who receives.
 func (w *wire) close() {
 	w.conn.Close()
-	(&message{files: w.files}).closeFiles()
+	closeAll(w.files)
 	w.files = nil
 }
