@@ -13,6 +13,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
 	"stoke.dev/stoke/internal/sim/s3stub"
@@ -89,6 +91,12 @@ func (s *service) await(model, tiers string) {
 func pause(t testing.TB, p *child.Process) {
 	check(t, syscall.Kill(p.PID(), syscall.SIGSTOP))
 	t.Cleanup(func() { _ = syscall.Kill(p.PID(), syscall.SIGCONT) })
+	// The signal is only pending at first. This waits for the last thread to stop, and reaps nothing.
+	eventually(t, "the process has stopped", func() bool {
+		var info unix.Siginfo
+		err := unix.Waitid(unix.P_PID, p.PID(), &info, unix.WSTOPPED|unix.WNOHANG|unix.WNOWAIT, nil)
+		return err == nil && info.Signo != 0
+	})
 }
 
 func TestHintsFollowWhatNodesHold(t *testing.T) {

@@ -21,71 +21,99 @@ func (k *kernel) Open(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	n := k.node(in.NodeId)
 	ctx := k.request(cancel, &in.InHeader)
 	defer ctx.end()
-	file, err := k.backend.Open(ctx, OpenRequest{n.path, n.version, n.whole, n.whole && in.Flags&syscall.O_DIRECT == 0})
+	direct := in.Flags&syscall.O_DIRECT != 0
+	file, err := k.backend.Open(ctx, OpenRequest{Path: n.path, Version: n.version, Sealed: n.whole, Warm: n.whole && !direct})
 	if err != nil {
 		return k.errno("open", n.path, err)
 	}
-	if err = k.attach(n, file, out); err != nil {
+	backing, errno := k.countOpen(n, file)
+	if errno != 0 {
 		file.Close()
+		k.noPassthrough.Store(new(explainBacking(errno)))
+		k.log.Warn("passthrough has stopped working; reads go through the daemon", "cause", errno)
+		return k.errno("open", n.path, ErrStale) // The kernel looks the path up again, and gets a lazy node.
 	}
-	return k.errno("open", n.path, err)
+
+	out.Fh = k.addHandle(&handle{node: n, file: file})
+	if n.whole {
+		out.OpenFlags = fuse.FOPEN_PASSTHROUGH | fuse.FOPEN_NOFLUSH
+		out.BackingID = backing
+	} else {
+		// A node is one version, so what the kernel has cached of it never goes stale.
+		out.OpenFlags = fuse.FOPEN_KEEP_CACHE | fuse.FOPEN_NOFLUSH
+	}
+	return fuse.OK
 }
 
-func (k *kernel) attach(n *node, file File, out *fuse.OpenOut) error {
-	k.mu.Lock()
-	defer k.mu.Unlock()
+// countOpen counts an open of n. The first open of a whole node registers its backing file.
+func (k *kernel) countOpen(n *node, file File) (backing int32, errno syscall.Errno) {
+	n.opening.Lock()
+	defer n.opening.Unlock()
 	if n.whole && n.opens == 0 {
-		var errno syscall.Errno
-		if n.backing, errno = k.server.RegisterBackingFd(&fuse.BackingMap{Fd: int32(file.Local().Fd())}); errno != 0 {
-			k.fallback.Store(new(explainBacking(errno)))
-			k.log.Warn("passthrough has stopped working; reads go through the daemon", "cause", errno)
-			return ErrStale
+		n.backing, errno = k.conn.RegisterBackingFd(&fuse.BackingMap{Fd: int32(file.Local().Fd())})
+		if errno != 0 {
+			return 0, errno
 		}
 	}
 	n.opens++
-	out.Fh = k.addHandle(&handle{node: n, file: file})
-	// A node is one version, so what the kernel has cached of it never goes stale.
-	out.OpenFlags = fuse.FOPEN_KEEP_CACHE | fuse.FOPEN_NOFLUSH
-	if n.whole {
-		out.OpenFlags, out.BackingID = fuse.FOPEN_PASSTHROUGH|fuse.FOPEN_NOFLUSH, n.backing
+	return n.backing, 0
+}
+
+// countRelease undoes countOpen, and reports whether that was the node's last open.
+func (k *kernel) countRelease(n *node) (last bool) {
+	n.opening.Lock()
+	defer n.opening.Unlock()
+	n.opens--
+	if n.whole && n.opens == 0 {
+		_ = k.conn.UnregisterBackingFd(n.backing) // It fails only once the mount has gone.
 	}
-	return nil
+	return n.opens == 0
+}
+
+func (n *node) isOpen() bool {
+	n.opening.Lock()
+	defer n.opening.Unlock()
+	return n.opens > 0
 }
 
 func (k *kernel) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
-	k.mu.Lock()
-	h := k.handles[in.Fh]
-	n := h.node
-	delete(k.handles, in.Fh)
-	n.opens--
-	last := n.opens == 0
-	if last && n.whole {
-		_ = k.server.UnregisterBackingFd(n.backing) // It fails only once the mount has gone.
-	}
-	k.mu.Unlock()
+	h := k.removeHandle(in.Fh)
 	defer h.file.Close()
-	// The bytes of a lazy node are in the page cache twice. Keep the copy that the
-	// next open will use.
-	if last && k.fallback.Load() != nil {
+	if !k.countRelease(h.node) {
+		return
+	}
+	// The bytes of a lazy node are in the page cache twice: as the node's, and as the
+	// cache file's. Keep the copy that the next open will use.
+	switch {
+	case !k.hasPassthrough():
 		_ = unix.Fadvise(int(h.file.Local().Fd()), 0, 0, unix.FADV_DONTNEED) // It is only advice.
-	} else if last && !n.whole {
-		go k.retire(n) // A notification from inside a handler can deadlock.
+	case !h.node.whole:
+		go k.retire(h.node) // A notification from inside a handler can deadlock.
 	}
 }
 
 // retire has the kernel drop a lazy node whose file is now whole, and its pages with it.
 func (k *kernel) retire(n *node) {
 	attr, err := k.backend.Lookup(k.ctx, n.path)
+	if err != nil {
+		return
+	}
 	successor := k.keyOf(n.path, attr)
+	if !successor.whole || n.isOpen() {
+		return
+	}
 	dir, name := path.Split(n.path)
 	k.mu.Lock()
 	parent := k.byKey[nodeKey{path: strings.TrimSuffix(dir, "/"), dir: true}]
-	due := err == nil && successor.whole && k.byKey[successor] == nil && parent != nil && n.opens == 0
+	replaced := k.byKey[successor] != nil // Then a lookup has taken the name from n already.
 	k.mu.Unlock()
-	if due {
-		k.server.EntryNotify(parent.id, name)
+	if parent != nil && !replaced {
+		k.conn.EntryNotify(parent.id, name)
 	}
 }
+
+// readAttempts bounds how often a read awaits bytes that then prove damaged.
+const readAttempts = 5
 
 var errUnstable = errors.New("the cache file keeps being damaged; check the disk under --cache-dir, and what else writes there")
 
@@ -100,13 +128,15 @@ func (k *kernel) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse
 	}
 	ctx := k.request(cancel, &in.InHeader)
 	defer ctx.end()
-	defer k.reading(h.node, off, n)()
-	if int(in.Size) == os.Getpagesize() && in.Flags&syscall.O_DIRECT == 0 {
+	done := h.node.reads.begin(off, n)
+	defer done()
+	onePage := int64(in.Size) == pageSize
+	if onePage && in.Flags&syscall.O_DIRECT == 0 {
 		if err := k.pushAhead(ctx, h, off); err != nil {
 			return nil, k.errno("read", h.node.path, err)
 		}
 	}
-	for range 5 {
+	for range readAttempts {
 		hold, err := h.file.Await(ctx, off, n)
 		if err != nil {
 			return nil, k.errno("read", h.node.path, err)
@@ -116,7 +146,8 @@ func (k *kernel) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse
 		if err == nil && intact {
 			return result, fuse.OK
 		}
-		if result.Done(); intact {
+		result.Done()
+		if intact {
 			return nil, k.errno("read", h.node.path, err)
 		}
 	}
@@ -165,13 +196,8 @@ func load(f *os.File, off int64, buf []byte, hold Hold) (fuse.ReadResult, error)
 		return &reply{bytes, hold}, nil
 	}
 	if len(buf) >= minSplice {
-		if pipe, err := splice.Get(); err == nil {
-			if pipe.Grow(len(buf)+os.Getpagesize()) == nil {
-				if n, _ := pipe.LoadFromAt(f.Fd(), len(buf), off); n == len(buf) {
-					return &pipedReply{reply{buf, hold}, pipe}, nil
-				}
-			}
-			splice.Done(pipe)
+		if pipe := fillPipe(f, off, len(buf)); pipe != nil {
+			return &pipedReply{reply{buf, hold}, pipe}, nil
 		}
 	}
 	n, err := f.ReadAt(buf, off)
@@ -179,4 +205,19 @@ func load(f *os.File, off int64, buf []byte, hold Hold) (fuse.ReadResult, error)
 		return &reply{buf, hold}, nil
 	}
 	return &reply{hold: hold}, cmp.Or(err, io.ErrUnexpectedEOF)
+}
+
+// fillPipe gives a pipe that has all n bytes, or nil.
+func fillPipe(f *os.File, off int64, n int) *splice.Pair {
+	pipe, err := splice.Get()
+	if err != nil {
+		return nil
+	}
+	if pipe.Grow(n+os.Getpagesize()) == nil {
+		if loaded, _ := pipe.LoadFromAt(f.Fd(), n, off); loaded == n {
+			return pipe
+		}
+	}
+	splice.Done(pipe)
+	return nil
 }

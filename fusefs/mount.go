@@ -46,25 +46,37 @@ type Settings struct {
 	FolderTTL time.Duration
 }
 
+// A connection is what the handlers ask of the kernel. It is a *fuse.Server, except in tests.
+type connection interface {
+	KernelSettings() *fuse.InitIn
+	RegisterBackingFd(*fuse.BackingMap) (int32, unix.Errno)
+	UnregisterBackingFd(id int32) unix.Errno
+	EntryNotify(parent uint64, name string) fuse.Status
+	InodeNotifyStoreCache(node uint64, offset int64, data []byte) fuse.Status
+}
+
 // A Mount is a mounted Backend.
 type Mount struct {
 	dir     string
 	backend Backend
 	opts    Options
 	log     *slog.Logger
-	server  *fuse.Server
+	conn    connection
+	isDying func(pid uint32) bool
 	began   time.Time
 	ctx     context.Context
 	cancel  context.CancelFunc
 	done    chan struct{}
 
-	pushing   sync.RWMutex // Shared by the pushes under way.
-	endPushes sync.Once
-	features  Features
-	folderTTL atomic.Int64
-	fallback  atomic.Pointer[string] // Why there is no passthrough, or nil.
+	pushing       sync.RWMutex // Shared by the pushes under way.
+	endPushes     sync.Once
+	features      Features
+	folderTTL     atomic.Int64
+	noPassthrough atomic.Pointer[string] // Why there is none, or nil.
 
-	mu      sync.Mutex // Guards the fields below, and every node.
+	// mu guards the fields below, each node's lookups and each handle's entries. Every
+	// file needs it, so no system call and no call of the Backend is made under it.
+	mu      sync.Mutex
 	nodes   map[uint64]*node
 	byKey   map[nodeKey]*node
 	handles map[uint64]*handle
@@ -78,35 +90,52 @@ func New(dir string, backend Backend, opts Options) (*Mount, error) {
 	if err != nil {
 		return nil, err
 	}
-	root := &node{id: fuse.FUSE_ROOT_ID, nodeKey: nodeKey{dir: true}, lookups: 1}
-	m := &Mount{
-		dir: dir, backend: backend, opts: opts, log: cmp.Or(opts.Log, slog.Default()), began: time.Now(), done: make(chan struct{}),
-		nodes: map[uint64]*node{root.id: root}, byKey: map[nodeKey]*node{root.nodeKey: root},
-		handles: map[uint64]*handle{}, lastID: root.id, logged: map[string]time.Time{},
-	}
-	m.ctx, m.cancel = context.WithCancel(context.Background())
-	m.fallback.Store(new("the mount is starting"))
-	if err := m.mount(); err != nil {
+	m := newMount(dir, backend, opts)
+	server, err := m.mount()
+	if err != nil {
 		return nil, fmt.Errorf("mount %s: %w", dir, explainMount(err))
 	}
+	m.conn = server
 	go func() {
 		defer close(m.done)
-		m.server.Serve()
+		server.Serve()
 	}()
-	if err := m.server.WaitMount(); err != nil {
+	if err := server.WaitMount(); err != nil {
 		return nil, errors.Join(fmt.Errorf("mount %s: %w", dir, err), m.Unmount())
 	}
 	m.features.ReadAhead = m.raiseReadAhead()
 	return m, nil
 }
 
+// newMount gives a Mount that has no connection yet.
+func newMount(dir string, backend Backend, opts Options) *Mount {
+	root := &node{id: fuse.FUSE_ROOT_ID, nodeKey: nodeKey{dir: true}, lookups: 1}
+	m := &Mount{
+		dir:     dir,
+		backend: backend,
+		opts:    opts,
+		log:     cmp.Or(opts.Log, slog.Default()),
+		isDying: isDying,
+		began:   time.Now(),
+		done:    make(chan struct{}),
+		nodes:   map[uint64]*node{root.id: root},
+		byKey:   map[nodeKey]*node{root.nodeKey: root},
+		handles: map[uint64]*handle{},
+		lastID:  root.id,
+		logged:  map[string]time.Time{},
+	}
+	m.ctx, m.cancel = context.WithCancel(context.Background())
+	m.noPassthrough.Store(new("the mount is starting"))
+	return m
+}
+
 // Configure applies settings to what is looked up from now on.
 func (m *Mount) Configure(s Settings) {
 	m.folderTTL.Store(int64(s.FolderTTL))
-	m.fallback.Store(m.tryPassthrough(s.Sample))
+	m.noPassthrough.Store(m.tryPassthrough(s.Sample))
 }
 
-func (m *Mount) mount() (err error) {
+func (m *Mount) mount() (*fuse.Server, error) {
 	options := &fuse.MountOptions{
 		FsName: "stoke", Name: "stoke", Options: []string{"ro", "default_permissions"},
 		AllowOther:  os.Geteuid() == 0 || othersAllowed(),
@@ -119,11 +148,11 @@ func (m *Mount) mount() (err error) {
 			return fuse.EIO
 		},
 	}
-	if m.features.Shared = options.AllowOther; !m.features.Shared {
+	m.features.Shared = options.AllowOther
+	if !m.features.Shared {
 		m.log.Info("only this user can read the mount; to share it, add user_allow_other to /etc/fuse.conf")
 	}
-	m.server, err = fuse.NewServer(&kernel{fuse.NewDefaultRawFileSystem(), m}, m.dir, options)
-	return err
+	return fuse.NewServer(&kernel{fuse.NewDefaultRawFileSystem(), m}, m.dir, options)
 }
 
 // stackDepth is 2 only if the cache may itself be on a stacked filesystem, as a
@@ -160,16 +189,18 @@ func (m *Mount) tryPassthrough(sample *os.File) *string {
 	if sample == nil {
 		return new("it is switched off")
 	}
-	if m.server.KernelSettings().Flags64()&fuse.CAP_PASSTHROUGH == 0 {
+	if m.conn.KernelSettings().Flags64()&fuse.CAP_PASSTHROUGH == 0 {
 		return new("the kernel lacks it; it needs Linux 6.9 or later with CONFIG_FUSE_PASSTHROUGH")
 	}
-	id, errno := m.server.RegisterBackingFd(&fuse.BackingMap{Fd: int32(sample.Fd())})
+	id, errno := m.conn.RegisterBackingFd(&fuse.BackingMap{Fd: int32(sample.Fd())})
 	if errno != 0 {
 		return new(explainBacking(errno))
 	}
-	_ = m.server.UnregisterBackingFd(id) // It fails only once the mount has gone.
+	_ = m.conn.UnregisterBackingFd(id) // It fails only once the mount has gone.
 	return nil
 }
+
+func (m *Mount) hasPassthrough() bool { return m.noPassthrough.Load() == nil }
 
 func explainBacking(errno unix.Errno) string {
 	switch errno {
@@ -194,7 +225,7 @@ type Features struct {
 // Features reports what the mount has now.
 func (m *Mount) Features() Features {
 	features := m.features
-	if why := m.fallback.Load(); why != nil {
+	if why := m.noPassthrough.Load(); why != nil {
 		features.NoPassthrough = *why
 	}
 	return features
@@ -206,7 +237,7 @@ func (m *Mount) Done() <-chan struct{} { return m.done }
 // Unmount removes the mount even while it is in use. Files opened by passthrough
 // stay readable; other reads fail from then on.
 func (m *Mount) Unmount() error {
-	defer m.endPushes.Do(m.pushing.Lock) // For good: the process must not exit in mid-push.
+	defer m.endPushes.Do(m.pushing.Lock) // It is never unlocked: the process must not exit in mid-push.
 	defer m.cancel()
 	select {
 	case <-m.done:

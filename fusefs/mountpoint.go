@@ -8,10 +8,10 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
 
@@ -28,7 +28,8 @@ func Prepare(dir string) (string, error) {
 		}
 	}
 	if kind := mountedAs(dir); strings.HasPrefix(kind, "fuse") {
-		return "", fmt.Errorf("the mount point %s is busy: it is already mounted (%s); stop what serves it, run `umount %[1]s`, or choose another --mount", dir, kind)
+		return "", fmt.Errorf("the mount point %s is busy: it is already mounted (%s); "+
+			"stop what serves it, run `umount %[1]s`, or choose another --mount", dir, kind)
 	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return "", fmt.Errorf("cannot make the mount point: %w; choose a --mount that this user can write", err)
@@ -39,7 +40,8 @@ func Prepare(dir string) (string, error) {
 	}
 	defer f.Close()
 	if _, err := f.Readdirnames(1); !errors.Is(err, io.EOF) {
-		return "", fmt.Errorf("the mount point %s is not empty, and mounting would hide its files; move them, or choose another --mount", dir)
+		return "", fmt.Errorf("the mount point %s is not empty, and mounting would hide its files; "+
+			"move them, or choose another --mount", dir)
 	}
 	return dir, nil
 }
@@ -65,18 +67,14 @@ func Resolve(dir string) string {
 	return dir
 }
 
-var mountinfoEscapes = strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
-
 // mountedAs gives the type of the topmost mount on dir, or "".
-func mountedAs(dir string) (kind string) {
-	table, _ := os.ReadFile("/proc/self/mountinfo")
-	for line := range strings.Lines(string(table)) {
-		fields := strings.Fields(line)
-		if dash := slices.Index(fields, "-"); dash > 4 && dash+1 < len(fields) && mountinfoEscapes.Replace(fields[4]) == dir {
-			kind = fields[dash+1]
-		}
+func mountedAs(dir string) string {
+	// Without a table, what follows meets any mount that is there, and says so.
+	mounts, _ := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Mountpoint != dir, false })
+	if len(mounts) == 0 {
+		return ""
 	}
-	return kind
+	return mounts[len(mounts)-1].FSType
 }
 
 // isDead asks with statfs, which the kernel never answers from its own cache.
@@ -95,7 +93,8 @@ func detach(dir string) error {
 	err := unix.Unmount(dir, unix.MNT_DETACH)
 	if helper := fusermount(); errors.Is(err, unix.EPERM) && helper != "" {
 		var out []byte
-		if out, err = exec.Command(helper, "-uz", dir).CombinedOutput(); err != nil {
+		out, err = exec.Command(helper, "-uz", dir).CombinedOutput()
+		if err != nil {
 			err = errors.New(string(bytes.TrimSpace(out)))
 		}
 	}
@@ -134,7 +133,9 @@ func explainMount(err error) error {
 	case openErr != nil:
 		return errors.New("this user may not open /dev/fuse; run as root, or `chmod 666 /dev/fuse`")
 	case fusermount() == "":
-		return errors.New("mounting takes CAP_SYS_ADMIN or fusermount3; run as root (in a container, --cap-add SYS_ADMIN), or install the fuse3 package")
+		return errors.New("mounting takes CAP_SYS_ADMIN or fusermount3; " +
+			"run as root (in a container, --cap-add SYS_ADMIN), or install the fuse3 package")
 	}
-	return fmt.Errorf("%s; check that this user owns the folder, and in a container add --cap-add SYS_ADMIN", strings.TrimSpace(err.Error()))
+	return fmt.Errorf("%s; check that this user owns the folder, and in a container add --cap-add SYS_ADMIN",
+		strings.TrimSpace(err.Error()))
 }

@@ -3,6 +3,7 @@ package fusefs
 import (
 	"cmp"
 	"path"
+	"sync"
 	"syscall"
 	"time"
 
@@ -28,14 +29,17 @@ type nodeKey struct {
 	whole   bool // Opened by passthrough, and in no other way.
 }
 
+// A node is an inode of the kernel's.
 type node struct {
 	nodeKey
 	id      uint64
 	size    int64
 	modTime time.Time
 	lookups uint64 // As the kernel counts them.
+	reads   readHistory
+
+	opening sync.Mutex // Guards the fields below, and is held while the backing file is registered.
 	opens   int
-	crawl
 	backing int32 // One registration serves all opens of a whole node.
 }
 
@@ -57,18 +61,28 @@ func (k *kernel) handle(id uint64) *handle {
 	return k.handles[id]
 }
 
-// addHandle is called with k.mu held.
 func (k *kernel) addHandle(h *handle) uint64 {
+	k.mu.Lock()
+	defer k.mu.Unlock()
 	k.lastID++
 	k.handles[k.lastID] = h
 	return k.lastID
+}
+
+func (k *kernel) removeHandle(id uint64) *handle {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	h := k.handles[id]
+	delete(k.handles, id)
+	return h
 }
 
 func (k *kernel) keyOf(p string, a Attr) nodeKey {
 	if a.Dir {
 		return nodeKey{path: p, dir: true}
 	}
-	return nodeKey{path: p, version: a.Version, epoch: a.Epoch, whole: a.Whole && a.Size > 0 && k.fallback.Load() == nil}
+	whole := a.Whole && a.Size > 0 && k.hasPassthrough()
+	return nodeKey{path: p, version: a.Version, epoch: a.Epoch, whole: whole}
 }
 
 func (k *kernel) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
@@ -89,7 +103,8 @@ func (k *kernel) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name string, 
 	if n == nil {
 		k.lastID++ // Never reused: the kernel would mark the old inode bad.
 		n = &node{nodeKey: key, id: k.lastID, size: attr.Size, modTime: attr.ModTime}
-		k.nodes[n.id], k.byKey[key] = n, n
+		k.nodes[n.id] = n
+		k.byKey[key] = n
 	}
 	n.lookups++
 	out.NodeId = n.id
@@ -104,11 +119,14 @@ func (k *kernel) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name string, 
 func (k *kernel) Forget(id, lookups uint64) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if n := k.nodes[id]; n != nil && id != fuse.FUSE_ROOT_ID {
-		if n.lookups -= lookups; n.lookups == 0 {
-			delete(k.nodes, id)
-			delete(k.byKey, n.nodeKey)
-		}
+	n := k.nodes[id]
+	if n == nil || id == fuse.FUSE_ROOT_ID {
+		return
+	}
+	n.lookups -= lookups
+	if n.lookups == 0 {
+		delete(k.nodes, id)
+		delete(k.byKey, n.nodeKey)
 	}
 }
 
@@ -143,9 +161,7 @@ func mode(dir bool) uint32 {
 func inodeNumber(p string) uint64 { return xxhash.Sum64String(p)>>1 | 2 }
 
 func (k *kernel) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	out.Fh = k.addHandle(&handle{node: k.nodes[in.NodeId]})
+	out.Fh = k.addHandle(&handle{node: k.node(in.NodeId)})
 	return fuse.OK
 }
 
@@ -177,11 +193,7 @@ func (k *kernel) ReadDir(cancel <-chan struct{}, in *fuse.ReadIn, out *fuse.DirE
 	return fuse.OK
 }
 
-func (k *kernel) ReleaseDir(in *fuse.ReleaseIn) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	delete(k.handles, in.Fh)
-}
+func (k *kernel) ReleaseDir(in *fuse.ReleaseIn) { k.removeHandle(in.Fh) }
 
 func (k *kernel) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
 	const block, files = 4096, 1 << 32

@@ -20,83 +20,101 @@ const (
 
 var pushBuffers = sync.Pool{New: func() any { return new([pushBytes]byte) }}
 
-// A crawl is what a node's READs have shown.
-type crawl struct {
-	underWay []*span
-	lastBulk time.Time // When a READ of more than a page last ended.
-	ends     [8]int64  // Where the latest single pages ended.
+var pageSize = int64(os.Getpagesize())
+
+// A readHistory is what a node's READs have shown.
+type readHistory struct {
+	mu         sync.Mutex // Guards the fields below.
+	underWay   []*span
+	lastBulk   time.Time // When a READ of more than a page last ended.
+	streamEnds [8]int64  // For each of the latest runs of single pages, where its next READ would be.
 }
 
 type span struct{ off, end int64 }
 
-func (s span) bulk() bool { return s.end-s.off > int64(os.Getpagesize()) }
+func (s span) size() int64 { return s.end - s.off }
+func (s span) bulk() bool  { return s.size() > pageSize }
 
-// reading notes a READ until the result is called.
-func (k *kernel) reading(n *node, off, size int64) (done func()) {
+// begin notes a READ until done is called.
+func (r *readHistory) begin(off, size int64) (done func()) {
 	s := &span{off, off + size}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	n.underWay = append(n.underWay, s)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.underWay = append(r.underWay, s)
 	return func() {
-		k.mu.Lock()
-		defer k.mu.Unlock()
-		if n.underWay = slices.DeleteFunc(n.underWay, func(other *span) bool { return other == s }); s.bulk() {
-			n.lastBulk = time.Now()
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.underWay = slices.DeleteFunc(r.underWay, func(other *span) bool { return other == s })
+		if s.bulk() {
+			r.lastBulk = time.Now()
 		}
 	}
 }
 
-// clearUpTo gives how far a push from one offset towards another may go.
+// planPush notes a READ of the single page at off, and gives the span to push after it.
+// That is empty unless the page continues a run.
+func (r *readHistory) planPush(off, fileSize int64) span {
+	from := off + pageSize
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	stream := slices.Index(r.streamEnds[:], off)
+	if stream < 0 || off == 0 { // An unused entry is 0 too.
+		copy(r.streamEnds[1:], r.streamEnds[:])
+		r.streamEnds[0] = from
+		return span{from, from}
+	}
+	lastWholePage := fileSize / pageSize * pageSize
+	nextBoundary := from - from%pushBytes + pushBytes
+	push := r.trimLocked(span{from, min(lastWholePage, nextBoundary)})
+	r.streamEnds[stream] = push.end
+	return push
+}
+
+// trim gives the start of a push that is safe now, which may be empty.
 //
 // A push waits, unkillably, for the lock of each page, which a READ of that page
 // holds. So it is made while its reader still waits, only goes forward, stops
 // short of other READs, and keeps away while the kernel's own read-ahead, which
 // locks pages well before their READ arrives, is at work.
-func (c *crawl) clearUpTo(from, to int64) int64 {
-	if time.Since(c.lastBulk) < pushQuiet {
-		return from
+func (r *readHistory) trim(push span) span {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.trimLocked(push)
+}
+
+func (r *readHistory) trimLocked(push span) span {
+	readingAhead := time.Since(r.lastBulk) < pushQuiet || slices.ContainsFunc(r.underWay, (*span).bulk)
+	if readingAhead {
+		return span{push.off, push.off}
 	}
-	for _, other := range c.underWay {
-		if other.bulk() {
-			return from
-		} else if other.end > from {
-			to = min(to, other.off)
+	for _, other := range r.underWay {
+		if other.end > push.off {
+			push.end = min(push.end, other.off)
 		}
 	}
-	return to
+	return span{push.off, max(push.off, push.end)}
 }
 
 // pushAhead is called before the single page at off is answered, and fails only if that
 // page cannot be had. The caller has no hold: a keeper lets no new daemon in while one of
 // the old daemon's holds lasts, so to wait with one is to wait for ever.
 func (k *kernel) pushAhead(ctx context.Context, h *handle, off int64) error {
-	n, page := h.node, int64(os.Getpagesize())
-	from := off + page
-	k.mu.Lock()
-	to := n.clearUpTo(from, min(n.size/page*page, from-from%pushBytes+pushBytes))
-	if stream := slices.Index(n.ends[:], off); stream < 0 || off == 0 {
-		copy(n.ends[1:], n.ends[:])
-		n.ends[0], to = from, from
-	} else {
-		n.ends[stream] = max(from, to)
-	}
-	k.mu.Unlock()
-	if to <= from {
+	ahead := h.node.reads.planPush(off, h.node.size)
+	if ahead.size() == 0 {
 		return nil
 	}
-	own, err := h.file.Await(ctx, off, page)
+	own, err := h.file.Await(ctx, off, pageSize)
 	if err != nil {
 		return err
 	}
 	own.Release()
-	k.push(ctx, h, from, to)
+	k.push(ctx, h, ahead)
 	return nil
 }
 
 // push puts a span of the file into the page cache, if it still may once the bytes are there.
-func (k *kernel) push(ctx context.Context, h *handle, from, to int64) {
-	n := h.node
-	hold, err := h.file.Await(ctx, from, to-from)
+func (k *kernel) push(ctx context.Context, h *handle, ahead span) {
+	hold, err := h.file.Await(ctx, ahead.off, ahead.size())
 	if err != nil {
 		return // The reader meets the error if it gets that far.
 	}
@@ -105,14 +123,17 @@ func (k *kernel) push(ctx context.Context, h *handle, from, to int64) {
 	defer pushBuffers.Put(buf)
 	if bytes, ok := hold.(Copy); ok {
 		copy(buf[:], bytes)
-	} else if _, err := h.file.Local().ReadAt(buf[:to-from], from); !hold.Intact(err) || err != nil {
-		return
+	} else {
+		_, err := h.file.Local().ReadAt(buf[:ahead.size()], ahead.off)
+		intact := hold.Intact(err)
+		if err != nil || !intact {
+			return
+		}
 	}
-	k.mu.Lock()
-	to = n.clearUpTo(from, to)
-	k.mu.Unlock()
-	if to > from && k.pushing.TryRLock() {
+
+	ahead = h.node.reads.trim(ahead)
+	if ahead.size() > 0 && k.pushing.TryRLock() {
 		defer k.pushing.RUnlock()
-		k.server.InodeNotifyStoreCache(n.id, from, buf[:to-from])
+		k.conn.InodeNotifyStoreCache(h.node.id, ahead.off, buf[:ahead.size()])
 	}
 }

@@ -26,6 +26,7 @@ type request struct {
 	parent    context.Context
 	interrupt <-chan struct{}
 	pid       uint32
+	isDying   func(pid uint32) bool
 
 	once   sync.Once
 	inner  context.Context
@@ -33,7 +34,7 @@ type request struct {
 }
 
 func (k *kernel) request(interrupt <-chan struct{}, in *fuse.InHeader) *request {
-	return &request{parent: k.ctx, interrupt: interrupt, pid: in.Pid}
+	return &request{parent: k.ctx, interrupt: interrupt, pid: in.Pid, isDying: k.isDying}
 }
 
 func (r *request) Deadline() (time.Time, bool) { return time.Time{}, false }
@@ -50,10 +51,18 @@ func (r *request) started() context.Context {
 }
 
 func (r *request) end() {
+	r.once.Do(func() { r.inner = endedContext })
 	if r.cancel != nil {
 		r.cancel(nil)
 	}
 }
+
+// endedContext is that of every request which ended before anything waited.
+var endedContext = func() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	return ctx
+}()
 
 // watch keeps looking after an interrupt, since a fatal signal that follows a
 // harmless one brings no second interrupt.
@@ -63,7 +72,7 @@ func (r *request) watch() {
 	case <-r.inner.Done():
 		return
 	}
-	for !dying(r.pid) {
+	for !r.isDying(r.pid) {
 		select {
 		case <-time.After(50 * time.Millisecond):
 		case <-r.inner.Done():
@@ -73,15 +82,22 @@ func (r *request) watch() {
 	r.cancel(errKilled)
 }
 
-// dying reports whether a thread has SIGKILL pending, which is what the kernel
+// isDying reports whether a thread has SIGKILL pending, which is what the kernel
 // turns every fatal signal into. The pid is 0 outside the mount's pid namespace.
-func dying(pid uint32) bool {
+func isDying(pid uint32) bool {
 	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	for line := range strings.Lines(string(status)) {
-		if name, mask, _ := strings.Cut(line, ":"); name == "SigPnd" || name == "ShdPnd" {
-			if pending, _ := strconv.ParseUint(strings.TrimSpace(mask), 16, 64); pending&(1<<(syscall.SIGKILL-1)) != 0 {
-				return true
-			}
+	return hasKillPending(string(status))
+}
+
+func hasKillPending(status string) bool {
+	for line := range strings.Lines(status) {
+		name, mask, _ := strings.Cut(line, ":")
+		if name != "SigPnd" && name != "ShdPnd" {
+			continue
+		}
+		pending, _ := strconv.ParseUint(strings.TrimSpace(mask), 16, 64)
+		if pending&(1<<(syscall.SIGKILL-1)) != 0 {
+			return true
 		}
 	}
 	return false
@@ -100,18 +116,23 @@ func (k *kernel) errno(op, path string, err error) fuse.Status {
 	case (op == "lookup" || op == "list") && errors.Is(err, fs.ErrNotExist):
 		return fuse.ENOENT
 	}
-	// One failed read is many READs, so a path gets a line a second.
-	k.mu.Lock()
-	quiet := time.Since(k.logged[path]) < time.Second
-	if !quiet {
-		if len(k.logged) >= 1024 {
-			clear(k.logged)
-		}
-		k.logged[path] = time.Now()
-	}
-	k.mu.Unlock()
-	if !quiet && k.ctx.Err() == nil {
+	if k.mayLog(path) && k.ctx.Err() == nil {
 		k.log.Error("answered EIO", "op", op, "path", "/"+path, "cause", err)
 	}
 	return fuse.EIO
+}
+
+// mayLog allows a path one line a second, since one failed read is many READs.
+func (k *kernel) mayLog(path string) bool {
+	const mostPaths = 1024
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if time.Since(k.logged[path]) < time.Second {
+		return false
+	}
+	if len(k.logged) >= mostPaths {
+		clear(k.logged)
+	}
+	k.logged[path] = time.Now()
+	return true
 }
