@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"slices"
 	"strings"
+	"sync"
 
 	"stoke.dev/stoke/internal/util/units"
 )
@@ -29,6 +30,9 @@ type Table struct {
 	users      map[uint32][]Grant
 	tokens     map[[sha256.Size]byte][]Grant
 	namespaces map[string][]Grant
+
+	indexOnce sync.Once
+	owners    map[string]*Tenant // By prefix.
 }
 
 // under reports whether name is prefix, a revision of it, or inside it.
@@ -43,12 +47,26 @@ func underAny(name string, prefixes []string) bool {
 
 // Owner gives a model's tenant. No two have prefixes that overlap.
 func (t *Table) Owner(model string) *Tenant {
-	for _, candidate := range t.Tenants {
-		if underAny(model, candidate.Prefixes) {
-			return candidate
+	t.indexOnce.Do(t.indexOwners)
+	for end := 1; end <= len(model); end++ {
+		endsAFolder := end == len(model) || model[end] == '/' || model[end] == '@'
+		if !endsAFolder {
+			continue
+		}
+		if owner := t.owners[model[:end]]; owner != nil {
+			return owner
 		}
 	}
 	return Default
+}
+
+func (t *Table) indexOwners() {
+	t.owners = map[string]*Tenant{}
+	for _, each := range t.Tenants {
+		for _, prefix := range each.Prefixes {
+			t.owners[prefix] = each
+		}
+	}
 }
 
 // Reserved is the sum of the cache quotas.
@@ -103,16 +121,29 @@ func (c Caller) In(role Role, name string) bool {
 
 // May reports whether the caller has the role on a model.
 func (c Caller) May(role Role, model string) bool {
-	return slices.ContainsFunc(c, func(g Grant) bool {
-		return g.Role >= role && (g.Tenant == nil || underAny(model, g.Tenant.Prefixes) || role == Reader && underAny(model, g.Tenant.Reads))
-	})
+	return slices.ContainsFunc(c, func(g Grant) bool { return g.allows(role, model) })
+}
+
+func (g Grant) allows(role Role, model string) bool {
+	if g.Role < role {
+		return false
+	}
+	if g.Tenant == nil || underAny(model, g.Tenant.Prefixes) {
+		return true
+	}
+	return role == Reader && underAny(model, g.Tenant.Reads)
 }
 
 // Acting gives the tenant on whose behalf the caller reads a model: its owner if it can.
 func (t *Table) Acting(c Caller, model string) *Tenant {
 	owner := t.Owner(model)
-	if i := slices.IndexFunc(c, func(g Grant) bool { return g.Tenant != nil && underAny(model, g.Tenant.Reads) }); i >= 0 && !c.In(Reader, owner.Name) {
-		return c[i].Tenant
+	if c.In(Reader, owner.Name) {
+		return owner
+	}
+	for _, g := range c {
+		if g.Tenant != nil && underAny(model, g.Tenant.Reads) {
+			return g.Tenant
+		}
 	}
 	return owner
 }
