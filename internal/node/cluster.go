@@ -27,11 +27,13 @@ type cluster struct {
 
 // prepareCluster runs before the store starts, which needs the router.
 func (d *daemon) prepareCluster() (err error) {
-	if d.creds, err = secure.Load(d.Secrets); err != nil {
+	d.creds, err = secure.Load(d.Secrets)
+	if err != nil {
 		return err
 	}
 	if d.Listen != "" {
-		if d.listener, err = d.creds.Listen(d.Listen); err != nil {
+		d.listener, err = d.creds.Listen(d.Listen)
+		if err != nil {
 			return err
 		}
 		d.onStop(func() error { d.listener.Close(); return nil })
@@ -44,9 +46,10 @@ func (d *daemon) prepareCluster() (err error) {
 		}
 	}
 	d.reporter = reporter.New(d.Hints, d.creds, d.Log)
+	noRedirects := func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
 	d.router = &peer.Router{
 		Self: d.Name, ServesPeers: d.peerURL != "", Token: d.creds.Token, Find: d.reporter.FindPeers, Log: d.Log,
-		Client: &http.Client{Transport: d.creds.Transport(), CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }},
+		Client: &http.Client{Transport: d.creds.Transport(), CheckRedirect: noRedirects},
 	}
 	return nil
 }
@@ -58,8 +61,8 @@ func (d *daemon) startCluster(routes *nodeapi.Server) error {
 		if d.Peers {
 			mux.Handle("GET "+peer.Route, d.guard.RequireCluster(&d.peerServer))
 		}
-		hub := &hubserver.Server{Store: d.store, Guard: &d.guard, Aliases: d.HubAliases, Log: d.Log}
-		d.onStop(httpjson.Serve(d.listener, hub.Before(httpjson.Routes(mux)), maxConns, d.Log))
+		hub := hubserver.New(d.store, &d.guard, d.HubAliases, d.Log)
+		d.onStop(httpjson.Serve(d.listener, hub.Before(httpjson.Routes(mux)), maxSpareConns, d.Log))
 	}
 	if d.CSISocket != "" {
 		if err := claimSocket(d.CSISocket, "--csi-socket"); err != nil {

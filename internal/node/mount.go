@@ -13,7 +13,8 @@ import (
 
 // joinKeeper comes before the cache is opened, and takes the keeper's mount point.
 func (d *daemon) joinKeeper(ctx context.Context) (err error) {
-	if d.link, err = keeper.Dial(ctx, d.Keeper, d.Log); err != nil {
+	d.link, err = keeper.Dial(ctx, d.Keeper, d.Log)
+	if err != nil {
 		return err
 	}
 	d.onStop(d.link.Close)
@@ -32,7 +33,8 @@ func (d *daemon) startMount() (err error) {
 	}
 	settings := fusefs.Settings{FolderTTL: d.MetadataTTL}
 	if d.Passthrough {
-		if settings.Sample, err = os.Open(d.cache.SampleFile()); err != nil {
+		settings.Sample, err = os.Open(d.cache.SampleFile())
+		if err != nil {
 			return err
 		}
 		d.onStop(settings.Sample.Close)
@@ -59,12 +61,16 @@ func (d *daemon) mountStatus() api.MountStatus {
 	switch {
 	case d.link != nil:
 		kept := d.link.Status()
-		if status.Path, status.Reason = kept.Mount, kept.NoPassthrough; !kept.Connected {
-			status.Mode, status.Reason = api.ModeNone, "the keeper has gone, and the mount with it; start `stoke keep`"
+		status.Path = kept.Mount
+		status.Reason = kept.NoPassthrough
+		if !kept.Connected {
+			status.Mode = api.ModeNone
+			status.Reason = "the keeper has gone, and the mount with it; start `stoke keep`"
 			return status
 		}
 	case d.mount != nil:
-		status.Path, status.Reason = d.mount.Dir(), d.mount.Features().NoPassthrough
+		status.Path = d.mount.Dir()
+		status.Reason = d.mount.Features().NoPassthrough
 	default:
 		status.Mode = api.ModeNone
 	}

@@ -105,7 +105,8 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	if mount.Reason != "" {
 		d.Log.Info("no kernel passthrough, so reads that miss the page cache go through the daemon", "cause", mount.Reason)
 	}
-	d.Log.Info("serving", "mount", mount.Path, "mode", mount.Mode, "cache", d.CacheDir, "limit", units.Size(d.cache.Limit()), "socket", d.Socket)
+	d.Log.Info("serving", "mount", mount.Path, "mode", mount.Mode,
+		"cache", d.CacheDir, "limit", units.Size(d.cache.Limit()), "socket", d.Socket)
 	for {
 		select {
 		case <-d.Reload:
@@ -119,13 +120,13 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	}
 }
 
-// maxConns bounds the connections to each of a daemon's listeners.
-const maxConns = 4096
-
 func (d *daemon) onStop(stop func() error) { d.stops = append(d.stops, stop) }
 
 // start makes the checks that cost nothing before those that need the network.
 func (d *daemon) start(ctx context.Context) error {
+	if err := d.checkLists(); err != nil {
+		return err
+	}
 	if d.Keeper != "" {
 		if err := d.joinKeeper(ctx); err != nil {
 			return err
@@ -135,13 +136,15 @@ func (d *daemon) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if d.CacheDir, err = filepath.Abs(d.CacheDir); err != nil {
+	d.CacheDir, err = filepath.Abs(d.CacheDir)
+	if err != nil {
 		return err
 	}
 	if err := d.checkApart(given); err != nil {
 		return err
 	}
-	if d.cache, err = cache.Open(d.CacheDir, cache.Options{Limit: d.CacheSize.Of, Log: d.Log}); err != nil {
+	d.cache, err = cache.Open(d.CacheDir, cache.Options{Limit: d.CacheSize.Of, Log: d.Log})
+	if err != nil {
 		return err
 	}
 	d.onStop(d.cache.Close)
@@ -171,7 +174,7 @@ func (d *daemon) start(ctx context.Context) error {
 	if err := d.mirror(d.Models); err != nil {
 		return err
 	}
-	routes := &nodeapi.Server{Service: d.service, Guard: &d.guard, Metrics: d.metrics}
+	routes := nodeapi.New(d.service, &d.guard, d.metrics)
 	if err := d.startCluster(routes); err != nil {
 		return err
 	}
@@ -180,7 +183,7 @@ func (d *daemon) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	d.onStop(httpjson.Serve(listener, routes.Control(), maxConns, d.Log))
+	d.onStop(httpjson.Serve(listener, routes.Control(), maxSpareConns, d.Log))
 	return nil
 }
 
@@ -223,7 +226,8 @@ func (d *daemon) startStore(ctx context.Context) error {
 	if d.Peers && len(d.Hints) > 0 {
 		opts.Peers = d.router.Read
 	}
-	if d.store, err = store.Open(opts); err != nil {
+	d.store, err = store.Open(opts)
+	if err != nil {
 		return err
 	}
 	d.onStop(d.store.Close)

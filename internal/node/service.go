@@ -14,6 +14,7 @@ import (
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/gpuload"
 	"stoke.dev/stoke/internal/engine/service"
+	"stoke.dev/stoke/internal/server/access"
 	"stoke.dev/stoke/internal/server/nodeapi"
 )
 
@@ -28,6 +29,7 @@ func (d *daemon) startService(givenMount string) {
 		Mounts:     []string{givenMount, cmp.Or(d.mountStatus().Path, givenMount)},
 		HostBudget: d.MemorySize.Of(int64(system.Totalram) * int64(system.Unit)),
 		Inventory:  inventory, GPUBudget: d.GPUMemory.Of, GPUSlots: d.GPUSlots,
+		ReserveWork: access.ReserveWork, ReserveList: access.ReserveList,
 	})
 	d.runUntilStop(d.service.Run)
 }

@@ -33,30 +33,49 @@ var (
 func ParseSource(text string) (Source, error) {
 	m := sourcePattern.FindStringSubmatch(strings.TrimSpace(text))
 	if m == nil {
-		return Source{}, fmt.Errorf("%q is not a source; write s3://bucket/prefix, hf:// or file:///folder, with NAME= before it if there are several", text)
+		return Source{}, fmt.Errorf("%q is not a source; write s3://bucket/prefix, hf:// or file:///folder, "+
+			"with NAME= before it if there are several", text)
 	}
 	s := Source{Name: strings.TrimSpace(m[1]), URL: m[2], scheme: strings.ToLower(m[3]), host: m[4], path: m[5]}
-	switch {
-	case strings.Contains(s.host, "@") || strings.Contains(s.host, ":") && strings.Contains(s.path, "@"): // Not quoted, since it holds a secret.
+	slashInPassword := strings.Contains(s.host, ":") && strings.Contains(s.path, "@")
+	if strings.Contains(s.host, "@") || slashInPassword { // The URL is not quoted, since it holds a secret.
 		return s, errors.New("a source's URL may not hold credentials; give them as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or HF_TOKEN")
-	case s.scheme == "hf" && (s.host != "" && !hf.ValidName(s.host) || strings.Trim(s.path, "/") != ""):
-		return s, fmt.Errorf("%q is neither hf:// nor hf://ORG; repos are named under the mount, like /models/org/name", s.URL)
-	case s.Name == "." || s.Name == ".." || strings.Contains(s.Name, "/") || len(s.Name) > 255:
+	}
+	isOneFolder := s.Name != "." && s.Name != ".." && !strings.Contains(s.Name, "/")
+	if !isOneFolder || len(s.Name) > 255 {
 		return s, fmt.Errorf("%q cannot name a source; it must be the name of one folder", s.Name)
-	case s.scheme == "s3" && !bucketName.MatchString(s.host):
-		return s, fmt.Errorf("%q names no bucket; write s3://bucket/prefix, and give a server with --s3-endpoint", s.URL)
-	case s.scheme == "file" && (s.host != "" && s.host != "localhost" || s.path == ""):
-		return s, fmt.Errorf("%q is not an absolute path; write file:///folder, with three slashes", s.URL)
-	case s.scheme == "file":
+	}
+	err := s.checkPlace()
+	return s, err
+}
+
+// checkPlace checks the host and the path by the rules of the scheme, and cleans a file's path.
+func (s *Source) checkPlace() error {
+	switch s.scheme {
+	case "hf":
+		badOrganisation := s.host != "" && !hf.ValidName(s.host)
+		if badOrganisation || strings.Trim(s.path, "/") != "" {
+			return fmt.Errorf("%q is neither hf:// nor hf://ORG; repos are named under the mount, like /models/org/name", s.URL)
+		}
+	case "s3":
+		if !bucketName.MatchString(s.host) {
+			return fmt.Errorf("%q names no bucket; write s3://bucket/prefix, and give a server with --s3-endpoint", s.URL)
+		}
+	case "file":
+		isRemote := s.host != "" && s.host != "localhost"
+		if isRemote || s.path == "" {
+			return fmt.Errorf("%q is not an absolute path; write file:///folder, with three slashes", s.URL)
+		}
 		// People paste both plain paths and escaped URLs.
 		if decoded, err := url.PathUnescape(s.path); err == nil && decoded != s.path && !exists(s.path) {
 			s.path = decoded
 		}
 		s.path = filepath.Clean(s.path)
-	case s.scheme != "s3" && s.scheme != "hf":
-		return s, fmt.Errorf("%s:// is not a kind of source; use s3://bucket/prefix (with --s3-endpoint for a server of your own), hf:// or file:///folder", s.scheme)
+	default:
+		return fmt.Errorf("%s:// is not a kind of source; use s3://bucket/prefix (with --s3-endpoint for a server of your own), "+
+			"hf:// or file:///folder", s.scheme)
 	}
-	return s, nil
+	return nil
 }
 
 func exists(path string) bool {
@@ -94,7 +113,8 @@ func openSources(ctx context.Context, cfg Config) ([]catalog.Root, error) {
 			endpoint := cmp.Or(cfg.HFEndpoint, os.Getenv("HF_ENDPOINT"), hf.DefaultEndpoint)
 			roots[i].Source, err = hf.New(endpoint, s.host, cfg.ReadTimeout)
 			if err == nil && isSelf(endpoint, cfg.Listen) {
-				err = fmt.Errorf("the Hub's endpoint %s is this daemon itself; HF_ENDPOINT is for its clients, so pass it --hf-endpoint %s", endpoint, hf.DefaultEndpoint)
+				err = fmt.Errorf("the Hub's endpoint %s is this daemon itself; HF_ENDPOINT is for its clients, so pass it --hf-endpoint %s",
+					endpoint, hf.DefaultEndpoint)
 			}
 		default:
 			opts := cfg.S3
@@ -108,11 +128,22 @@ func openSources(ctx context.Context, cfg Config) ([]catalog.Root, error) {
 	return roots, nil
 }
 
+// isSelf reports whether an endpoint is the address that this daemon listens on.
 func isSelf(endpoint, listen string) bool {
 	u, _ := url.Parse(endpoint)
 	host, port, _ := net.SplitHostPort(listen)
-	name, _ := os.Hostname()
+	if port == "" || u.Port() != port {
+		return false
+	}
 	everywhere := host == "" || net.ParseIP(host).IsUnspecified()
-	local := func(host string) bool { return host == "localhost" || host == "127.0.0.1" || host == "::1" }
-	return port != "" && u.Port() == port && (u.Hostname() == host || local(u.Hostname()) && (everywhere || local(host)) || everywhere && u.Hostname() == name)
+	machine, _ := os.Hostname()
+	switch {
+	case u.Hostname() == host:
+		return true
+	case isLoopback(u.Hostname()):
+		return everywhere || isLoopback(host)
+	}
+	return everywhere && u.Hostname() == machine
 }
+
+func isLoopback(host string) bool { return host == "localhost" || host == "127.0.0.1" || host == "::1" }

@@ -10,7 +10,9 @@ func FuzzParseSource(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		if s, err := ParseSource(text); err == nil && (strings.Contains(s.Name, "/") || s.Name == ".." || strings.Contains(s.host, "@")) {
+		s, err := ParseSource(text)
+		leavesItsFolder := strings.Contains(s.Name, "/") || s.Name == ".."
+		if err == nil && (leavesItsFolder || strings.Contains(s.host, "@")) {
 			t.Errorf("%q gave %+v", text, s)
 		}
 	})

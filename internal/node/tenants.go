@@ -24,13 +24,16 @@ type Reloadable struct {
 func (d *daemon) prepareAccess() (err error) {
 	d.guard.ClusterToken = d.creds.Token
 	if d.ReaderTokenFile != "" {
-		if d.guard.ReaderToken, err = secure.ReadToken(d.ReaderTokenFile); err != nil {
+		d.guard.ReaderToken, err = secure.ReadToken(d.ReaderTokenFile)
+		if err != nil {
 			return fmt.Errorf("--reader-token-file: %w", err)
-		} else if d.guard.ReaderToken == d.creds.Token {
+		}
+		if d.guard.ReaderToken == d.creds.Token {
 			return errors.New("the reader's token is the cluster's; make another with `openssl rand -hex 32`")
 		}
 	}
-	if d.ledger, err = usage.Open(filepath.Join(d.CacheDir, "usage"), d.Log); err != nil {
+	d.ledger, err = usage.Open(filepath.Join(d.CacheDir, "usage"), d.Log)
+	if err != nil {
 		return err
 	}
 	return d.setTenants(d.Tenants)
@@ -42,7 +45,8 @@ func (d *daemon) setTenants(t *tenant.Table) error {
 	}
 	if limit := d.cache.Limit(); t.Reserved(limit) > limit {
 		return fmt.Errorf("the tenants' cache quotas come to more than the cache's %s; lower them, or raise --cache-size", units.Size(limit))
-	} else if d.creds.Token != "" && t.Token(d.creds.Token) != nil {
+	}
+	if d.creds.Token != "" && t.Token(d.creds.Token) != nil {
 		return errors.New("a tenant's token is the cluster's; make another with `openssl rand -hex 32`")
 	}
 	d.guard.SetTenants(t)
@@ -66,6 +70,9 @@ func (d *daemon) mirror(models []string) error {
 func (d *daemon) reload() {
 	next, err := d.Reread()
 	if err == nil {
+		err = checkModels(next.Models)
+	}
+	if err == nil {
 		_, err = d.service.Paths(next.Models)
 	}
 	if err == nil {
@@ -73,11 +80,15 @@ func (d *daemon) reload() {
 	}
 	if err != nil {
 		d.Log.Error("did not reload the config; the last good one stands", "cause", err)
-	} else if err := errors.Join(os.Chmod(d.Socket, d.socketMode()), d.mirror(next.Models)); err != nil {
-		d.Log.Error("reloaded the config only in part", "cause", err)
-	} else {
-		d.Log.Info("reloaded the models and tenants; other settings need a restart", "models", len(next.Models), "tenants", len(d.guard.Tenants().Tenants))
+		return
 	}
+	err = errors.Join(os.Chmod(d.Socket, d.socketMode()), d.mirror(next.Models))
+	if err != nil {
+		d.Log.Error("reloaded the config only in part", "cause", err)
+		return
+	}
+	d.Log.Info("reloaded the models and tenants; other settings need a restart",
+		"models", len(next.Models), "tenants", len(d.guard.Tenants().Tenants))
 }
 
 // observer charges what the store does to each model's tenant.

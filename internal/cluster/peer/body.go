@@ -23,8 +23,8 @@ import (
 const (
 	frameLimit = 2 * time.Second // For a beat, or for the whole of a block once it has begun.
 
-	// A peer that beats is waiting for the source, and only the queue ends that wait. If it
-	// had lasted this long by then, the source did better without the peer.
+	// A peer that beats is waiting for the source, and only this node's queue ends that wait.
+	// If the queue cancels a wait that has lasted this long, the peer counts as slow.
 	longWait = 5 * time.Second
 )
 
@@ -37,18 +37,20 @@ var (
 
 // A body hands out a peer's blocks, each only after it has matched its hash.
 type body struct {
-	router    *Router
-	peer      api.Peer
-	filling   bool
-	ctx       context.Context
-	cancel    context.CancelCauseFunc
-	timer     *time.Timer
-	awaited   time.Time // When the wait for the next block began, or zero.
-	in        io.ReadCloser
-	buf       *[blockSize]byte
-	ready     []byte
-	skip, end int64 // Of the first block; and of what was asked for.
-	off, size int64 // Of the next block; and of the file.
+	router  *Router
+	peer    api.Peer
+	filling bool
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	timer   *time.Timer
+	awaited time.Time // When the wait for the next block began, or zero.
+	in      io.ReadCloser
+	buf     *[blockSize]byte
+	ready   []byte
+	skip    int64 // The bytes of the first block that were not asked for.
+	off     int64 // Of the next block.
+	end     int64 // Of what was asked for.
+	size    int64 // Of the file.
 }
 
 // open gives nil if the peer cannot serve the range.
@@ -73,9 +75,11 @@ func (r *Router) open(ctx context.Context, p api.Peer, ref store.Ref, req prefet
 	}
 	err = origin.WithoutURL(err)
 	if err == nil && resp.StatusCode == http.StatusOK {
-		b.in, b.buf = resp.Body, blockBuffers.Get().(*[blockSize]byte)
+		b.in = resp.Body
+		b.buf = blockBuffers.Get().(*[blockSize]byte)
 		return b
-	} else if err == nil {
+	}
+	if err == nil {
 		_, _ = io.CopyN(io.Discard, resp.Body, 4096) // To its end, so that the connection is kept.
 		resp.Body.Close()
 		if resp.StatusCode != http.StatusNotFound && resp.StatusCode != http.StatusTooManyRequests {
@@ -89,7 +93,7 @@ func (r *Router) open(ctx context.Context, p api.Peer, ref store.Ref, req prefet
 	return nil
 }
 
-// fail blames the peer, unless this node soon called the request off.
+// fail shuns the peer, unless this node cancelled the request before it had waited long.
 func (b *body) fail(err error) error {
 	cause := context.Cause(b.ctx)
 	waitedLong := !b.awaited.IsZero() && time.Since(b.awaited) > longWait
@@ -130,7 +134,8 @@ func (b *body) next() error {
 		b.timer.Reset(frameLimit)
 		if _, err := io.ReadFull(b.in, head[:1]); err != nil {
 			return errors.New("its answer broke off")
-		} else if head[0] > frameBlock {
+		}
+		if head[0] > frameBlock {
 			return errSlow
 		}
 	}
@@ -144,7 +149,9 @@ func (b *body) next() error {
 	if max(xxhash.Sum64(block), 1) != binary.LittleEndian.Uint64(head[1:]) { // The cache keeps 0 for "no hash".
 		return errDamaged
 	}
-	b.ready, b.skip, b.off = block[b.skip:], 0, b.off+blockSize
+	b.ready = block[b.skip:]
+	b.skip = 0
+	b.off += blockSize
 	return nil
 }
 

@@ -23,6 +23,11 @@ import (
 const (
 	shunFor   = 30 * time.Second // After a failure, so that a bad peer costs one timeout, not one a range.
 	maxProbes = 3                // Peers asked for a range that they may not have.
+
+	// Between two questions to the hint service about one revision.
+	shortestPause = 10 * time.Millisecond
+	longestPause  = 500 * time.Millisecond
+	forgetAfter   = 2 * time.Second
 )
 
 // A Router chooses the node to read each range from. It is safe for concurrent use.
@@ -61,7 +66,8 @@ func (r *Router) Status() api.PeerStatus {
 // stripe, so none can wait in a circle, however their views differ. Before it goes
 // to the source, the owner asks those who began earlier whether they have it already.
 func (r *Router) Read(ctx context.Context, ref store.Ref, req prefetch.Request) io.ReadCloser {
-	if req.Hedge || req.Offset%stripe+req.Bytes > stripe { // The second is a whole file, from a source that has no ranges.
+	crossesAStripe := req.Offset%stripe+req.Bytes > stripe // It is a whole file, from a source that has no ranges.
+	if req.Hedge || crossesAStripe {
 		return nil
 	}
 	rank := func(node string) uint64 {
@@ -70,10 +76,11 @@ func (r *Router) Read(ctx context.Context, ref store.Ref, req prefetch.Request) 
 	byRank := func(a, b api.Peer) int { return cmp.Compare(rank(b.Node), rank(a.Node)) }
 	var holders, owners, others []api.Peer
 	for _, p := range r.peers(ctx, api.PeersRequest{Node: r.Self, Model: ref.Model, Revision: ref.Revision}) {
+		ranksAbove := !r.ServesPeers || rank(p.Node) > rank(r.Self)
 		switch {
 		case p.Complete:
 			holders = append(holders, p)
-		case p.Fetching && req.Class != prefetch.Lent && (!r.ServesPeers || rank(p.Node) > rank(r.Self)):
+		case p.Fetching && req.Class != prefetch.Lent && ranksAbove:
 			owners = append(owners, p)
 		default:
 			others = append(others, p)
@@ -96,37 +103,51 @@ func (r *Router) Read(ctx context.Context, ref store.Ref, req prefetch.Request) 
 // peers asks often at first, when nodes that start together are still arriving.
 // Only the first ranges of a load wait for the answer.
 func (r *Router) peers(ctx context.Context, key api.PeersRequest) []api.Peer {
+	s, firstAnswer := r.refresh(key)
+	if firstAnswer != nil {
+		select {
+		case <-firstAnswer:
+		case <-ctx.Done():
+		}
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return s.peers
+}
+
+// refresh asks about a revision again if that is due. The channel is nil once there has been an answer.
+func (r *Router) refresh(key api.PeersRequest) (s *swarm, firstAnswer <-chan struct{}) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	now := time.Now()
-	maps.DeleteFunc(r.swarms, func(_ api.PeersRequest, s *swarm) bool { return s.asking == nil && now.Sub(s.next) > 2*time.Second })
-	s := r.swarms[key]
+	maps.DeleteFunc(r.swarms, func(_ api.PeersRequest, s *swarm) bool { return s.asking == nil && now.Sub(s.next) > forgetAfter })
+	if r.swarms == nil {
+		r.swarms = map[api.PeersRequest]*swarm{}
+	}
+	s = r.swarms[key]
 	if s == nil {
-		if s = (&swarm{began: now}); r.swarms == nil {
-			r.swarms = map[api.PeersRequest]*swarm{}
-		}
+		s = &swarm{began: now}
 		r.swarms[key] = s
 	}
 	if s.asking == nil && now.After(s.next) {
 		s.asking = make(chan struct{})
-		go func() {
-			peers := r.Find(context.Background(), key)
-			r.mu.Lock()
-			defer r.mu.Unlock()
-			close(s.asking)
-			s.peers, s.asking = peers, nil
-			s.next = time.Now().Add(min(max(time.Since(s.began)/8, 10*time.Millisecond), 500*time.Millisecond))
-		}()
+		go r.ask(key, s)
 	}
-	if asking := s.asking; s.next.IsZero() {
-		r.mu.Unlock()
-		select {
-		case <-asking:
-		case <-ctx.Done():
-		}
-		r.mu.Lock()
+	if s.next.IsZero() {
+		return s, s.asking
 	}
-	return s.peers
+	return s, nil
+}
+
+func (r *Router) ask(key api.PeersRequest, s *swarm) {
+	peers := r.Find(context.Background(), key)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	close(s.asking)
+	s.asking = nil
+	s.peers = peers
+	pause := time.Since(s.began) / 8
+	s.next = time.Now().Add(min(max(pause, shortestPause), longestPause))
 }
 
 func (r *Router) isShunned(p api.Peer) bool {

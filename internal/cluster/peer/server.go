@@ -34,16 +34,24 @@ const (
 	frameBlock = 1
 	beatEvery  = 250 * time.Millisecond
 
-	maxLoans   = 256 // Bounds memory. Beyond it, peers go elsewhere.
+	maxRanges  = 256 // Being sent at once. Beyond it, peers go elsewhere.
+	sendBytes  = 32 << 10
 	writeLimit = 30 * time.Second
 )
 
-var sendBuffers = sync.Pool{New: func() any { return new([128 << 10]byte) }}
+var (
+	errBadRange = httpjson.Errorf(http.StatusBadRequest,
+		"offset and bytes must name whole blocks of %d bytes within size, and at most %d bytes", blockSize, stripe)
+	errBusy = httpjson.Errorf(http.StatusTooManyRequests, "this node is at its limit of %d ranges being sent; ask another", maxRanges)
+	errLost = errors.New("the block did not arrive")
+)
 
-// A Server lends a store's blocks.
+var sendBuffers = sync.Pool{New: func() any { return new([sendBytes]byte) }}
+
+// A Server serves a store's blocks.
 type Server struct {
 	Store  *store.Store
-	loans  atomic.Int32
+	ranges atomic.Int32
 	served atomic.Int64
 }
 
@@ -62,15 +70,17 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	ref := store.Ref{Model: query.Get("model"), Revision: query.Get("revision"), File: query.Get("file"), Size: number("size")}
 	off, n := number("offset"), number("bytes")
-	if off < 0 || n <= 0 || n > stripe || off+n > ref.Size || off%blockSize != 0 || n%blockSize != 0 && off+n != ref.Size {
-		httpjson.Reply(w, nil, httpjson.Errorf(http.StatusBadRequest, "offset and bytes must name whole blocks of %d bytes within size, and at most %d bytes", blockSize, stripe))
+	if !isWholeBlocks(off, n, ref.Size) {
+		httpjson.Reply(w, nil, errBadRange)
 		return
 	}
-	defer s.loans.Add(-1)
-	if s.loans.Add(1) > maxLoans {
-		httpjson.Reply(w, nil, httpjson.Errorf(http.StatusTooManyRequests, "this node is serving %d ranges already; ask another", maxLoans))
+	defer s.ranges.Add(-1)
+	if s.ranges.Add(1) > maxRanges {
+		httpjson.Reply(w, nil, errBusy)
 		return
 	}
+	httpjson.Protect(r)
+	clear(r.Header) // So that a range keeps little memory while it waits.
 	blocks, err := s.Store.OpenForPeer(ref, off, n, query.Has("fill"))
 	if errors.Is(err, fs.ErrNotExist) {
 		err = httpjson.Errorf(http.StatusNotFound, "this node does not have those blocks; ask another, or the source")
@@ -88,10 +98,16 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-var errLost = errors.New("the block did not arrive")
+// isWholeBlocks reports whether n bytes at off are at most a stripe of a file's blocks. Its last block may be short.
+func isWholeBlocks(off, n, size int64) bool {
+	inFile := off >= 0 && n > 0 && off+n <= size
+	endsABlock := n%blockSize == 0 || off+n == size
+	return inFile && n <= stripe && off%blockSize == 0 && endsABlock
+}
 
 func (s *Server) send(w http.ResponseWriter, r *http.Request, blocks *store.PeerRange, off, n int64) error {
-	hold, control := blocks.Hold(off), http.NewResponseController(w)
+	control := http.NewResponseController(w)
+	hold := blocks.Hold(off)
 	defer hold.Release()
 	// A paused peer must not hold the file for ever. The wait for the source does not count.
 	allowWrite := func() { _ = control.SetWriteDeadline(time.Now().Add(writeLimit)) }
@@ -115,10 +131,11 @@ func (s *Server) send(w http.ResponseWriter, r *http.Request, blocks *store.Peer
 	if _, err := w.Write(binary.LittleEndian.AppendUint64([]byte{frameBlock}, blocks.Sum(off))); err != nil {
 		return err
 	}
-	buf := sendBuffers.Get().(*[128 << 10]byte)
+	buf := sendBuffers.Get().(*[sendBytes]byte)
 	defer sendBuffers.Put(buf)
 	sent, err := io.CopyBuffer(struct{ io.Writer }{w}, io.NewSectionReader(blocks.Local(), off, n), buf[:])
-	if s.served.Add(sent); err == nil && sent < n {
+	s.served.Add(sent)
+	if err == nil && sent < n {
 		return errLost
 	}
 	return err

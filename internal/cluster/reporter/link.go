@@ -3,20 +3,22 @@ package reporter
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
 	"strings"
 	"time"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
+	"stoke.dev/stoke/internal/util/backoff"
 	"stoke.dev/stoke/placement"
 )
 
 const (
 	answerLimit = placement.Heartbeat + 2*time.Second
-	retryAfter  = time.Second
 	leaveLimit  = 500 * time.Millisecond
 )
+
+// retry is slow enough that thousands of nodes do not all return at once to a service that has restarted.
+var retry = backoff.Policy{First: time.Second, Most: 1500 * time.Millisecond}
 
 var (
 	errNotYet  = errors.New("not reached yet")
@@ -49,12 +51,17 @@ func (r *Reporter) runLink(ctx context.Context, base, address string, node Node)
 
 	var known string // The digest that the service is thought to have.
 	var lastOrder int64
+	failures := 0
 	for ctx.Err() == nil {
 		r.mu.Lock()
-		report, changed, healthy := r.report, r.changed, l.err == nil
+		report := r.report
+		changed := r.changed
+		healthy := l.err == nil
 		r.mu.Unlock()
+		report.LastOrder = lastOrder
 		// A list of models is sent without waiting, so that it is known to have arrived.
-		if report.LastOrder, report.Wait = lastOrder, healthy && report.Digest == known; report.Wait {
+		report.Wait = healthy && report.Digest == known
+		if report.Wait {
 			report.Models = nil
 			report.Checkpoints = nil
 		} else {
@@ -65,22 +72,24 @@ func (r *Reporter) runLink(ctx context.Context, base, address string, node Node)
 			continue
 		}
 		r.note(l, err)
-		if known = report.Digest; err != nil || answer.NeedModels {
+		known = report.Digest
+		if err != nil || answer.NeedModels {
 			known = ""
 		}
 		for _, order := range answer.Orders {
-			if lastOrder = max(lastOrder, order.ID); order.GiveWay {
+			lastOrder = max(lastOrder, order.ID)
+			if order.GiveWay {
 				node.GiveWay(order.Keep)
 			} else {
 				node.Prefetch(order.Model)
 			}
 		}
-		if err != nil {
-			select {
-			case <-time.After(retryAfter/4 + rand.N(retryAfter)): // Not all at once after a restart.
-			case <-ctx.Done():
-			}
+		if err == nil {
+			failures = 0
+			continue
 		}
+		failures++
+		backoff.Sleep(ctx, retry.Pause(failures))
 	}
 }
 
@@ -119,11 +128,12 @@ func (r *Reporter) note(l *link, err error) {
 func (r *Reporter) leave(l *link, stopping bool) {
 	r.mu.Lock()
 	delete(r.links, l.name)
-	name, healthy := r.report.Node, l.err == nil
+	name := r.report.Node
+	healthy := l.err == nil
 	r.mu.Unlock()
 	if healthy && stopping {
 		ctx, cancel := context.WithTimeout(context.Background(), leaveLimit)
 		defer cancel()
-		_, _ = l.hints.Report(ctx, api.Report{Node: name, Leaving: true}) // Silence says the same, later.
+		_, _ = l.hints.Report(ctx, api.Report{Node: name, Leaving: true}) // If this fails, the service drops the node once it falls silent.
 	}
 }

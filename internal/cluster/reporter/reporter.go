@@ -28,6 +28,7 @@ const (
 	gather       = 20 * time.Millisecond
 	resolveEvery = 4 * time.Second
 	findLimit    = 250 * time.Millisecond // The most that a hung service adds to a cold start.
+	maxAddresses = 16                     // Of one URL. Each is sent every report.
 )
 
 // A Reporter is safe for concurrent use.
@@ -52,8 +53,8 @@ func New(urls []string, creds *secure.Credentials, log *slog.Logger) *Reporter {
 type Node interface {
 	Report() api.Report // With its Models.
 	Changed() <-chan struct{}
-	Prefetch(model string) // Neither of these waits.
-	GiveWay(keep []string)
+	Prefetch(model string) // It does not wait.
+	GiveWay(keep []string) // It does not wait.
 }
 
 // Run reports until ctx ends, and then says that the node is leaving.
@@ -84,7 +85,8 @@ func (r *Reporter) update(report api.Report) {
 	urgent := report.Digest != r.report.Digest || !slices.EqualFunc(report.GPUs, r.report.GPUs, func(a, b api.GPU) bool {
 		return reflect.DeepEqual(a.Processes, b.Processes)
 	})
-	if r.report = report; urgent {
+	r.report = report
+	if urgent {
 		close(r.changed)
 		r.changed = make(chan struct{})
 	}
@@ -127,10 +129,12 @@ func resolve(ctx context.Context, host string) []string {
 	ctx, cancel := context.WithTimeout(ctx, resolveEvery)
 	defer cancel()
 	all, _ := net.DefaultResolver.LookupHost(ctx, host)
-	if v4 := slices.DeleteFunc(slices.Clone(all), func(a string) bool { return net.ParseIP(a).To4() == nil }); len(v4) > 0 {
-		return v4
+	addresses := slices.DeleteFunc(slices.Clone(all), func(a string) bool { return net.ParseIP(a).To4() == nil })
+	if len(addresses) == 0 {
+		addresses = all
 	}
-	return all
+	slices.Sort(addresses) // So that every node keeps the same ones.
+	return addresses[:min(len(addresses), maxAddresses)]
 }
 
 func (r *Reporter) newClient(base, address string) (*client.Hints, *http.Transport) {
@@ -143,8 +147,8 @@ func (r *Reporter) newClient(base, address string) (*client.Hints, *http.Transpo
 	return client.NewHints(base, client.HintsOptions{Token: r.creds.Token, HTTPClient: &http.Client{Transport: transport}}), transport
 }
 
-// sorted gives the links in the same order on every node. r.mu is held.
-func (r *Reporter) sorted() (links []*link) {
+// sortedLocked gives the links in the same order on every node.
+func (r *Reporter) sortedLocked() (links []*link) {
 	for _, name := range slices.Sorted(maps.Keys(r.links)) {
 		links = append(links, r.links[name])
 	}
@@ -155,7 +159,7 @@ func (r *Reporter) sorted() (links []*link) {
 func (r *Reporter) Status() (list []api.HintsStatus) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, l := range r.sorted() {
+	for _, l := range r.sortedLocked() {
 		status := api.HintsStatus{URL: l.name}
 		if l.err != nil {
 			status.Error = l.err.Error()
@@ -169,7 +173,7 @@ func (r *Reporter) Status() (list []api.HintsStatus) {
 // so those that start together meet there.
 func (r *Reporter) FindPeers(ctx context.Context, req api.PeersRequest) []api.Peer {
 	r.mu.Lock()
-	links := slices.DeleteFunc(r.sorted(), func(l *link) bool { return l.err != nil || time.Now().Before(l.slowUntil) })
+	links := slices.DeleteFunc(r.sortedLocked(), func(l *link) bool { return l.err != nil || time.Now().Before(l.slowUntil) })
 	r.mu.Unlock()
 	if len(links) == 0 {
 		return nil

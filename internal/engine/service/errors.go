@@ -19,6 +19,8 @@ const (
 	Forbidden                    // The caller lacks the role.
 	NotFound                     // There is no such model, file, device or process.
 	Conflict                     // The model is in use, or is there already.
+	TooLarge                     // The request is past a limit on its size.
+	Busy                         // The node is at a limit that its callers share.
 	NoSpace                      // It does not fit on the disk, or in memory.
 	Unavailable                  // The same call can work later.
 	SourceFailed                 // The source failed, or its model is broken.

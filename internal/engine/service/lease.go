@@ -2,9 +2,9 @@ package service
 
 import (
 	"context"
+	"errors"
 	"iter"
 	"os"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -25,13 +25,7 @@ func (l *Lease) Arena() api.Arena {
 
 // Tensors yields the arena's table. All leases share it, so that a large one is never copied.
 func (l *Lease) Tensors() iter.Seq[api.Tensor] {
-	return func(yield func(api.Tensor) bool) {
-		for _, t := range l.arena.Tensors {
-			if !yield(api.Tensor(t)) {
-				return
-			}
-		}
-	}
+	return rowsOf(l.arena.Tensors, func(t gpuload.Tensor) api.Tensor { return api.Tensor(t) })
 }
 
 // File is the arena's descriptor, until Release. It is nil for a declared model.
@@ -59,25 +53,30 @@ func (s *Service) DeclareProcess(ctx context.Context, caller tenant.Caller, req 
 	if err != nil {
 		return api.Resident{}, errorf(NotFound, "the daemon sees no process %d; give its pid in the daemon's namespace", req.PID)
 	}
+	_ = unix.SetNonblock(pidfd, true) // So that the runtime's poller takes it. It fails only for a bad descriptor.
+	process := os.NewFile(uintptr(pidfd), "pidfd")
 	lease, err := s.Declare(ctx, caller, req)
 	if err != nil {
-		unix.Close(pidfd)
+		process.Close()
 		return api.Resident{}, err
 	}
 	go func() {
-		defer unix.Close(pidfd)
+		defer process.Close()
 		defer lease.Release()
-		awaitExit(pidfd)
+		awaitExit(process)
 	}()
 	return lease.Arena().Resident, nil
 }
 
-func awaitExit(pidfd int) {
-	for {
-		ended, _ := unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 0) // -1 after a signal.
-		if ended > 0 {
-			return
+// awaitExit waits until a pidfd can be read, and takes no thread or timer meanwhile.
+func awaitExit(process *os.File) {
+	raw, _ := process.SyscallConn() // It fails only for a nil file.
+	_ = raw.Read(func(pidfd uintptr) bool {
+		for {
+			ended, err := unix.Poll([]unix.PollFd{{Fd: int32(pidfd), Events: unix.POLLIN}}, 0)
+			if !errors.Is(err, unix.EINTR) {
+				return ended > 0
+			}
 		}
-		time.Sleep(100 * time.Millisecond)
-	}
+	})
 }

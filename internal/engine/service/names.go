@@ -14,6 +14,9 @@ import (
 // optionalPath gives a model's path under the mount, from any of the ways to write it.
 // The mount's root is "".
 func (s *Service) optionalPath(given string) (string, error) {
+	if err := CheckName("model name", given); err != nil {
+		return "", err
+	}
 	if slices.Contains(strings.Split(given, "/"), "..") {
 		return "", errorf(Invalid, "the model name %q has a \"..\"; give its path under the mount", given)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"time"
 
 	"stoke.dev/stoke/api"
@@ -19,23 +20,33 @@ const progressEvery = 100 * time.Millisecond
 
 var deviceOf = map[api.Tier]string{api.TierMemory: gpuload.Host, api.TierGPU: "cuda:0"}
 
+// Pulled is an api.Pulled whose rows are still to be made.
+type Pulled struct {
+	api.Model
+	Files   iter.Seq[api.File] // Nil unless it was a dry run.
+	LeftOut iter.Seq[api.LeftOut]
+}
+
 // Pull brings a model to the tier asked for, until ctx ends. It calls tell, on its own
 // goroutine, with progress and notices. A pull that fails on its way still gives its Model.
-func (s *Service) Pull(ctx context.Context, caller tenant.Caller, req api.PullRequest, tell func(api.PullEvent)) (api.Pulled, error) {
+func (s *Service) Pull(ctx context.Context, caller tenant.Caller, req api.PullRequest, tell func(api.PullEvent)) (Pulled, error) {
 	choice, err := s.checkPull(req)
 	if err != nil {
-		return api.Pulled{}, err
+		return Pulled{}, err
 	}
 	name, err := s.name(ctx, caller, tenant.Operator, req.Model)
 	if err != nil {
-		return api.Pulled{}, err
+		return Pulled{}, err
 	}
 	plan, err := s.planPatiently(ctx, name, choice, req.Pin, tell)
 	if err != nil {
-		return api.Pulled{}, classify(err)
+		return Pulled{}, classify(err)
+	}
+	if err := s.opts.ReserveWork.take(ctx, fileCost*int64(len(plan.Files)+len(plan.Omitted))); err != nil {
+		return Pulled{}, err
 	}
 
-	pulled := api.Pulled{Model: s.describe(plan.Model)}
+	pulled := Pulled{Model: s.describe(plan.Model)}
 	if req.DryRun {
 		pulled.Files = fileRows(plan.Files, plan.Weights)
 	} else {
@@ -44,10 +55,9 @@ func (s *Service) Pull(ctx context.Context, caller tenant.Caller, req api.PullRe
 			return pulled, err
 		}
 	}
-	pulled.LeftOut = make([]api.LeftOut, len(plan.Omitted))
-	for i, f := range plan.Omitted {
-		pulled.LeftOut[i] = api.LeftOut{Path: f.Path, Bytes: f.Size, Reason: string(f.Reason)}
-	}
+	pulled.LeftOut = rowsOf(plan.Omitted, func(f model.Omission) api.LeftOut {
+		return api.LeftOut{Path: f.Path, Bytes: f.Size, Reason: string(f.Reason)}
+	})
 	if plan.Stale {
 		tell(api.PullEvent{Notice: "the source did not answer, so this is the last revision that it showed"})
 	}
@@ -82,6 +92,9 @@ func (s *Service) checkPull(req api.PullRequest) (model.Choice, error) {
 	if err := errors.Join(includeErr, excludeErr); err != nil {
 		return model.Choice{}, errorf(Invalid, "%v", err)
 	}
+	if err := checkPatterns(include, exclude); err != nil {
+		return model.Choice{}, err
+	}
 	choice := model.Choice{All: req.All, Include: include, Exclude: exclude}
 	device := deviceOf[req.To]
 	switch {
@@ -90,7 +103,7 @@ func (s *Service) checkPull(req api.PullRequest) (model.Choice, error) {
 	case device != "":
 		return choice, classify(s.memory.CheckDevice(device))
 	case req.To != "" && req.To != api.TierDisk:
-		return choice, errorf(Invalid, "cannot pull to %q; name disk, memory or gpu", req.To)
+		return choice, errorf(Invalid, "cannot pull to %.40q; name disk, memory or gpu", req.To)
 	}
 	return choice, nil
 }

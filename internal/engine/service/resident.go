@@ -50,6 +50,16 @@ func (s *Service) load(ctx context.Context, caller tenant.Caller, req api.Reside
 	if err != nil {
 		return nil, err
 	}
+	if request.Slicing.Ranks > 1 {
+		if err := s.roomForArena(request); err != nil {
+			return nil, err
+		}
+	}
+	if len(req.Rules) > 0 {
+		if err := s.opts.ReserveWork.take(ctx, rulesCost); err != nil {
+			return nil, err
+		}
+	}
 	lease, err := s.memory.Attach(ctx, request)
 	return lease, classify(err)
 }
@@ -63,6 +73,16 @@ func (s *Service) Publish(ctx context.Context, caller tenant.Caller, req api.Res
 	if !caller.In(tenant.Operator, request.Tenant) {
 		return nil, errorf(Forbidden, "only an operator of %s may publish for it", request.Tenant)
 	}
+	cost, err := tableCost(req.Tensors)
+	if err != nil {
+		return nil, err
+	}
+
+	s.publishing.Lock()
+	defer s.publishing.Unlock()
+	if err := cmp.Or(s.roomForArena(request), s.roomForTableLocked(cost)); err != nil {
+		return nil, err
+	}
 	tensors := make([]gpuload.Tensor, len(req.Tensors))
 	for i, t := range req.Tensors {
 		tensors[i] = gpuload.Tensor(t)
@@ -71,6 +91,7 @@ func (s *Service) Publish(ctx context.Context, caller tenant.Caller, req api.Res
 	if err != nil {
 		return nil, classify(err)
 	}
+	s.tableCosts[lease.Key] = cost
 	return &Lease{arena: lease}, nil
 }
 
@@ -80,7 +101,10 @@ func (s *Service) Declare(ctx context.Context, caller tenant.Caller, req api.Res
 	if err != nil {
 		return nil, err
 	}
-	if !caller.Everywhere(tenant.Operator) { // Its word counts against everyone's budget.
+	if err := s.roomForArena(request); err != nil {
+		return nil, err
+	}
+	if !caller.Everywhere(tenant.Operator) { // The size that it declares counts against every tenant's budget.
 		req.Bytes = min(req.Bytes, 2*request.Checkpoint.Bytes+1<<20)
 	}
 	lease, err := s.memory.Declare(request, req.Bytes)
@@ -92,6 +116,9 @@ func (s *Service) Declare(ctx context.Context, caller tenant.Caller, req api.Res
 
 // Unload frees the named arenas of the tenants that the caller operates.
 func (s *Service) Unload(ctx context.Context, caller tenant.Caller, req api.ResidentRequest) (api.Residents, error) {
+	if err := checkResident(req); err != nil {
+		return api.Residents{}, err
+	}
 	name, err := s.name(ctx, caller, tenant.Reader, req.Model)
 	if err != nil {
 		return api.Residents{}, err
@@ -112,6 +139,9 @@ func (s *Service) Unload(ctx context.Context, caller tenant.Caller, req api.Resi
 // request finds the checkpoint, within the metadata TTL, so that an attach to a
 // resident model asks nothing of the source.
 func (s *Service) request(ctx context.Context, caller tenant.Caller, req api.ResidentRequest) (gpuload.Request, error) {
+	if err := checkResident(req); err != nil {
+		return gpuload.Request{}, err
+	}
 	name, err := s.name(ctx, caller, tenant.Reader, req.Model)
 	if err != nil {
 		return gpuload.Request{}, err

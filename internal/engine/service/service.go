@@ -41,6 +41,9 @@ type Options struct {
 	GPUBudget  func(deviceBytes int64) int64 // and on each GPU.
 	GPUSlots   int                           // The replicas that may share one GPU.
 
+	// These bound the memory of the calls under way. Work may wait for a source, and a list does not.
+	ReserveWork, ReserveList Reserve
+
 	Log *slog.Logger
 }
 
@@ -51,11 +54,15 @@ type Service struct {
 	memory *gpuload.Manager
 
 	hostAttaches, gpuAttaches atomic.Int64 // Those that found their weights resident.
+	modelsSeen                atomic.Int64
+
+	publishing sync.Mutex // Held for a whole publish. Guards tableCosts.
+	tableCosts map[gpuload.Key]int64
 }
 
 // New joins memory tiers to the store.
 func New(opts Options) *Service {
-	s := &Service{opts: opts, store: opts.Store}
+	s := &Service{opts: opts, store: opts.Store, tableCosts: map[gpuload.Key]int64{}}
 	s.memory = gpuload.New(gpuload.Options{
 		HostBudget: opts.HostBudget, GPUBudget: opts.GPUBudget, GPUQuota: s.gpuQuota, Changed: s.store.Notify, Log: opts.Log,
 	})

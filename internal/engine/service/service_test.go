@@ -94,7 +94,7 @@ func newService(t *testing.T, tenants ...*tenant.Tenant) *Service {
 	})
 }
 
-func pull(ctx context.Context, s *Service, name string, to api.Tier) (api.Pulled, error) {
+func pull(ctx context.Context, s *Service, name string, to api.Tier) (Pulled, error) {
 	return s.Pull(ctx, operator, api.PullRequest{ModelRequest: api.ModelRequest{Model: name, To: to}}, func(api.PullEvent) {})
 }
 
@@ -104,7 +104,7 @@ func tiers(t *testing.T, s *Service) string {
 	models, err := s.Models(t.Context(), operator, "", false)
 	check(t, err)
 	listed, reported := map[string]api.Tier{}, map[string]api.Tier{}
-	for _, m := range models.Models {
+	for m := range models {
 		listed[m.Model] = m.Tier
 	}
 	for _, h := range s.Report().Models {
@@ -148,7 +148,8 @@ func TestATenantSeesAndChangesOnlyItsOwn(t *testing.T) {
 	_, err = s.HoldVolume(ctx, "v", "strangers", "a/m")
 	refused(t, err, Forbidden, "strangers")
 
-	status := s.Status(operatorA)
+	status, err := s.Status(ctx, operatorA)
+	check(t, err)
 	if status.Cache.Models != 1 || len(status.Residents) != 1 || status.Residents[0].Model != "a/m" || len(status.Sources) != 0 {
 		t.Errorf("the tenant sees %+v", status)
 	}

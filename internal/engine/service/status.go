@@ -4,6 +4,7 @@ package service
 
 import (
 	"context"
+	"iter"
 	"slices"
 	"time"
 
@@ -22,25 +23,33 @@ func (s *Service) Ready() error {
 	return nil
 }
 
-// WholeStatus is Status for a reader of the whole node.
-func (s *Service) WholeStatus() api.Status { return s.Status(wholeNodeReader) }
+// Figures is the status of the whole node, for its metrics.
+func (s *Service) Figures() api.Status { return s.status(wholeNodeReader) }
 
 // Status describes the node.
-func (s *Service) Status(caller tenant.Caller) api.Status {
+func (s *Service) Status(ctx context.Context, caller tenant.Caller) (api.Status, error) {
+	if err := s.opts.ReserveList.take(ctx, residentsCost+s.listCost()); err != nil {
+		return api.Status{}, err
+	}
+	return s.status(caller), nil
+}
+
+func (s *Service) status(caller tenant.Caller) api.Status {
 	residents := s.memory.Residents()
 	status := s.opts.Daemon.Status()
 	status.Activity = s.activity()
 	status.GPUs = s.visibleGPUs(caller, residents)
 	status.Residents = residentRows(caller, residents)
 	status.Transfers = []api.Model{}
-	in := residencyOf(residents)
-	for _, m := range readable(caller, s.store.Models()) {
+	models := s.store.Models()
+	s.modelsSeen.Store(int64(len(models)))
+	for _, m := range readable(caller, models) {
 		status.Cache.Models++
 		if m.Pinned {
 			status.Cache.Pinned++
 		}
 		if m.Fetching {
-			status.Transfers = append(status.Transfers, s.row(in, m))
+			status.Transfers = append(status.Transfers, s.row(residencyOfOne(residents, m.Name), m))
 		}
 	}
 	if !caller.Everywhere(tenant.Reader) {
@@ -63,9 +72,12 @@ func (s *Service) activity() api.Activity {
 }
 
 // Residents lists the GPUs, and the arenas on them and in RAM.
-func (s *Service) Residents(caller tenant.Caller) api.Residents {
+func (s *Service) Residents(ctx context.Context, caller tenant.Caller) (api.Residents, error) {
+	if err := s.opts.ReserveList.take(ctx, residentsCost); err != nil {
+		return api.Residents{}, err
+	}
 	residents := s.memory.Residents()
-	return api.Residents{GPUs: s.visibleGPUs(caller, residents), Residents: residentRows(caller, residents)}
+	return api.Residents{GPUs: s.visibleGPUs(caller, residents), Residents: residentRows(caller, residents)}, nil
 }
 
 // visibleGPUs is gpus, without what would tell a tenant about the others.
@@ -81,12 +93,21 @@ func (s *Service) visibleGPUs(caller tenant.Caller, residents []gpuload.Resident
 	return gpus
 }
 
+// Usage is an api.Usage whose rows are still to be made.
+type Usage struct {
+	Node, Since, Until string
+	Rows               iter.Seq[api.TenantUsage]
+}
+
 // Usage sums the days asked for, for the caller's tenants.
-func (s *Service) Usage(_ context.Context, caller tenant.Caller, req api.UsageRequest) (api.Usage, error) {
+func (s *Service) Usage(ctx context.Context, caller tenant.Caller, req api.UsageRequest) (Usage, error) {
 	for _, day := range []string{req.Since, req.Until} {
 		if _, err := time.Parse(time.DateOnly, day); day != "" && err != nil {
-			return api.Usage{}, errorf(Invalid, "%.40q is not a day; write it like 2026-12-25", day)
+			return Usage{}, errorf(Invalid, "%.40q is not a day; write it like 2026-12-25", day)
 		}
+	}
+	if err := s.opts.ReserveList.take(ctx, usageCost); err != nil {
+		return Usage{}, err
 	}
 	var names []string
 	for _, t := range s.opts.Tenants().Tenants {
@@ -94,7 +115,6 @@ func (s *Service) Usage(_ context.Context, caller tenant.Caller, req api.UsageRe
 	}
 	visible := func(name string) bool { return caller.In(tenant.Reader, name) }
 	_ = s.opts.Ledger.Save() // What is reported is never lost in a crash. The meter reports a failure.
-	out := s.opts.Ledger.Report(req, names, visible)
-	out.Node = s.opts.Daemon.Status().Node
-	return out, nil
+	report := s.opts.Ledger.Report(req, names, visible)
+	return Usage{s.opts.Daemon.Status().Node, report.Since, report.Until, report.Rows}, nil
 }

@@ -32,6 +32,17 @@ func residencyOf(residents []gpuload.Resident) residency {
 	return in
 }
 
+// residencyOfOne has only one model's arenas.
+func residencyOfOne(residents []gpuload.Resident, name string) residency {
+	var own []gpuload.Resident
+	for _, r := range residents {
+		if r.Model == name {
+			own = append(own, r)
+		}
+	}
+	return residencyOf(own)
+}
+
 // tierOf gives the best tier that holds a checkpoint.
 func (in residency) tierOf(m store.Model) api.Tier {
 	tier := api.TierNone
@@ -41,7 +52,8 @@ func (in residency) tierOf(m store.Model) api.Tier {
 		tier = api.TierPartial
 	}
 	for _, r := range in.byModel[m.Name] {
-		sameWeights := r.Revision == m.Revision || r.Content != "" && r.Content == m.Digest
+		sameDigest := r.Content != "" && r.Content == m.Digest
+		sameWeights := r.Revision == m.Revision || sameDigest
 		sameCheckpoint := r.Checkpoint == "" || r.Checkpoint == m.Checkpoint
 		if !sameWeights || !sameCheckpoint {
 			continue
@@ -72,7 +84,9 @@ func (in residency) besides(cached []store.Model) (others []store.Model) {
 }
 
 // describe is row, for an answer that has only one.
-func (s *Service) describe(m store.Model) api.Model { return s.row(s.residency(), m) }
+func (s *Service) describe(m store.Model) api.Model {
+	return s.row(residencyOfOne(s.memory.Residents(), m.Name), m)
+}
 
 // row gives a model as callers see it.
 func (s *Service) row(in residency, m store.Model) api.Model {

@@ -6,10 +6,10 @@
 package usage
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"iter"
 	"log/slog"
 	"maps"
 	"os"
@@ -33,7 +33,12 @@ type Record struct {
 }
 
 func (r Record) plus(o Record) Record {
-	return Record{r.FetchedBytes + o.FetchedBytes, r.PeerBytes + o.PeerBytes, r.Starts + o.Starts, r.CacheByteHours + o.CacheByteHours, r.GPUByteHours + o.GPUByteHours}
+	r.FetchedBytes += o.FetchedBytes
+	r.PeerBytes += o.PeerBytes
+	r.Starts += o.Starts
+	r.CacheByteHours += o.CacheByteHours
+	r.GPUByteHours += o.GPUByteHours
+	return r
 }
 
 type monthFile struct {
@@ -90,7 +95,8 @@ func (l *Ledger) Add(at time.Time, tenant string, r Record) {
 		l.days[day] = map[string]Record{}
 	}
 	l.days[day][tenant] = l.days[day][tenant].plus(r)
-	l.unsaved[day[:len("2006-01")]], l.counted = true, l.counted || r.FetchedBytes+r.Starts > 0
+	l.unsaved[day[:len("2006-01")]] = true
+	l.counted = l.counted || r.FetchedBytes+r.Starts > 0
 }
 
 // Counted reports whether bytes or starts have been added since the last Save.
@@ -114,10 +120,15 @@ func (l *Ledger) Save() (err error) {
 			}
 		}
 	}
-	l.unsaved, l.counted = map[string]bool{}, false
+	clear(l.unsaved)
+	l.counted = false
 	l.mu.Unlock()
 	for month, file := range files {
-		if failed := cmp.Or(os.MkdirAll(l.dir, 0o700), kvfile.ReplaceJSON(filepath.Join(l.dir, month+".json"), file)); failed != nil {
+		failed := os.MkdirAll(l.dir, 0o700)
+		if failed == nil {
+			failed = kvfile.ReplaceJSON(filepath.Join(l.dir, month+".json"), file)
+		}
+		if failed != nil {
 			err = errors.Join(err, fmt.Errorf("save the usage records: %w; check the disk under --cache-dir", failed))
 			l.mu.Lock()
 			l.unsaved[month] = true
@@ -127,33 +138,81 @@ func (l *Ledger) Save() (err error) {
 	return err
 }
 
+// A Report is the usage of some days. Its rows are made as they are taken, a day at a time.
+type Report struct {
+	Since, Until string // The first and last days that have a record.
+	Rows         iter.Seq[api.TenantUsage]
+}
+
 // Report sums the days asked for. idle are tenants to show even if they used nothing.
-func (l *Ledger) Report(req api.UsageRequest, idle []string, visible func(tenant string) bool) api.Usage {
-	out, sums := api.Usage{Tenants: []api.TenantUsage{}}, map[[2]string]Record{}
-	for _, tenant := range idle {
-		if !req.Daily && visible(tenant) {
-			sums[[2]string{"", tenant}] = Record{}
+func (l *Ledger) Report(req api.UsageRequest, idle []string, visible func(tenant string) bool) Report {
+	var report Report
+	days := l.daysOf(req, visible)
+	if len(days) > 0 {
+		report.Since = days[0]
+		report.Until = days[len(days)-1]
+	}
+	report.Rows = func(yield func(api.TenantUsage) bool) {
+		if !req.Daily {
+			yieldRows(yield, "", l.sum(days, idle), visible)
+			return
+		}
+		for _, day := range days {
+			if !yieldRows(yield, day, l.sum([]string{day}, nil), visible) {
+				return
+			}
 		}
 	}
+	return report
+}
+
+// daysOf gives the days asked for on which a visible tenant has a record, in order.
+func (l *Ledger) daysOf(req api.UsageRequest, visible func(tenant string) bool) (days []string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for day, tenants := range l.days {
-		for tenant, r := range tenants {
-			if day < req.Since || req.Until != "" && day > req.Until || !visible(tenant) {
-				continue
+		tooLate := req.Until != "" && day > req.Until
+		if day < req.Since || tooLate {
+			continue
+		}
+		for tenant := range tenants {
+			if visible(tenant) {
+				days = append(days, day)
+				break
 			}
-			key := [2]string{"", tenant}
-			if req.Daily {
-				key[0] = day
-			}
-			sums[key], out.Since, out.Until = sums[key].plus(r), min(cmp.Or(out.Since, day), day), max(out.Until, day)
 		}
 	}
-	for _, key := range slices.SortedFunc(maps.Keys(sums), func(a, b [2]string) int { return slices.Compare(a[:], b[:]) }) {
-		r := sums[key]
-		out.Tenants = append(out.Tenants, api.TenantUsage{
-			Day: key[0], Tenant: key[1], FetchedBytes: r.FetchedBytes, PeerBytes: r.PeerBytes, Starts: r.Starts, CacheByteHours: r.CacheByteHours, GPUByteHours: r.GPUByteHours,
-		})
+	slices.Sort(days)
+	return days
+}
+
+// sum adds up some days by tenant. It takes the lock for each, since every fetch needs that too.
+func (l *Ledger) sum(days, idle []string) map[string]Record {
+	sums := map[string]Record{}
+	for _, tenant := range idle {
+		sums[tenant] = Record{}
 	}
-	return out
+	for _, day := range days {
+		l.mu.Lock()
+		for tenant, r := range l.days[day] {
+			sums[tenant] = sums[tenant].plus(r)
+		}
+		l.mu.Unlock()
+	}
+	return sums
+}
+
+// yieldRows reports whether yield wants more.
+func yieldRows(yield func(api.TenantUsage) bool, day string, sums map[string]Record, visible func(tenant string) bool) bool {
+	for _, tenant := range slices.Sorted(maps.Keys(sums)) {
+		r := sums[tenant]
+		row := api.TenantUsage{
+			Day: day, Tenant: tenant, FetchedBytes: r.FetchedBytes, PeerBytes: r.PeerBytes, Starts: r.Starts,
+			CacheByteHours: r.CacheByteHours, GPUByteHours: r.GPUByteHours,
+		}
+		if visible(tenant) && !yield(row) {
+			return false
+		}
+	}
+	return true
 }

@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -18,7 +19,8 @@ func TestRecordsAcrossMonthsAndDamage(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		return fmt.Sprint(l.Report(req, []string{"idle", "hidden"}, func(name string) bool { return name != "hidden" }))
+		got := l.Report(req, []string{"idle", "hidden"}, func(name string) bool { return name != "hidden" })
+		return fmt.Sprint(api.Usage{Since: got.Since, Until: got.Until, Tenants: slices.Collect(got.Rows)})
 	}
 	l, _ := Open(dir, nil)
 	eve := time.Date(2027, 1, 1, 1, 0, 0, 0, time.FixedZone("east", 2*3600))
@@ -40,7 +42,8 @@ func TestRecordsAcrossMonthsAndDamage(t *testing.T) {
 	}
 	_ = os.Truncate(dir+"/2026-12.json", 20)
 	got := report(api.UsageRequest{Daily: true})
-	if kept, _ := filepath.Glob(dir + "/2026-12.json.damaged-*"); len(kept) != 1 || got != "{ 2027-01-01 2027-01-01 [{a 2027-01-01 40 0 1 0.5 0}]}" {
+	kept, _ := filepath.Glob(dir + "/2026-12.json.damaged-*")
+	if len(kept) != 1 || got != "{ 2027-01-01 2027-01-01 [{a 2027-01-01 40 0 1 0.5 0}]}" {
 		t.Errorf("got %s, and kept %q", got, kept)
 	}
 }

@@ -21,14 +21,15 @@ import (
 
 // A Guard is safe for concurrent use.
 type Guard struct {
-	ClusterToken string // An operator of the whole node. May be empty, as may
-	ReaderToken  string // this reader of it.
+	ClusterToken string // That of an operator of the whole node. May be empty.
+	ReaderToken  string // That of a reader of the whole node. May be empty.
 
 	tenants atomic.Pointer[tenant.Table]
 	// strict is set once there have been tenants. The socket is then open to all, and
 	// their connections may outlast them.
 	strict atomic.Bool
 	limits limits
+	pools  pools
 }
 
 // SetTenants replaces the tenants. Call it before the first request.
@@ -44,7 +45,8 @@ func (g *Guard) Tenants() *tenant.Table { return g.tenants.Load() }
 func (g *Guard) open() bool { return g.ClusterToken == "" && g.ReaderToken == "" && !g.strict.Load() }
 
 func bearer(r *http.Request) string {
-	if scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " "); strings.EqualFold(scheme, "Bearer") {
+	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	if strings.EqualFold(scheme, "Bearer") {
 		return strings.TrimSpace(token)
 	}
 	return ""
@@ -63,6 +65,13 @@ var (
 	operator = tenant.Caller{{Role: tenant.Operator}}
 )
 
+var (
+	errNoToken = httpjson.Errorf(http.StatusUnauthorized,
+		"the token is missing or wrong; pass the cluster's or your tenant's, with --token-file")
+	errNoClusterToken = httpjson.Errorf(http.StatusUnauthorized,
+		"the cluster's token is missing or wrong; pass the same --token-file as the server has")
+)
+
 // identify also gives the name that the caller's limits are kept under.
 func (g *Guard) identify(r *http.Request) (caller tenant.Caller, name string, err error) {
 	token := bearer(r)
@@ -78,63 +87,93 @@ func (g *Guard) identify(r *http.Request) (caller tenant.Caller, name string, er
 		return caller, "token " + token, nil
 	}
 	uid, local := peerUser(httpjson.Conn(r))
-	if name = fmt.Sprint("user ", uid); !local {
+	name = fmt.Sprint("user ", uid)
+	if !local {
 		name, _, _ = net.SplitHostPort(r.RemoteAddr)
 	}
+	needsToken := !g.open() && (token != "" || !local)
+	runsTheNode := uid == 0 || int(uid) == os.Geteuid()
 	switch {
-	case !g.open() && (token != "" || !local):
-		err = httpjson.Errorf(http.StatusUnauthorized, "the token is missing or wrong; pass the cluster's or your tenant's, with --token-file")
+	case needsToken:
+		return nil, name, errNoToken
 	case !local:
-		caller = reader
-	case !g.strict.Load() || uid == 0 || int(uid) == os.Geteuid():
-		caller = operator
-	default:
-		if caller = g.Tenants().User(uid); caller == nil {
-			err = httpjson.Errorf(http.StatusForbidden, "user %d is in no tenant; have it added to one's readers or operators, or pass --token-file", uid)
-		}
+		return reader, name, nil
+	case runsTheNode || !g.strict.Load():
+		return operator, name, nil
+	}
+	caller = g.Tenants().User(uid)
+	if caller == nil {
+		err = httpjson.Errorf(http.StatusForbidden,
+			"user %d is in no tenant; have it added to one's readers or operators, or pass --token-file", uid)
 	}
 	return caller, name, err
 }
 
 // peerUser asks the kernel who is at the other end of a Unix socket.
 func peerUser(conn net.Conn) (uid uint32, ok bool) {
-	if local, isUnix := conn.(*net.UnixConn); isUnix {
-		if raw, err := local.SyscallConn(); err == nil {
-			_ = raw.Control(func(fd uintptr) { // If it fails, the caller is a stranger.
-				if cred, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-					uid, ok = cred.Uid, true
-				}
-			})
-		}
+	local, isUnix := conn.(*net.UnixConn)
+	if !isUnix {
+		return 0, false
 	}
+	raw, err := local.SyscallConn()
+	if err != nil {
+		return 0, false
+	}
+	_ = raw.Control(func(fd uintptr) { // If it fails, the caller is a stranger.
+		if cred, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+			uid = cred.Uid
+			ok = true
+		}
+	})
 	return uid, ok
 }
 
-type callerKey struct{}
+// An admission is a request that Admit has let in.
+type admission struct {
+	caller   tenant.Caller
+	pools    *pools
+	reserved []func() // Each returns some memory to its pool.
+}
+
+type admissionKey struct{}
+
+func admissionOf(ctx context.Context) *admission {
+	a, _ := ctx.Value(admissionKey{}).(*admission)
+	return a
+}
 
 // Caller gives who sent the request that has been admitted with this context.
 func Caller(ctx context.Context) tenant.Caller {
-	caller, _ := ctx.Value(callerKey{}).(tenant.Caller)
-	return caller
+	if a := admissionOf(ctx); a != nil {
+		return a.caller
+	}
+	return nil
 }
 
 // Admit calls next with a request whose caller has the role somewhere, and is within
 // its limits. Otherwise it gives the refusal.
 func (g *Guard) Admit(role tenant.Role, w http.ResponseWriter, r *http.Request, next http.Handler) error {
-	caller, name, err := g.identify(r)
-	done, ok := g.limits.enter(name)
-	if !ok {
+	caller, name, unknown := g.identify(r)
+	done, err := g.limits.enter(name, caller.Everywhere(tenant.Operator))
+	if err != nil {
 		w.Header().Set("Retry-After", "1")
-		return httpjson.Errorf(http.StatusTooManyRequests, "a caller may send %d requests a second, and have %d under way; slow down", perSecond, maxUnderWay)
+		return err
 	}
 	defer done()
-	if err != nil {
+	if unknown != nil {
 		w.Header().Set("WWW-Authenticate", "Bearer")
-		return err
-	} else if !caller.Has(role) {
+		return unknown
+	}
+	if !caller.Has(role) {
 		return httpjson.Errorf(http.StatusForbidden, "that needs the operator role, and this caller is a reader; use an operator's user or token")
 	}
-	next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callerKey{}, caller)))
+	httpjson.Protect(r)
+	a := &admission{caller: caller, pools: g.pools.ready()}
+	defer a.release()
+	if err := a.reserveHead(r); err != nil {
+		return err
+	}
+	next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), admissionKey{}, a)))
 	return nil
 }
 
@@ -153,7 +192,7 @@ func (g *Guard) RequireCluster(next http.Handler) http.Handler {
 		if g.open() || g.FromCluster(r) {
 			next.ServeHTTP(w, r)
 		} else {
-			httpjson.Reply(w, nil, httpjson.Errorf(http.StatusUnauthorized, "the cluster's token is missing or wrong; pass the same --token-file as the server has"))
+			httpjson.Reply(w, nil, errNoClusterToken)
 		}
 	})
 }

@@ -1,10 +1,15 @@
 package access
 
+// How many requests each caller, and all callers together, may send.
+
 import (
 	"maps"
+	"net/http"
 	"sync"
 
 	"golang.org/x/time/rate"
+
+	"stoke.dev/stoke/internal/util/httpjson"
 )
 
 // The limits of one caller.
@@ -14,11 +19,25 @@ const (
 	maxUnderWay = 512 // Leases count.
 )
 
+// The limits of all callers together. Tenants cannot keep the node's operator out.
+const (
+	maxInAll         = 640
+	keptForOperators = 64
+)
+
 const sweepAbove = 10_000
 
+var (
+	errCallerBusy = httpjson.Errorf(http.StatusTooManyRequests,
+		"a caller may send %d requests a second, and have %d under way; slow down", perSecond, maxUnderWay)
+	errNodeBusy = httpjson.Errorf(http.StatusTooManyRequests,
+		"the daemon is at its limit of %d requests under way, leases and downloads included; try again shortly", maxInAll)
+)
+
 type limits struct {
-	mu      sync.Mutex // Guards callers.
-	callers map[string]*allowance
+	mu       sync.Mutex // Guards the fields below, and each allowance.
+	callers  map[string]*allowance
+	underWay int
 }
 
 type allowance struct {
@@ -26,26 +45,42 @@ type allowance struct {
 	underWay int
 }
 
-func (l *limits) enter(name string) (done func(), ok bool) {
+// enter counts a request until done is called, or gives its refusal.
+func (l *limits) enter(name string, isOperator bool) (done func(), err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	a := l.callers[name]
-	if a == nil {
-		if l.callers == nil {
-			l.callers = map[string]*allowance{}
-		} else if len(l.callers) > sweepAbove {
-			maps.DeleteFunc(l.callers, func(_ string, a *allowance) bool { return a.underWay == 0 && a.rate.Tokens() > burst/2 })
-		}
-		a = &allowance{rate: rate.NewLimiter(perSecond, burst)}
-		l.callers[name] = a
-	}
+	a := l.allowanceLocked(name)
 	if a.underWay >= maxUnderWay || !a.rate.Allow() {
-		return nil, false
+		return nil, errCallerBusy
+	}
+	most := maxInAll
+	if isOperator {
+		most += keptForOperators
+	}
+	if l.underWay >= most {
+		return nil, errNodeBusy
 	}
 	a.underWay++
+	l.underWay++
 	return func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		a.underWay--
-	}, true
+		l.underWay--
+	}, nil
+}
+
+func (l *limits) allowanceLocked(name string) *allowance {
+	if a := l.callers[name]; a != nil {
+		return a
+	}
+	if l.callers == nil {
+		l.callers = map[string]*allowance{}
+	}
+	if len(l.callers) > sweepAbove {
+		maps.DeleteFunc(l.callers, func(_ string, a *allowance) bool { return a.underWay == 0 && a.rate.Tokens() > burst/2 })
+	}
+	a := &allowance{rate: rate.NewLimiter(perSecond, burst)}
+	l.callers[name] = a
+	return a
 }

@@ -10,11 +10,14 @@ func TestEachCallerHasItsOwnRate(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var l limits
 		admitted := func(name string) (n int) {
-			for done, ok := l.enter(name); ok; done, ok = l.enter(name) {
+			for {
+				done, err := l.enter(name, false)
+				if err != nil {
+					return n
+				}
 				done()
 				n++
 			}
-			return n
 		}
 		first, other := admitted("a"), admitted("b")
 		time.Sleep(time.Second)

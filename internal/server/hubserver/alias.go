@@ -32,8 +32,8 @@ func validID(parts []string) bool {
 func (s *Server) place(id string) string {
 	org, name, _ := strings.Cut(id, "/")
 	for _, try := range []Alias{{id, ""}, {org, name}, {"*", id}} {
-		if i := slices.IndexFunc(s.Aliases, func(a Alias) bool { return a.ID == try.ID }); i >= 0 {
-			return path.Join(s.Aliases[i].Path, try.Path)
+		if i := slices.IndexFunc(s.aliases, func(a Alias) bool { return a.ID == try.ID }); i >= 0 {
+			return path.Join(s.aliases[i].Path, try.Path)
 		}
 	}
 	return id

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -16,13 +17,20 @@ import (
 )
 
 const (
-	chunk      = 256 << 10
+	// A download sends a chunk at a time. A few get large ones, which are faster; all could not.
+	largeChunk     = 256 << 10
+	smallChunk     = 16 << 10
+	largeDownloads = 16
+
 	writeLimit = time.Minute // For one chunk, so that a client that has stalled holds no model.
 	// keepAliveEvery is how often a byte is sent while a file is checked. The client waits 10 s for one.
 	keepAliveEvery = time.Second
 )
 
-var buffers = sync.Pool{New: func() any { return new([chunk]byte) }}
+var (
+	largeBuffers = sync.Pool{New: func() any { return new(make([]byte, largeChunk)) }}
+	smallBuffers = sync.Pool{New: func() any { return new(make([]byte, smallChunk)) }}
+)
 
 // serveFile streams bytes as they arrive. After the first, an error can only cut the
 // body short, and the client then resumes.
@@ -32,11 +40,11 @@ func (s *Server) serveFile(w http.ResponseWriter, r *http.Request, m repo, name 
 	if !ok {
 		return missing(entryNotFound, "%s has no file %.200s", m.Name, name)
 	}
-	ids, err := m.identify(ctx, []model.File{f})
+	idOf, err := m.identify(ctx, slices.Values([]model.File{f}))
 	if err != nil {
 		return err
 	}
-	out := &fileReply{w: w, etag: `"` + ids[f.Path].Hex + `"`, size: f.Size}
+	out := &fileReply{w: w, etag: `"` + idOf(f).Hex + `"`, size: f.Size}
 	wanted := r.Header.Get("Range")
 	ifRange := r.Header.Get("If-Range")
 	if ifRange != "" && ifRange != out.etag {
@@ -60,18 +68,25 @@ func (s *Server) serveFile(w http.ResponseWriter, r *http.Request, m repo, name 
 		return err
 	}
 	if err != nil && !out.abandoned && ctx.Err() == nil {
-		s.Log.Error("broke off a download", "file", m.Path(f), "cause", err)
+		s.log.Error("broke off a download", "file", m.Path(f), "cause", err)
 	}
 	return nil
 }
 
 func (s *Server) download(ctx context.Context, p, version string, out *fileReply) error {
-	download, err := s.Store.Download(ctx, p, version, out.off, out.end)
+	download, err := s.store.Download(ctx, p, version, out.off, out.end)
 	if err != nil {
 		return err
 	}
 	defer download.Close()
-	return out.stream(ctx, download)
+	buffers := &largeBuffers
+	defer s.downloads.Add(-1)
+	if s.downloads.Add(1) > largeDownloads {
+		buffers = &smallBuffers
+	}
+	buf := buffers.Get().(*[]byte)
+	defer buffers.Put(buf)
+	return out.stream(ctx, download, *buf)
 }
 
 func isConflict(err error) bool {
@@ -123,9 +138,8 @@ func (r *fileReply) send(download *store.Download, p []byte) error {
 	return err
 }
 
-func (r *fileReply) stream(ctx context.Context, download *store.Download) error {
-	buf := buffers.Get().(*[chunk]byte)
-	defer buffers.Put(buf)
+func (r *fileReply) stream(ctx context.Context, download *store.Download, buf []byte) error {
+	chunk := int64(len(buf))
 	lastChunk := max(r.off, r.end-chunk)
 	for at := r.off; at < lastChunk; {
 		part := buf[:min(chunk-at%chunk, lastChunk-at)]

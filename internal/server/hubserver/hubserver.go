@@ -6,14 +6,18 @@
 package hubserver
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net/http"
 	"strconv"
 	"strings"
+	"sync"
+	"sync/atomic"
 
 	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/engine/service"
 	"stoke.dev/stoke/internal/engine/store"
 	"stoke.dev/stoke/internal/engine/tenant"
 	"stoke.dev/stoke/internal/origin"
@@ -23,12 +27,20 @@ import (
 
 // A Server is safe for concurrent use.
 type Server struct {
-	Store   *store.Store
-	Guard   *access.Guard
-	Aliases []Alias
-	Log     *slog.Logger
+	store   *store.Store
+	guard   *access.Guard
+	aliases []Alias
+	log     *slog.Logger
 
-	memos memos
+	memos     memos
+	lookUps   chan struct{} // Has a value for each look-up of an id that is under way.
+	downloads atomic.Int32
+	labelling sync.Mutex // Held to parse a card and a config, which takes a hundred times their size.
+}
+
+// New returns a server.
+func New(models *store.Store, guard *access.Guard, aliases []Alias, log *slog.Logger) *Server {
+	return &Server{store: models, guard: guard, aliases: aliases, log: log, lookUps: make(chan struct{}, lookUpsInAll)}
 }
 
 // Before serves the Hub's routes, and leaves all others to next.
@@ -39,11 +51,11 @@ func (s *Server) Before(next http.Handler) http.Handler {
 			next.ServeHTTP(w, r)
 			return
 		}
-		if s.Guard.FromCluster(r) { // Clients hand their token to any HF_ENDPOINT, and to the code that they run.
+		if s.guard.FromCluster(r) { // Clients hand their token to any HF_ENDPOINT, and to the code that they run.
 			askForToken(w, r)
 			return
 		}
-		err := s.Guard.Admit(tenant.Reader, w, r, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		err := s.guard.Admit(tenant.Reader, w, r, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			err := s.serve(w, r, c)
 			if err != nil {
 				refuse(w, err)
@@ -61,6 +73,9 @@ func (s *Server) Before(next http.Handler) http.Handler {
 func (s *Server) serve(w http.ResponseWriter, r *http.Request, c call) error {
 	if c.verb == verbWhoami {
 		return serveWhoami(w, r)
+	}
+	if err := cmp.Or(service.CheckName("revision", c.revision), service.CheckName("path", c.path)); err != nil {
+		return httpjson.Errorf(http.StatusBadRequest, "%v", err)
 	}
 	m, err := s.find(r.Context(), c)
 	if err != nil {

@@ -28,7 +28,9 @@ func FuzzRequest(f *testing.F) {
 			t.Errorf("%q names the repo %q", path, c.repo)
 		}
 		size &= 1<<42 - 1
-		if off, end, partial := parseRange(header, size); off < 0 || end > size || !partial && end-off != size {
+		off, end, partial := parseRange(header, size)
+		isWhole := end-off == size
+		if off < 0 || end > size || !partial && !isWhole {
 			t.Errorf("%q of %d gave %d to %d", header, size, off, end)
 		}
 	})
@@ -84,8 +86,9 @@ func TestPagesHoldEachEntryOnce(t *testing.T) {
 			l := listing{dir, model.Under(files, dir), recursive}
 			var got []string
 			for cursor := 0; cursor < len(l.files); {
-				var entries []entry
-				entries, cursor = l.page(cursor)
+				page, next := l.page(cursor)
+				entries := slices.Collect(page)
+				cursor = next
 				if len(entries) > pageSize+3 {
 					t.Fatalf("a page has %d entries", len(entries))
 				}
@@ -151,6 +154,7 @@ func TestLabels(t *testing.T) {
 		{file: "adapter_config.json", want: "{ peft [peft]}"},
 		{card: "\uFEFF---\r\npipeline_tag: a\r\nlibrary_name: b\r\ntags: c\r\n---\r\ntext", config: bert, want: "{a b [b a c]}"},
 		{card: "---\npipeline_tag: [a]\ntags: [b, {c: d}, b]\nbase_model: [e, f]\n---", want: "{  [b base_model:e base_model:f]}"},
+		{card: "---\n" + strings.Repeat("a: 1\n", 2000) + "x: &b c\ntags: *b\n---", want: "{  [c]}"},
 		{card: "text\n---\npipeline_tag: a\n---\n", want: "{  []}"},
 		{card: "---\npipeline_tag: a\n" + strings.Repeat("#\n", maxFrontMatter) + "---\n", want: "{  []}"},
 	} {

@@ -8,6 +8,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
+	"iter"
 	"path"
 	"slices"
 	"sync"
@@ -28,40 +29,58 @@ const (
 )
 
 const (
-	lookUpsAtOnce = 16
+	lookUpsAtOnce = 16 // For one request.
+	lookUpsInAll  = 128
 	lookUpLimit   = 5 * time.Second // For one file. The client waits 10 s for a HEAD.
 	maxMemos      = 256
+	maxMemoIDs    = 50_000 // In all memos.
 )
 
-// identify gives the ids of some of m's files, by path. Each is a git id, a SHA-256 or opaque.
-// It fails only if ctx ends, so that a cached model is served while its source is down.
-func (m repo) identify(ctx context.Context, files []model.File) (map[string]origin.Checksum, error) {
-	ids := make([]origin.Checksum, len(files))
+// identify finds the ids of some of m's files, and gives the way to each. An id is a git id, a SHA-256
+// or opaque. It fails only if ctx ends, so that a cached model is served while its source is down.
+func (m repo) identify(ctx context.Context, files iter.Seq[model.File]) (idOf func(model.File) origin.Checksum, err error) {
 	memo := m.server.memos.of(m)
 	var sourceDown atomic.Bool
 	var group errgroup.Group
 	group.SetLimit(lookUpsAtOnce)
-	for i, f := range files {
-		id, known := m.knownID(memo, f)
-		if known {
-			ids[i] = id
+	for f := range files {
+		if memo.plan[f.Path] == "" {
 			continue
 		}
+		if _, known := m.knownID(memo, f); known {
+			continue
+		}
+		if !m.server.beginLookUp(ctx) {
+			break
+		}
 		group.Go(func() error {
+			defer m.server.endLookUp()
 			id := m.lookUpID(ctx, f, memo.plan[f.Path], &sourceDown)
 			if ctx.Err() == nil {
-				ids[i] = memo.keep(f.Path, id)
+				memo.keep(f.Path, id)
 			}
-			return context.Cause(ctx)
+			return nil
 		})
 	}
-	err := group.Wait()
-	byPath := make(map[string]origin.Checksum, len(files))
-	for i, f := range files {
-		byPath[f.Path] = ids[i]
+	_ = group.Wait() // No look-up fails.
+	idOf = func(f model.File) origin.Checksum {
+		id, _ := m.knownID(memo, f)
+		return id
 	}
-	return byPath, err
+	return idOf, context.Cause(ctx)
 }
+
+// beginLookUp waits for a turn, and reports whether it came before ctx ended.
+func (s *Server) beginLookUp(ctx context.Context) bool {
+	select {
+	case s.lookUps <- struct{}{}:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+func (s *Server) endLookUp() { <-s.lookUps }
 
 func (m repo) knownID(memo *memo, f model.File) (origin.Checksum, bool) {
 	content, _ := origin.SplitVersion(f.Version)
@@ -89,11 +108,11 @@ func (m repo) lookUpID(ctx context.Context, f model.File, algorithm string, sour
 	}
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	lookUp := m.server.Store.Checksum
+	lookUp := m.server.store.Checksum
 	if algorithm == origin.GitBlob {
 		lookUp = func(ctx context.Context, p, version string) (*origin.Checksum, error) {
 			hash := origin.Checksum{Algorithm: origin.GitBlob}.New(f.Size)
-			err := m.server.Store.CopyChecked(ctx, hash, p, version)
+			err := m.server.store.CopyChecked(ctx, hash, p, version)
 			return &origin.Checksum{Algorithm: origin.GitBlob, Hex: fmt.Sprintf("%x", hash.Sum(nil))}, err
 		}
 	}
@@ -102,7 +121,7 @@ func (m repo) lookUpID(ctx context.Context, f model.File, algorithm string, sour
 		if !origin.IsPermanent(err) {
 			sourceDown.Store(true)
 		}
-		m.server.Log.Debug("a file's hash cannot be had, so its Hub id is opaque", "file", m.Path(f), "cause", err)
+		m.server.log.Debug("a file's hash cannot be had, so its Hub id is opaque", "file", m.Path(f), "cause", err)
 		return m.opaqueID(f)
 	}
 	if id == nil || id.Algorithm != algorithm {
@@ -114,22 +133,26 @@ func (m repo) lookUpID(ctx context.Context, f model.File, algorithm string, sour
 // planIDs gives the algorithm to look for, by path. It goes by the listing alone, so that
 // every daemon gives the same ids, whatever it has cached.
 func planIDs(files []model.File) map[string]string {
-	bySize := slices.Clone(files)
-	slices.SortStableFunc(bySize, func(a, b model.File) int { return cmp.Compare(a.Size, b.Size) })
+	bySize := make([]int32, len(files)) // Indexes, since a tree may have a million files.
+	for i := range bySize {
+		bySize[i] = int32(i)
+	}
+	slices.SortFunc(bySize, func(a, b int32) int { return cmp.Or(cmp.Compare(files[a].Size, files[b].Size), cmp.Compare(a, b)) })
 	plan := map[string]string{}
-	var others []model.File
+	others := bySize[:0]
 	var hashedBytes int64
-	for _, f := range bySize {
+	for _, i := range bySize {
+		f := files[i]
 		fits := len(plan) < maxHashedFiles && hashedBytes+f.Size <= maxHashedBytes
 		if fits && holdsNoWeights(f) {
 			plan[f.Path] = origin.GitBlob
 			hashedBytes += f.Size
 		} else {
-			others = append(others, f)
+			others = append(others, i)
 		}
 	}
-	for _, f := range others[max(0, len(others)-maxAskedFiles):] {
-		plan[f.Path] = origin.SHA256
+	for _, i := range others[max(0, len(others)-maxAskedFiles):] {
+		plan[files[i].Path] = origin.SHA256
 	}
 	return plan
 }
@@ -159,12 +182,11 @@ func (m *memo) get(file string) (origin.Checksum, bool) {
 	return id, ok
 }
 
-// keep gives the id that stands, which is another if a second request was faster.
-func (m *memo) keep(file string, id origin.Checksum) origin.Checksum {
+// keep records a file's id, unless a second request was faster.
+func (m *memo) keep(file string, id origin.Checksum) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.ids[file] = cmp.Or(m.ids[file], id)
-	return m.ids[file]
 }
 
 // memos are those of the commits that were last asked for.
@@ -175,6 +197,7 @@ type memos struct {
 
 type keyedMemo struct {
 	name, revision string
+	size           int // The most ids that it may come to hold.
 	get            func() *memo
 }
 
@@ -194,12 +217,18 @@ func (ms *memos) touch(m repo) keyedMemo {
 		found = ms.recent[i]
 		ms.recent = slices.Delete(ms.recent, i, i+1)
 	} else {
-		found = keyedMemo{m.Name, m.Revision, sync.OnceValue(func() *memo {
+		size := min(len(m.Files), maxHashedFiles+maxAskedFiles)
+		found = keyedMemo{m.Name, m.Revision, size, sync.OnceValue(func() *memo {
 			return &memo{plan: planIDs(m.Files), ids: map[string]origin.Checksum{}}
 		})}
 	}
 	ms.recent = append(ms.recent, found)
-	if len(ms.recent) > maxMemos {
+	ids := 0
+	for _, k := range ms.recent {
+		ids += k.size
+	}
+	for len(ms.recent) > maxMemos || ids > maxMemoIDs {
+		ids -= ms.recent[0].size
 		ms.recent = slices.Delete(ms.recent, 0, 1)
 	}
 	return found

@@ -3,24 +3,33 @@ package hubserver
 import (
 	"bytes"
 	"context"
+	"iter"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/origin"
+	"stoke.dev/stoke/internal/server/access"
+	"stoke.dev/stoke/internal/util/httpjson"
 )
 
-// maxMetadataFile is the size of the largest card or config that is read.
-const maxMetadataFile = 1 << 20
+const (
+	maxMetadataFile = 1 << 20 // The size of the largest card or config that is read.
 
+	cardFile   = "README.md"
+	configFile = "config.json"
+)
+
+// A modelInfo is followed by its "siblings".
 type modelInfo struct {
-	ID           string    `json:"id"`
-	ModelID      string    `json:"modelId"`
-	SHA          string    `json:"sha"`
-	Private      bool      `json:"private"`
-	Gated        bool      `json:"gated"`
-	LastModified string    `json:"lastModified"`
-	Siblings     []sibling `json:"siblings"`
+	ID           string `json:"id"`
+	ModelID      string `json:"modelId"`
+	SHA          string `json:"sha"`
+	Private      bool   `json:"private"`
+	Gated        bool   `json:"gated"`
+	LastModified string `json:"lastModified"`
 	labels
 }
 
@@ -37,33 +46,49 @@ func (m repo) serveInfo(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	var card, config []byte
-	var reading sync.WaitGroup
-	reading.Go(func() { card = m.readMetadata(ctx, "README.md") })
-	reading.Go(func() { config = m.readMetadata(ctx, "config.json") })
-	reading.Wait()
-	return reply(w, modelInfo{
-		ID: m.id, ModelID: m.id, SHA: m.commit(), LastModified: timestamp(m.modified()),
-		Siblings: siblings, labels: label(m.Files, card, config),
-	})
+	if err := access.ReserveWork(ctx, 2*(m.metadataBytes(cardFile)+m.metadataBytes(configFile))); err != nil {
+		return err
+	}
+	info := modelInfo{ID: m.id, ModelID: m.id, SHA: m.commit(), LastModified: timestamp(m.modified()), labels: m.labels(ctx)}
+	return reply(w, httpjson.Object(info, httpjson.Field{Name: "siblings", Value: httpjson.List(siblings)}))
 }
 
-func (m repo) siblings(ctx context.Context, withIDs bool) ([]sibling, error) {
-	list := make([]sibling, len(m.Files))
-	for i, f := range m.Files {
-		list[i] = sibling{Name: f.Path, Size: f.Size}
+func (m repo) siblings(ctx context.Context, withIDs bool) (_ iter.Seq[sibling], err error) {
+	var idOf func(model.File) origin.Checksum
+	if withIDs {
+		idOf, err = m.identify(ctx, slices.Values(m.Files))
 	}
-	if !withIDs {
-		return list, nil
+	return func(yield func(sibling) bool) {
+		for _, f := range m.Files {
+			row := sibling{Name: f.Path, Size: f.Size}
+			if withIDs {
+				row.BlobID, row.LFS = inGit(f, idOf(f))
+			}
+			if !yield(row) {
+				return
+			}
+		}
+	}, err
+}
+
+func (m repo) labels(ctx context.Context) labels {
+	var card, config []byte
+	var reading sync.WaitGroup
+	reading.Go(func() { card = m.readMetadata(ctx, cardFile) })
+	reading.Go(func() { config = m.readMetadata(ctx, configFile) })
+	reading.Wait()
+	m.server.labelling.Lock()
+	defer m.server.labelling.Unlock()
+	return label(m.Files, card, config)
+}
+
+// metadataBytes is 0 for a file that is absent, or too large to be read.
+func (m repo) metadataBytes(name string) int64 {
+	f, _ := model.Find(m.Files, name)
+	if f.Size > maxMetadataFile {
+		return 0
 	}
-	ids, err := m.identify(ctx, m.Files)
-	if err != nil {
-		return nil, err
-	}
-	for i, f := range m.Files {
-		list[i].BlobID, list[i].LFS = inGit(f, ids[f.Path])
-	}
-	return list, nil
+	return f.Size
 }
 
 // readMetadata gives nil for a file that cannot be had. Every download starts with the
@@ -75,10 +100,10 @@ func (m repo) readMetadata(ctx context.Context, name string) []byte {
 	}
 	ctx, cancel := context.WithTimeout(ctx, lookUpLimit)
 	defer cancel()
-	var content bytes.Buffer
-	err := m.server.Store.CopyChecked(ctx, &content, m.Path(f), f.Version)
+	content := bytes.NewBuffer(make([]byte, 0, f.Size+bytes.MinRead))
+	err := m.server.store.CopyChecked(ctx, content, m.Path(f), f.Version)
 	if err != nil {
-		m.server.Log.Debug("a model's Hub info is made without one of its files", "file", m.Path(f), "cause", err)
+		m.server.log.Debug("a model's Hub info is made without one of its files", "file", m.Path(f), "cause", err)
 		return nil
 	}
 	return content.Bytes()

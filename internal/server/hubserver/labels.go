@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"regexp"
+	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -50,33 +51,53 @@ func label(files []model.File, cardText, configText []byte) labels {
 
 // A modelCard is the YAML at the top of a README.
 type modelCard struct {
-	Task       string    `yaml:"pipeline_tag"`
-	Library    string    `yaml:"library_name"`
-	Tags       oneOrMore `yaml:"tags"`
-	BaseModels oneOrMore `yaml:"base_model"`
+	Task, Library    string
+	Tags, BaseModels []string
 }
 
-type oneOrMore []string
+// word gives the text of a single value, and "" for anything else.
+func word(node *yaml.Node) string {
+	if node.Kind != yaml.ScalarNode || node.ShortTag() == "!!null" {
+		return ""
+	}
+	return node.Value
+}
 
-// UnmarshalYAML takes a word for a list of that word.
-func (list *oneOrMore) UnmarshalYAML(node *yaml.Node) error {
-	for _, item := range append([]*yaml.Node{node}, node.Content...) {
-		if item.ShortTag() == "!!str" && item.Kind == yaml.ScalarNode && node.Kind != yaml.MappingNode {
-			*list = append(*list, item.Value)
+// words gives the strings of a list. It takes one string for a list of that string.
+func words(node *yaml.Node) (list []string) {
+	items := []*yaml.Node{node}
+	if node.Kind == yaml.SequenceNode {
+		items = node.Content
+	}
+	for _, item := range items {
+		if item.Kind == yaml.ScalarNode && item.ShortTag() == "!!str" {
+			list = append(list, item.Value)
 		}
 	}
-	return nil
+	return list
 }
 
 var frontMatter = regexp.MustCompile(`(?ms)\A\s*---[ \t\r]*\n(.*?)^---[ \t\r]*$`)
 
+// parseCard walks the YAML itself. To decode it into a struct would compare each key with
+// each other, and make an error for each pair that is the same.
 func parseCard(readme []byte) (card modelCard) {
 	readme = bytes.TrimPrefix(readme, []byte("\uFEFF"))
 	match := frontMatter.FindSubmatch(readme[:min(len(readme), maxFrontMatter)])
-	if match != nil {
-		_ = yaml.Unmarshal(match[1], &card) // The fields that are sound are still set.
+	var document yaml.Node
+	if match == nil || yaml.Unmarshal(match[1], &document) != nil {
+		return card
 	}
-	return card
+	if len(document.Content) == 0 || document.Content[0].Kind != yaml.MappingNode {
+		return card
+	}
+	fields := map[string]*yaml.Node{"pipeline_tag": {}, "library_name": {}, "tags": {}, "base_model": {}}
+	for pair := range slices.Chunk(document.Content[0].Content, 2) {
+		if key := pair[0].Value; fields[key] != nil {
+			fields[key] = cmp.Or(pair[1].Alias, pair[1])
+		}
+	}
+	return modelCard{word(fields["pipeline_tag"]), word(fields["library_name"]), words(fields["tags"]), words(fields["base_model"])}
 }
 
 type modelConfig struct {

@@ -1,22 +1,23 @@
 package hubserver
 
 import (
-	"errors"
+	"io"
 	"mime"
 	"net/http"
+	"net/url"
 	"strings"
-	"time"
 
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/server/access"
 	"stoke.dev/stoke/internal/util/httpjson"
 )
 
-// The limits of a request for paths.
-const (
-	maxPaths     = 1000
-	maxPathsBody = 1 << 20
-	formLimit    = 30 * time.Second
-)
+const maxPaths = 1000
+
+var pathsBody = access.Body{Bytes: 1 << 20, Items: maxPaths, Growth: 8}
+
+var errManyPaths = httpjson.Errorf(http.StatusRequestEntityTooLarge,
+	"the request is over the limit of %d paths; send several, or list the tree", maxPaths)
 
 type pathsRequest struct {
 	Paths  []string `json:"paths"`
@@ -29,18 +30,12 @@ func (m repo) servePathsInfo(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	if len(asked.Paths) > maxPaths {
-		return httpjson.Errorf(http.StatusRequestEntityTooLarge, "a request may name %d paths; send several, or list the tree", maxPaths)
-	}
-	var entries []entry
-	for _, p := range asked.Paths {
-		p = strings.Trim(p, "/")
-		f, isFile := model.Find(m.Files, p)
-		inside := model.Under(m.Files, p)
-		if isFile {
-			entries = append(entries, entry{File: f})
-		} else if p != "" && len(inside) > 0 {
-			entries = append(entries, folder(p, inside[0]))
+	entries := func(yield func(entry) bool) {
+		for _, p := range asked.Paths {
+			e, exists := m.entryAt(strings.Trim(p, "/"))
+			if exists && !yield(e) {
+				return
+			}
 		}
 	}
 	described, err := m.describe(r.Context(), entries, asked.Expand)
@@ -50,24 +45,45 @@ func (m repo) servePathsInfo(w http.ResponseWriter, r *http.Request) error {
 	return reply(w, described)
 }
 
+func (m repo) entryAt(p string) (entry, bool) {
+	if f, isFile := model.Find(m.Files, p); isFile {
+		return entry{File: f}, true
+	}
+	if inside := model.Under(m.Files, p); p != "" && len(inside) > 0 {
+		return folder(p, inside[0]), true
+	}
+	return entry{}, false
+}
+
 // readPaths reads a form, which the Python client sends, or JSON.
 func readPaths(w http.ResponseWriter, r *http.Request) (asked pathsRequest, err error) {
 	mediaType, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type")) // A bad one is no form.
 	if mediaType != "application/x-www-form-urlencoded" {
-		err = httpjson.Decode(w, r, &asked, maxPathsBody, false)
+		err = pathsBody.ReadJSON(w, r, &asked, false)
 		return asked, err
 	}
-	control := http.NewResponseController(w)
-	_ = control.SetReadDeadline(time.Now().Add(formLimit)) // If it has closed, the read says so.
-	defer func() { _ = control.SetReadDeadline(time.Time{}) }()
-	r.Body = http.MaxBytesReader(w, r.Body, maxPathsBody)
-	err = r.ParseForm()
-	_, tooLarge := errors.AsType[*http.MaxBytesError](err)
-	if tooLarge {
-		return asked, httpjson.Errorf(http.StatusRequestEntityTooLarge, "the request is over the limit of %d bytes; send several", maxPathsBody)
+	err = pathsBody.Read(w, r, func(body io.Reader) error {
+		text, err := io.ReadAll(body)
+		if err == nil {
+			asked, err = parsePathsForm(string(text))
+		}
+		return err
+	})
+	return asked, err
+}
+
+func parsePathsForm(text string) (pathsRequest, error) {
+	const otherFields = 8
+	if strings.Count(text, "&") > maxPaths+otherFields {
+		return pathsRequest{}, errManyPaths
 	}
+	form, err := url.ParseQuery(text)
 	if err != nil {
-		return asked, httpjson.Errorf(http.StatusBadRequest, "bad form: %v; send up to %d paths, like paths=a&paths=b%%2Fc", err, maxPaths)
+		return pathsRequest{}, httpjson.Errorf(http.StatusBadRequest,
+			"bad form: %.200v; send up to %d paths, like paths=a&paths=b%%2Fc", err, maxPaths)
 	}
-	return pathsRequest{r.PostForm["paths"], isTrue(r.PostForm, "expand")}, nil
+	if len(form["paths"]) > maxPaths {
+		return pathsRequest{}, errManyPaths
+	}
+	return pathsRequest{form["paths"], isTrue(form, "expand")}, nil
 }

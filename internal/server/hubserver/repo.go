@@ -29,7 +29,7 @@ func (s *Server) find(ctx context.Context, c call) (repo, error) {
 		return repo{}, notFound
 	}
 	lookUp := func(name string) (m repo, absent bool, err error) {
-		snapshot, err := s.Store.Snapshot(ctx, name)
+		snapshot, err := s.store.Snapshot(ctx, name)
 		_, absent = errors.AsType[*store.Refusal](err)
 		return repo{snapshot, c.repo, s}, absent, err
 	}

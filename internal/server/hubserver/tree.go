@@ -3,6 +3,7 @@ package hubserver
 import (
 	"context"
 	"fmt"
+	"iter"
 	"net/http"
 	"net/url"
 	"path"
@@ -34,20 +35,31 @@ type listing struct {
 }
 
 // page gives the entries from a cursor on, and the next cursor.
-func (l listing) page(cursor int) (entries []entry, next int) {
-	for next = cursor; next < len(l.files) && len(entries) < pageSize; {
-		f := l.files[next]
-		folders := l.foldersStartingAt(next)
-		if !l.recursive && len(folders) > 0 {
-			entries = append(entries, folders[0])
-			next += len(model.Under(l.files[next:], folders[0].Path))
-			continue
+func (l listing) page(cursor int) (entries iter.Seq[entry], next int) {
+	entries = func(yield func(entry) bool) { l.walk(cursor, yield) }
+	return entries, l.walk(cursor, func(entry) bool { return true })
+}
+
+// walk yields a page's entries, and gives the next cursor.
+func (l listing) walk(cursor int, yield func(entry) bool) (next int) {
+	count := 0
+	for next = cursor; next < len(l.files) && count < pageSize; {
+		entries := l.foldersStartingAt(next)
+		if l.recursive || len(entries) == 0 {
+			entries = append(entries, entry{File: l.files[next]})
+			next++
+		} else {
+			entries = entries[:1]
+			next += len(model.Under(l.files[next:], entries[0].Path))
 		}
-		entries = append(entries, folders...)
-		entries = append(entries, entry{File: f})
-		next++
+		for _, e := range entries {
+			if !yield(e) {
+				return next
+			}
+		}
+		count += len(entries)
 	}
-	return entries, next
+	return next
 }
 
 // foldersStartingAt gives the folders inside l.dir whose first file is the ith, outermost first.
@@ -120,28 +132,31 @@ type pathInfo struct {
 	LastCommit *commit     `json:"lastCommit,omitempty"`
 }
 
-func (m repo) describe(ctx context.Context, entries []entry, expand bool) ([]pathInfo, error) {
-	var files []model.File
-	for _, e := range entries {
-		if !e.isFolder {
-			files = append(files, e.File)
+// describe gives a list of pathInfo. It goes through the entries twice.
+func (m repo) describe(ctx context.Context, entries iter.Seq[entry], expand bool) (httpjson.Stream, error) {
+	idOf, err := m.identify(ctx, func(yield func(model.File) bool) {
+		for e := range entries {
+			if !e.isFolder && !yield(e.File) {
+				return
+			}
 		}
-	}
-	ids, err := m.identify(ctx, files)
+	})
 	if err != nil {
 		return nil, err
 	}
-	infos := make([]pathInfo, len(entries))
-	for i, e := range entries {
-		info := pathInfo{Type: "directory", Path: e.Path, Size: e.Size, OID: m.commit()}
-		if !e.isFolder {
-			info.Type = "file"
-			info.OID, info.LFS = inGit(e.File, ids[e.Path])
+	return httpjson.List(func(yield func(pathInfo) bool) {
+		for e := range entries {
+			info := pathInfo{Type: "directory", Path: e.Path, Size: e.Size, OID: m.commit()}
+			if !e.isFolder {
+				info.Type = "file"
+				info.OID, info.LFS = inGit(e.File, idOf(e.File))
+			}
+			if expand {
+				info.LastCommit = new(m.lastCommit(e.ModTime))
+			}
+			if !yield(info) {
+				return
+			}
 		}
-		if expand {
-			info.LastCommit = new(m.lastCommit(e.ModTime))
-		}
-		infos[i] = info
-	}
-	return infos, nil
+	}), nil
 }

@@ -39,7 +39,10 @@ func handler(own ...prometheus.Collector) http.Handler {
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4})
 }
 
-const gauge, counter = prometheus.GaugeValue, prometheus.CounterValue
+const (
+	gauge   = prometheus.GaugeValue
+	counter = prometheus.CounterValue
+)
 
 // Hints serves the hint service's figures.
 func Hints(liveNodes func() int) http.Handler {

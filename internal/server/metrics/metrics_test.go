@@ -18,8 +18,11 @@ func TestNode(t *testing.T) {
 		}
 	}).ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/metrics", nil))
 	for line, want := range map[string]bool{
-		`stoke_gpu_memory_free_bytes{device="a"} 30`: true, `stoke_resident_bytes{device="a"} 25`: true, `stoke_resident_leases{device="cpu"} 0`: true,
-		`device="unknown"`: false, "secret": false,
+		`stoke_gpu_memory_free_bytes{device="a"} 30`: true,
+		`stoke_resident_bytes{device="a"} 25`:        true,
+		`stoke_resident_leases{device="cpu"} 0`:      true,
+		`device="unknown"`:                           false,
+		"secret":                                     false,
 	} {
 		if strings.Contains(w.Body.String(), line) != want {
 			t.Errorf("%s should be there: %v\n%s", line, want, w.Body)

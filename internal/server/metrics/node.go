@@ -71,9 +71,11 @@ func emitTraffic(emit emitter, s api.Status) {
 }
 
 func emitMemory(emit emitter, s api.Status) {
-	bytes, leases := map[string]int64{api.DeviceHost: 0}, map[string]int{}
+	bytes := map[string]int64{api.DeviceHost: 0}
+	leases := map[string]int{}
 	for _, r := range s.Residents {
-		bytes[r.Device], leases[r.Device] = bytes[r.Device]+r.Bytes, leases[r.Device]+r.Leases
+		bytes[r.Device] += r.Bytes
+		leases[r.Device] += r.Leases
 	}
 	for device := range bytes {
 		emit(gauge, "resident_bytes", "Memory of the models resident on a device.", float64(bytes[device]), "device", device)

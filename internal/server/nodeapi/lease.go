@@ -7,47 +7,74 @@ import (
 	"bufio"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/engine/service"
+	"stoke.dev/stoke/internal/server/access"
 	"stoke.dev/stoke/internal/util/httpjson"
 )
 
-const maxTableBytes = 32 << 20
+const (
+	maxLine    = 64       // That a client sends during its lease.
+	maxDiscard = 64 << 20 // Of a body that has been refused.
+)
+
+// A leaseReader reads the body of a request for a lease.
+type leaseReader func(http.ResponseWriter, *http.Request) (api.ResidentRequest, error)
 
 // leasing adapts a call that takes a lease to a handler that holds it.
-func leasing(take call[api.ResidentRequest, *service.Lease]) http.HandlerFunc {
+func leasing(read leaseReader, take call[api.ResidentRequest, *service.Lease]) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		var req api.ResidentRequest
-		var lease *service.Lease
-		err := httpjson.Decode(w, r, &req, maxTableBytes, true)
-		if err == nil {
-			lease, err = take.on(r, req)
+		req, err := read(w, r)
+		if err != nil {
+			access.Release(r.Context())
+			refuseBody(w, r, err)
+			return
 		}
+		lease, err := take.on(r, req)
 		if err != nil {
 			httpjson.Reply(w, nil, err)
 			return
 		}
 		defer lease.Release()
+		access.Release(r.Context()) // The lease may last for weeks, and needs neither the body nor the header.
+		clear(r.Header)
 		conn, _, err := http.NewResponseController(w).Hijack()
 		if err != nil {
 			return
 		}
 		defer conn.Close()
-		if sendArena(conn.(*net.UnixConn), lease) == nil {
-			converse(conn, lease)
+		local := httpjson.Conn(r).(*net.UnixConn)
+		if sendArena(local, lease) == nil {
+			converse(local, lease)
 		}
+	}
+}
+
+// refuseBody answers at once, and then discards the rest of the body. The Python client sends
+// all of its body before it reads, and would otherwise see a broken pipe and not the cause.
+func refuseBody(w http.ResponseWriter, r *http.Request, refusal error) {
+	control := http.NewResponseController(w)
+	_ = control.EnableFullDuplex() // HTTP/1.1 has it.
+	text, _ := json.Marshal(refusal)
+	w.Header().Set("Content-Length", fmt.Sprint(len(text)+len("\n")))
+	w.Header().Set("Connection", "close")
+	httpjson.Reply(w, nil, refusal)
+	if control.Flush() == nil {
+		httpjson.LimitRead(w)
+		_, _ = io.CopyN(io.Discard, r.Body, maxDiscard)
 	}
 }
 
 // converse returns when the client closes the connection, or says anything but a first "commit".
 func converse(conn net.Conn, lease *service.Lease) {
 	lines := bufio.NewScanner(conn)
+	lines.Buffer(nil, maxLine)
 	for lines.Scan() {
 		if !lease.Uncommitted() || lines.Text() != "commit" {
 			return
@@ -60,11 +87,18 @@ func converse(conn net.Conn, lease *service.Lease) {
 	}
 }
 
-// sendArena writes an HTTP answer, with the descriptor on its first byte.
+// sendArena writes an HTTP answer that is an api.Arena, with the descriptor on its first byte.
 func sendArena(conn *net.UnixConn, lease *service.Lease) error {
 	arena := lease.Arena()
-	arena.Tensors = slices.AppendSeq([]api.Tensor{}, lease.Tensors())
-	body, _ := json.Marshal(arena) // Strings, numbers and times always encode.
+	head := struct {
+		api.Resident
+		MapBytes int64 `json:"map_bytes"`
+	}{arena.Resident, arena.MapBytes}
+	body := httpjson.Object(head, list("tensors", lease.Tensors()))
+	var length byteCounter // The clients need it first. To encode twice costs less than to hold a large table's text.
+	if err := body.Encode(&length); err != nil {
+		return err
+	}
 	var rights []byte
 	if lease.File() != nil {
 		rights = unix.UnixRights(int(lease.File().Fd()))
@@ -72,6 +106,15 @@ func sendArena(conn *net.UnixConn, lease *service.Lease) error {
 	if _, _, err := conn.WriteMsgUnix([]byte("H"), rights, nil); err != nil {
 		return err
 	}
-	_, err := fmt.Fprintf(conn, "TTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s", len(body), body)
-	return err
+	if _, err := fmt.Fprintf(conn, "TTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n", length); err != nil {
+		return err
+	}
+	return body.Encode(conn)
+}
+
+type byteCounter int64
+
+func (c *byteCounter) Write(p []byte) (int, error) {
+	*c += byteCounter(len(p))
+	return len(p), nil
 }

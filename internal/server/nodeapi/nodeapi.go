@@ -15,11 +15,36 @@ import (
 	"stoke.dev/stoke/internal/util/httpjson"
 )
 
+// The most requests of one route that run at once.
+const (
+	maxScrapes  = 4
+	maxPulls    = 128
+	maxVerifies = 4
+)
+
+// smallBody is a body that a person or a script writes.
+var smallBody = access.Body{Bytes: 64 << 10, Items: 200, Growth: 6}
+
 // A Server answers for one daemon.
 type Server struct {
-	Service *service.Service
-	Guard   *access.Guard
-	Metrics *metrics.Node
+	guard   *access.Guard
+	service *service.Service
+
+	// Both listeners share these handlers, and so their turns.
+	scrape, pull, verify http.Handler
+}
+
+// New returns a server.
+func New(calls *service.Service, guard *access.Guard, figures *metrics.Node) *Server {
+	s := &Server{guard: guard, service: calls}
+	scrape := figures.Handler(calls.Figures)
+	s.scrape = access.AtOnce(maxScrapes, "scrapes", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		httpjson.LimitWrite(w)
+		scrape.ServeHTTP(w, r)
+	}))
+	s.pull = access.AtOnce(maxPulls, "pulls", http.HandlerFunc(s.servePull))
+	s.verify = access.AtOnce(maxVerifies, "verifications", post(calls.Verify))
+	return s
 }
 
 // Public gives the routes that may also be served over TCP.
@@ -27,9 +52,9 @@ func (s *Server) Public() *http.ServeMux {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /healthz", httpjson.OK)
 	mux.HandleFunc("GET /readyz", s.ready)
-	mux.Handle(metrics.Route, s.Metrics.Handler(s.Service.WholeStatus))
+	mux.Handle(metrics.Route, s.scrape)
 	statuspage.Register(mux, statuspage.Node)
-	s.handle(mux, tenant.Reader, map[string]http.HandlerFunc{
+	s.handle(mux, tenant.Reader, map[string]http.Handler{
 		"GET /v1/status":  get(s.status),
 		"GET /v1/models":  get(s.models),
 		"GET /v1/files":   get(s.files),
@@ -37,15 +62,15 @@ func (s *Server) Public() *http.ServeMux {
 		"GET /v1/gpu":     get(s.residents),
 		"GET /v1/usage":   get(s.usage),
 	})
-	s.handle(mux, tenant.Operator, map[string]http.HandlerFunc{
+	s.handle(mux, tenant.Operator, map[string]http.Handler{
 		"POST /v1/pull":       s.pull,
-		"POST /v1/pin":        post(s.Service.Pin),
-		"POST /v1/unpin":      post(s.Service.Unpin),
-		"POST /v1/evict":      post(s.Service.Evict),
-		"POST /v1/verify":     post(s.Service.Verify),
-		"POST /v1/drop-pages": post(s.Service.DropPages),
-		"POST /v1/gpu/load":   post(s.Service.Load),
-		"POST /v1/gpu/unload": post(s.Service.Unload),
+		"POST /v1/pin":        post(s.service.Pin),
+		"POST /v1/unpin":      post(s.service.Unpin),
+		"POST /v1/evict":      post(s.service.Evict),
+		"POST /v1/verify":     s.verify,
+		"POST /v1/drop-pages": post(s.service.DropPages),
+		"POST /v1/gpu/load":   post(s.service.Load),
+		"POST /v1/gpu/unload": post(s.service.Unload),
 	})
 	return mux
 }
@@ -54,20 +79,20 @@ func (s *Server) Public() *http.ServeMux {
 // follow a local process.
 func (s *Server) Control() http.Handler {
 	mux := s.Public()
-	s.handle(mux, tenant.Reader, map[string]http.HandlerFunc{
-		"POST /v1/attach":  leasing(s.Service.Attach),
-		"POST /v1/declare": leasing(s.Service.Declare),
+	s.handle(mux, tenant.Reader, map[string]http.Handler{
+		"POST /v1/attach":  leasing(readSmall, s.service.Attach),
+		"POST /v1/declare": leasing(readSmall, s.service.Declare),
 	})
-	s.handle(mux, tenant.Operator, map[string]http.HandlerFunc{
-		"POST /v1/publish":     leasing(s.Service.Publish),
-		"POST /v1/gpu/declare": post(s.Service.DeclareProcess),
+	s.handle(mux, tenant.Operator, map[string]http.Handler{
+		"POST /v1/publish":     leasing(readPublish, s.service.Publish),
+		"POST /v1/gpu/declare": post(s.service.DeclareProcess),
 	})
 	return httpjson.Routes(mux)
 }
 
-func (s *Server) handle(mux *http.ServeMux, role tenant.Role, routes map[string]http.HandlerFunc) {
+func (s *Server) handle(mux *http.ServeMux, role tenant.Role, routes map[string]http.Handler) {
 	for pattern, handler := range routes {
-		mux.Handle(pattern, s.Guard.Require(role, handler))
+		mux.Handle(pattern, s.guard.Require(role, handler))
 	}
 }
 
@@ -80,13 +105,30 @@ func (c call[In, Out]) on(r *http.Request, in In) (Out, error) {
 	return out, Translate(err)
 }
 
-func post[In, Out any](c call[In, Out]) http.HandlerFunc { return httpjson.Post(c.on) }
+func readSmall[In any](w http.ResponseWriter, r *http.Request) (in In, err error) {
+	err = smallBody.ReadJSON(w, r, &in, true)
+	return in, err
+}
+
+func post[In, Out any](c call[In, Out]) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		in, err := readSmall[In](w, r)
+		if err != nil {
+			httpjson.Reply(w, nil, err)
+			return
+		}
+		out, err := c.on(r, in)
+		httpjson.Reply(w, out, err)
+	}
+}
 
 var statusOf = map[service.Kind]int{
 	service.Invalid:      http.StatusBadRequest,
 	service.Forbidden:    http.StatusForbidden,
 	service.NotFound:     http.StatusNotFound,
 	service.Conflict:     http.StatusConflict,
+	service.TooLarge:     http.StatusRequestEntityTooLarge,
+	service.Busy:         http.StatusTooManyRequests,
 	service.NoSpace:      http.StatusInsufficientStorage,
 	service.Unavailable:  http.StatusServiceUnavailable,
 	service.SourceFailed: http.StatusBadGateway,

@@ -4,6 +4,7 @@ package nodeapi
 
 import (
 	"context"
+	"iter"
 	"net/http"
 	"net/url"
 
@@ -17,34 +18,55 @@ func get[Out any](c call[url.Values, Out]) http.HandlerFunc {
 }
 
 func (s *Server) ready(w http.ResponseWriter, r *http.Request) {
-	if err := s.Service.Ready(); err != nil {
+	if err := s.service.Ready(); err != nil {
 		httpjson.Reply(w, nil, Translate(err))
 		return
 	}
 	httpjson.OK(w, r)
 }
 
-func (s *Server) status(_ context.Context, caller tenant.Caller, _ url.Values) (api.Status, error) {
-	return s.Service.Status(caller), nil
+func list[Row any](name string, rows iter.Seq[Row]) httpjson.Field {
+	return httpjson.Field{Name: name, Value: httpjson.List(rows)}
 }
 
-func (s *Server) models(ctx context.Context, caller tenant.Caller, query url.Values) (api.Models, error) {
-	return s.Service.Models(ctx, caller, query.Get("model"), query.Get("blocks") == "true")
+func (s *Server) status(ctx context.Context, caller tenant.Caller, _ url.Values) (api.Status, error) {
+	return s.service.Status(ctx, caller)
 }
 
-func (s *Server) files(ctx context.Context, caller tenant.Caller, query url.Values) (api.Files, error) {
-	return s.Service.Files(ctx, caller, query.Get("model"))
+// models answers with an api.Models.
+func (s *Server) models(ctx context.Context, caller tenant.Caller, query url.Values) (httpjson.Stream, error) {
+	rows, err := s.service.Models(ctx, caller, query.Get("model"), query.Get("blocks") == "true")
+	return httpjson.Object(struct{}{}, list("models", rows)), err
 }
 
-func (s *Server) fetches(_ context.Context, caller tenant.Caller, _ url.Values) (api.Fetches, error) {
-	return s.Service.Fetches(caller), nil
+// files answers with an api.Files.
+func (s *Server) files(ctx context.Context, caller tenant.Caller, query url.Values) (httpjson.Stream, error) {
+	files, err := s.service.Files(ctx, caller, query.Get("model"))
+	head := struct {
+		api.Model
+		Dir string `json:"dir"`
+	}{files.Model, files.Dir}
+	return httpjson.Object(head, list("files", files.Rows)), err
 }
 
-func (s *Server) residents(_ context.Context, caller tenant.Caller, _ url.Values) (api.Residents, error) {
-	return s.Service.Residents(caller), nil
+// fetches answers with an api.Fetches.
+func (s *Server) fetches(ctx context.Context, caller tenant.Caller, _ url.Values) (httpjson.Stream, error) {
+	rows, err := s.service.Fetches(ctx, caller)
+	return httpjson.Object(struct{}{}, list("fetches", rows)), err
 }
 
-func (s *Server) usage(ctx context.Context, caller tenant.Caller, query url.Values) (api.Usage, error) {
+func (s *Server) residents(ctx context.Context, caller tenant.Caller, _ url.Values) (api.Residents, error) {
+	return s.service.Residents(ctx, caller)
+}
+
+// usage answers with an api.Usage.
+func (s *Server) usage(ctx context.Context, caller tenant.Caller, query url.Values) (httpjson.Stream, error) {
 	req := api.UsageRequest{Since: query.Get("since"), Until: query.Get("until"), Daily: query.Get("daily") == "true"}
-	return s.Service.Usage(ctx, caller, req)
+	usage, err := s.service.Usage(ctx, caller, req)
+	head := struct {
+		Node  string `json:"node"`
+		Since string `json:"since,omitempty"`
+		Until string `json:"until,omitempty"`
+	}{usage.Node, usage.Since, usage.Until}
+	return httpjson.Object(head, list("tenants", usage.Rows)), err
 }

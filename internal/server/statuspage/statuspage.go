@@ -9,6 +9,8 @@ import (
 	"io"
 	"net/http"
 	"strings"
+
+	"stoke.dev/stoke/internal/util/httpjson"
 )
 
 // The views of the page.
@@ -32,11 +34,13 @@ func Register(mux *http.ServeMux, view string) {
 		sum := sha256.Sum256([]byte(text))
 		return "'sha256-" + base64.StdEncoding.EncodeToString(sum[:]) + "'"
 	}
-	policy := "default-src 'none'; connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'; style-src " + hash(style) + "; script-src " + hash(script)
+	policy := "default-src 'none'; connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'; " +
+		"style-src " + hash(style) + "; script-src " + hash(script)
 	body := strings.NewReplacer("{{view}}", view, "{{style}}", style, "{{script}}", script).Replace(page)
 	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "text/html; charset=utf-8")
 		w.Header().Set("Content-Security-Policy", policy)
+		httpjson.LimitWrite(w)
 		_, _ = io.WriteString(w, body) // The caller has gone.
 	})
 }

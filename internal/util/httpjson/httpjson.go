@@ -1,5 +1,5 @@
-// Package httpjson is the plumbing that Stoke's servers share: bounded request
-// bodies, and errors that are always JSON.
+// Package httpjson is the plumbing that Stoke's servers share: bounded connections and
+// requests, answers that are streamed, and errors that are always JSON.
 package httpjson
 
 import (
@@ -18,8 +18,24 @@ func Errorf(status int, format string, args ...any) error {
 	return &api.Error{Status: status, Message: fmt.Sprintf(format, args...)}
 }
 
+// transferLimit is how long a body may take to arrive, and an answer to be taken.
+const transferLimit = 30 * time.Second
+
+// LimitWrite starts the time that the caller has to take its answer.
+func LimitWrite(w http.ResponseWriter) {
+	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(transferLimit)) // A test's writer has no deadlines.
+}
+
+// LimitRead starts the time that the caller has to send its body. Call done once the body has been read.
+func LimitRead(w http.ResponseWriter) (done func()) {
+	control := http.NewResponseController(w)
+	_ = control.SetReadDeadline(time.Now().Add(transferLimit))
+	return func() { _ = control.SetReadDeadline(time.Time{}) }
+}
+
 // Reply writes v, or err if it is not nil.
 func Reply(w http.ResponseWriter, v any, err error) {
+	LimitWrite(w)
 	w.Header().Set("Content-Type", "application/json")
 	if err != nil {
 		refusal, ok := errors.AsType[*api.Error](err)
@@ -29,31 +45,32 @@ func Reply(w http.ResponseWriter, v any, err error) {
 		w.WriteHeader(refusal.Status)
 		v = refusal
 	}
-	_ = json.NewEncoder(w).Encode(v) // The caller has gone.
+	if stream, ok := v.(Stream); ok {
+		_ = stream.Encode(w) // The caller has gone.
+		return
+	}
+	_ = json.NewEncoder(w).Encode(v)
 }
-
-// bodyLimit is how long a body may take to arrive.
-const bodyLimit = 30 * time.Second
 
 // Decode reads a body of at most limit bytes into v. An empty body leaves v as it
 // is. With strict, a field that v lacks is an error, since it is probably a typo.
 func Decode(w http.ResponseWriter, r *http.Request, v any, limit int64, strict bool) error {
-	control := http.NewResponseController(w)
-	_ = control.SetReadDeadline(time.Now().Add(bodyLimit)) // Without deadlines, as in a test, there is none.
-	defer func() { _ = control.SetReadDeadline(time.Time{}) }()
+	defer LimitRead(w)()
 	in := json.NewDecoder(http.MaxBytesReader(w, r.Body, limit))
 	if strict {
 		in.DisallowUnknownFields()
 	}
 	err := in.Decode(v)
 	if err == nil {
-		if _, err = in.Token(); err == nil {
+		_, err = in.Token()
+		if err == nil {
 			err = errors.New("text follows the JSON")
 		}
 	}
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 		return Errorf(http.StatusRequestEntityTooLarge, "the request is over the limit of %d bytes", limit)
-	} else if !errors.Is(err, io.EOF) {
+	}
+	if !errors.Is(err, io.EOF) {
 		return Errorf(http.StatusBadRequest, "bad request body: %v; see the OpenAPI file for its shape", err)
 	}
 	return nil
@@ -93,7 +110,7 @@ func Routes(mux *http.ServeMux) http.Handler {
 		for _, method := range []string{http.MethodGet, http.MethodPost} {
 			if _, pattern := mux.Handler(&http.Request{Method: method, URL: r.URL, Host: r.Host}); pattern != "" {
 				w.Header().Set("Allow", method)
-				Reply(w, nil, Errorf(http.StatusMethodNotAllowed, "%s takes %s", r.URL.Path, method))
+				Reply(w, nil, Errorf(http.StatusMethodNotAllowed, "%.200s takes %s", r.URL.Path, method))
 				return
 			}
 		}
