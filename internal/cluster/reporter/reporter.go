@@ -4,7 +4,6 @@ package reporter
 
 import (
 	"context"
-	"encoding/json"
 	"log/slog"
 	"maps"
 	"net"
@@ -20,6 +19,7 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
+	"stoke.dev/stoke/internal/util/httpjson"
 	"stoke.dev/stoke/internal/util/secure"
 )
 
@@ -51,7 +51,10 @@ func New(urls []string, creds *secure.Credentials, log *slog.Logger) *Reporter {
 
 // A Node is what is reported on.
 type Node interface {
-	Report() api.Report // With its Models.
+	// Holdings gives a report's Models, Checkpoints and QueuedBytes, and Report the rest.
+	Report() api.Report
+	Holdings() api.Report
+	Generation() uint64 // It changes whenever Holdings may have.
 	Changed() <-chan struct{}
 	Prefetch(model string) // It does not wait.
 	GiveWay(keep []string) // It does not wait.
@@ -61,11 +64,13 @@ type Node interface {
 func (r *Reporter) Run(ctx context.Context, node Node) {
 	var running sync.WaitGroup
 	defer running.Wait()
-	r.update(node.Report())
+	held := holdingsOf(node)
+	r.update(node.Report(), held)
 	for _, base := range r.urls {
 		running.Go(func() { r.follow(ctx, base, node) })
 	}
-	for tick := time.Tick(lookEvery); ; r.update(node.Report()) {
+	tick := time.Tick(lookEvery)
+	for {
 		select {
 		case <-node.Changed():
 			time.Sleep(gather)
@@ -73,12 +78,34 @@ func (r *Reporter) Run(ctx context.Context, node Node) {
 		case <-ctx.Done():
 			return
 		}
+		if node.Generation() != held.generation {
+			held = holdingsOf(node)
+		}
+		r.update(node.Report(), held)
 	}
 }
 
-func (r *Reporter) update(report api.Report) {
-	text, _ := json.Marshal([]any{report.Models, report.Checkpoints}) // Strings, numbers and times always encode.
-	report.Digest = strconv.FormatUint(xxhash.Sum64(text), 16)
+// holdings is the part of a report that grows with the cache, at one generation of the node.
+type holdings struct {
+	api.Report
+	generation uint64
+}
+
+func holdingsOf(node Node) holdings {
+	held := holdings{generation: node.Generation()} // First, so that a change meanwhile is seen at the next look.
+	held.Report = node.Holdings()
+	hash := xxhash.New()
+	_ = httpjson.List(slices.Values(held.Models)).Encode(hash) // Strings, numbers and times always encode.
+	_ = httpjson.List(slices.Values(held.Checkpoints)).Encode(hash)
+	held.Digest = strconv.FormatUint(hash.Sum64(), 16)
+	return held
+}
+
+func (r *Reporter) update(report api.Report, held holdings) {
+	report.Models = held.Models
+	report.Checkpoints = held.Checkpoints
+	report.QueuedBytes = held.QueuedBytes
+	report.Digest = held.Digest
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	// Figures that drift can wait for the next heartbeat.

@@ -35,8 +35,8 @@ const (
 
 // What things take in memory, in bytes.
 const (
-	modelCost     = 512 // A row of the store's list, and the copies made as the list grows.
-	fileCost      = 128 // The same for a file in a plan.
+	modelCost     = 256 // A row of the store's list.
+	fileCost      = 128 // A file in a plan.
 	tensorCost    = 192 // Besides its name and shape.
 	rulesCost     = 256 << 10
 	residentsCost = 1 << 20
@@ -196,6 +196,3 @@ func (r Reserve) take(ctx context.Context, bytes int64) error {
 	}
 	return nil
 }
-
-// listCost is what a list of the models takes.
-func (s *Service) listCost() int64 { return modelCost * s.modelsSeen.Load() }

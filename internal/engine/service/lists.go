@@ -41,7 +41,7 @@ func (s *Service) Models(ctx context.Context, caller tenant.Caller, given string
 	if name != "" { // The store may ask the source about it.
 		reserve = s.opts.ReserveWork
 	}
-	if err := reserve.take(ctx, s.listCost()); err != nil {
+	if err := reserve.take(ctx, s.listCost(name)); err != nil {
 		return nil, err
 	}
 	models, err := s.store.Describe(ctx, name)
@@ -50,7 +50,6 @@ func (s *Service) Models(ctx context.Context, caller tenant.Caller, given string
 	}
 	in := s.residency()
 	if name == "" {
-		s.modelsSeen.Store(int64(len(models)))
 		models = append(models, in.besides(models)...)
 	}
 	return rowsOf(readable(caller, models), func(m store.Model) api.Model {

@@ -19,19 +19,25 @@ const (
 	checkpointOverhead = 300 // About what one takes in JSON, besides its names.
 )
 
-// Changed has a value when Report may differ, progress aside. It is for one receiver.
+// Changed has a value when Holdings may differ, progress aside. It is for one receiver.
 func (s *Service) Changed() <-chan struct{} { return s.store.Changed() }
 
-// Report gives the node's state, with the revisions that are known here.
+// Generation changes whenever Holdings may have. The memory tiers count too, since they notify the store.
+func (s *Service) Generation() uint64 { return s.store.Generation() }
+
+// Report gives the part of a report that costs the same however many models there are.
 func (s *Service) Report() api.Report {
-	residents := s.memory.Residents()
-	in := residencyOf(residents)
 	r := s.opts.Daemon.Report()
 	r.RoomBytes = s.store.Room()
 	r.Speeds.Disk = s.store.DiskSpeed()
-	r.GPUs = s.gpus(residents)
-	r.Models = []api.Holding{}
+	r.GPUs = s.gpus(s.memory.Residents())
+	return r
+}
 
+// Holdings gives the rest: the revisions that are known here, their checkpoints, and their queued bytes.
+func (s *Service) Holdings() api.Report {
+	in := s.residency()
+	r := api.Report{Models: []api.Holding{}}
 	room := maxCheckpointBytes
 	for _, h := range s.holdings(in) {
 		r.QueuedBytes += queuedBytes(h)

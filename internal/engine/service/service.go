@@ -54,7 +54,7 @@ type Service struct {
 	memory *gpuload.Manager
 
 	hostAttaches, gpuAttaches atomic.Int64 // Those that found their weights resident.
-	modelsSeen                atomic.Int64
+	summaries                 summaries
 
 	publishing sync.Mutex // Held for a whole publish. Guards tableCosts.
 	tableCosts map[gpuload.Key]int64

@@ -107,7 +107,7 @@ func tiers(t *testing.T, s *Service) string {
 	for m := range models {
 		listed[m.Model] = m.Tier
 	}
-	for _, h := range s.Report().Models {
+	for _, h := range s.Holdings().Models {
 		if h.Tier != api.TierNone {
 			reported[h.Model] = h.Tier
 		}
@@ -186,6 +186,52 @@ func TestAModelInMemoryOutlastsItsFilesUntilItIsCondemned(t *testing.T) {
 	s.condemn("a/m", pulled.Revision)
 	if got := tiers(t, s); got != "map[]" {
 		t.Errorf("once it is condemned, the tiers are %s", got)
+	}
+}
+
+func TestTheGenerationAndTheStatusFollowEachChange(t *testing.T) {
+	s, ctx := newService(t), t.Context()
+	named := api.ModelRequest{Model: "a/m"}
+	resident := api.ResidentRequest{Model: "a/m", Device: api.DeviceHost}
+	for _, step := range []struct {
+		name           string
+		take           func() (any, error)
+		models, pinned int
+	}{
+		{"pull", func() (any, error) { return pull(ctx, s, "a/m", api.TierDisk) }, 1, 0},
+		{"pin", func() (any, error) { return s.Pin(ctx, operator, named) }, 1, 1},
+		{"load", func() (any, error) { return s.Load(ctx, operator, resident) }, 1, 1},
+		{"unload", func() (any, error) { return s.Unload(ctx, operator, resident) }, 1, 1},
+		{"unpin", func() (any, error) { return s.Unpin(ctx, operator, named) }, 1, 0},
+		{"evict", func() (any, error) { return s.Evict(ctx, operator, named) }, 0, 0},
+	} {
+		s.Figures()
+		before := s.Generation()
+		_, err := step.take()
+		check(t, err)
+		if s.Generation() == before {
+			t.Errorf("the %s leaves the generation as it was", step.name)
+		}
+		if got := s.Figures(); got.Cache.Models != step.models || got.Cache.Pinned != step.pinned || len(got.Transfers) > 0 {
+			t.Errorf("after the %s, the cache is %+v, with the transfers %+v", step.name, got.Cache, got.Transfers)
+		}
+	}
+}
+
+func TestAnIdleNodeSumsItsModelsOnce(t *testing.T) {
+	s, ctx := newService(t), t.Context()
+	_, err := s.Pin(ctx, operator, api.ModelRequest{Model: "a/m"})
+	check(t, err)
+	generation := s.Generation()
+	first := s.summary(0)
+	s.Figures()
+	if s.Generation() == generation && s.summary(0) != first {
+		t.Error("a scrape has listed the models again")
+	}
+	for folder, models := range map[string]int64{"": 1, "a": 1, "a/m": 0, "b": 0} {
+		if got := s.listCost(folder); got != models*modelCost {
+			t.Errorf("a list of %q costs %d", folder, got)
+		}
 	}
 }
 

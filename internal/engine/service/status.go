@@ -28,7 +28,7 @@ func (s *Service) Figures() api.Status { return s.status(wholeNodeReader) }
 
 // Status describes the node.
 func (s *Service) Status(ctx context.Context, caller tenant.Caller) (api.Status, error) {
-	if err := s.opts.ReserveList.take(ctx, residentsCost+s.listCost()); err != nil {
+	if err := s.opts.ReserveList.take(ctx, residentsCost); err != nil {
 		return api.Status{}, err
 	}
 	return s.status(caller), nil
@@ -41,14 +41,11 @@ func (s *Service) status(caller tenant.Caller) api.Status {
 	status.GPUs = s.visibleGPUs(caller, residents)
 	status.Residents = residentRows(caller, residents)
 	status.Transfers = []api.Model{}
-	models := s.store.Models()
-	s.modelsSeen.Store(int64(len(models)))
-	for _, m := range readable(caller, models) {
-		status.Cache.Models++
-		if m.Pinned {
-			status.Cache.Pinned++
-		}
-		if m.Fetching {
+	models := s.summary(0)
+	status.Cache.Models = countReadable(caller, models.names)
+	status.Cache.Pinned = countReadable(caller, models.pinned)
+	for _, m := range models.fetching {
+		if caller.May(tenant.Reader, m.Name) {
 			status.Transfers = append(status.Transfers, s.row(residencyOfOne(residents, m.Name), m))
 		}
 	}
@@ -57,6 +54,18 @@ func (s *Service) status(caller tenant.Caller) api.Status {
 		status.Hints = nil
 	}
 	return status
+}
+
+func countReadable(caller tenant.Caller, names []string) (count int) {
+	if caller.Everywhere(tenant.Reader) {
+		return len(names)
+	}
+	for _, name := range names {
+		if caller.May(tenant.Reader, name) {
+			count++
+		}
+	}
+	return count
 }
 
 func (s *Service) activity() api.Activity {
