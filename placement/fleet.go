@@ -21,36 +21,56 @@ const (
 // A Fleet is what is known of all nodes. Methods that change it say so; the
 // others may run side by side.
 type Fleet struct {
-	nodes  map[string]*node
-	list   []*node // The same, for scans.
-	models map[string]*model
-	mounts map[string]bool
+	nodes     map[string]*node
+	list      []*node // The same, for scans.
+	models    map[string]*model
+	revisions map[revisionKey]*revision
+	mounts    map[string]bool
+
+	stateBytes int // At least what the fields above take.
+	claimed    claimLedger
 }
 
+// maxMounts bounds how many nodes' mount points are known as prefixes of names.
+const maxMounts = 64
+
 type node struct {
-	api.Report // Without Models.
+	api.Report // Without its lists of models.
 	seen       time.Time
-	models     []*model
+	revisions  []*revision // Those that it is a holder of, each once.
 	claims     []claim
 }
 
 func (n *node) live(now time.Time) bool { return now.Sub(n.seen) < Silence }
 
+// understands is false for a heartbeat whose digest stands for models that the node has
+// not listed. n may be nil.
+func (n *node) understands(r *api.Report) bool {
+	return r.Models != nil || n != nil && n.Digest == r.Digest
+}
+
 type model struct {
 	name      string
-	current   *revision // The one that a source confirmed last.
-	revisions []*revision
+	current   *revision   // The one that a source confirmed last.
+	revisions []*revision // In the order in which they were first seen.
+}
+
+type revisionKey struct {
+	model *model
+	id    string
 }
 
 type revision struct {
-	id        string
+	revisionKey
 	confirmed time.Time
 	size      int64 // As last reported.
-	holders   map[*node]holding
-	joined    map[*node]membership // Nodes that have asked for peers.
+	holders   *table[holding]
+	joined    table[membership] // Nodes that have asked for peers.
 
 	checkpoints []*checkpoint // Empty if only nodes that name none have reported it.
 }
+
+func (rev *revision) unused() bool { return len(rev.holders.all())+len(rev.joined.all()) == 0 }
 
 // A holding is kept small: a large fleet has a million.
 type holding struct {
@@ -63,6 +83,9 @@ type holding struct {
 func holdingOf(h api.Holding) holding {
 	return holding{h.CachedBytes, h.TotalBytes, digestOf(h.Weights), tier(max(0, slices.Index(tierNames, h.Tier))), h.Fetching}
 }
+
+// begun reports whether the node has, or is fetching, any of it.
+func (h holding) begun() bool { return h.cached > 0 || h.fetching || h.tier > none }
 
 type tier uint8
 
@@ -78,105 +101,148 @@ var tierNames = []api.Tier{api.TierNone, api.TierPartial, api.TierDisk, api.Tier
 
 // NewFleet returns a fleet with no nodes.
 func NewFleet() *Fleet {
-	return &Fleet{nodes: map[string]*node{}, models: map[string]*model{}, mounts: map[string]bool{}}
+	return &Fleet{
+		nodes:     map[string]*node{},
+		models:    map[string]*model{},
+		revisions: map[revisionKey]*revision{},
+		mounts:    map[string]bool{},
+	}
 }
 
 // Apply changes the fleet by a report. It returns false for a heartbeat whose
 // digest it does not know; the node must then send its models.
 func (f *Fleet) Apply(r api.Report, now time.Time) bool {
 	n := f.nodes[r.Node]
-	switch {
-	case r.Leaving:
+	if r.Leaving {
 		f.remove(func(other *node) bool { return other == n })
 		return true
-	case r.Models == nil && (n == nil || n.Digest != r.Digest):
+	}
+	if !n.understands(&r) {
 		return false
-	case n == nil:
+	}
+	f.stateBytes += f.reportGrowth(&r)
+	if n == nil {
 		n = &node{}
-		f.nodes[r.Node], f.list = n, append(f.list, n)
+		f.nodes[r.Node] = n
+		f.list = append(f.list, n)
 	}
 	if r.Models != nil {
 		f.setModels(n, r.Models, r.Checkpoints, now)
 	}
-	if r.Mount != "" && len(f.mounts) < 64 {
+	if r.Mount != "" && len(f.mounts) < maxMounts {
 		f.mounts[r.Mount] = true
 	}
-	r.Models, r.Checkpoints = nil, nil
-	n.Report, n.seen = r, now
-	n.claims = slices.DeleteFunc(n.claims, func(c claim) bool { return !now.Before(c.until) })
+	n.Report = trimmed(r)
+	n.seen = now
+	n.dropEndedClaims(now)
 	return true
 }
 
+// trimmed gives the part of a report that a node keeps.
+func trimmed(r api.Report) api.Report {
+	r.Models = nil
+	r.Checkpoints = nil
+	r.GPUs = slices.Clone(r.GPUs)
+	for i := range r.GPUs {
+		r.GPUs[i].Name = ""
+		r.GPUs[i].PIDs = nil
+	}
+	return r
+}
+
 func (f *Fleet) setModels(n *node, holdings []api.Holding, checkpoints []api.HeldCheckpoint, now time.Time) {
-	before := n.models
-	for _, m := range before {
-		for _, rev := range m.revisions {
-			delete(rev.holders, n)
-			for _, c := range rev.checkpoints {
-				delete(c.holders, n)
-			}
+	before := n.revisions
+	for _, rev := range before {
+		rev.holders.remove(n)
+		for _, c := range rev.checkpoints {
+			c.holders.remove(n)
 		}
 	}
-	n.models = make([]*model, 0, len(holdings))
+	n.revisions = make([]*revision, 0, len(holdings))
 	for _, h := range holdings {
-		m, rev := f.revision(h.Model, h.Revision)
-		held := holdingOf(h)
-		rev.holders[n] = held
-		if c := rev.checkpoint(h.Checkpoint, held); c != nil {
-			c.selected = true
-		}
-		if h.CachedBytes > 0 || rev.size == 0 {
-			rev.size = h.TotalBytes
-		}
-		// A clock that runs ahead must not keep its revision current for ever.
-		if h.Confirmed.After(now) {
-			h.Confirmed = now
-		}
-		if h.Confirmed.After(rev.confirmed) {
-			rev.confirmed = h.Confirmed
-		}
-		if m.current == nil || rev.confirmed.After(m.current.confirmed) {
-			m.current = rev
-		}
-		n.models = append(n.models, m)
+		f.addHolding(n, h, now)
+	}
+	if len(n.revisions) < len(holdings) { // Some came twice.
+		n.revisions = slices.Clone(n.revisions)
 	}
 	f.setCheckpoints(n, checkpoints)
-	for _, m := range before {
-		f.prune(m)
+
+	pruned := map[*model]bool{}
+	for _, rev := range before {
+		if rev.unused() && !pruned[rev.model] {
+			pruned[rev.model] = true
+			f.prune(rev.model)
+		}
 	}
 }
 
-func (f *Fleet) revision(name, id string) (*model, *revision) {
+func (f *Fleet) addHolding(n *node, h api.Holding, now time.Time) {
+	rev := f.revision(h.Model, h.Revision)
+	if !rev.holders.has(n) {
+		n.revisions = append(n.revisions, rev)
+	}
+	held := holdingOf(h)
+	rev.holders.set(n, held)
+	if c := rev.checkpoint(h.Checkpoint, held); c != nil {
+		c.selected = true
+	}
+	if h.CachedBytes > 0 || rev.size == 0 {
+		rev.size = h.TotalBytes
+	}
+	// A clock that runs ahead must not keep its revision current for ever.
+	if h.Confirmed.After(now) {
+		h.Confirmed = now
+	}
+	if h.Confirmed.After(rev.confirmed) {
+		rev.confirmed = h.Confirmed.UTC() // Any other zone is an allocation of its own.
+	}
+	if m := rev.model; m.current == nil || rev.confirmed.After(m.current.confirmed) {
+		m.current = rev
+	}
+}
+
+// revision finds or makes a revision's record.
+func (f *Fleet) revision(name, id string) *revision {
 	m := f.models[name]
 	if m == nil {
 		m = &model{name: name}
 		f.models[name] = m
 	}
-	rev := m.find(id)
+	rev := f.find(m, id)
 	if rev == nil {
-		rev = &revision{id: id, holders: map[*node]holding{}}
+		rev = &revision{revisionKey: revisionKey{m, id}, holders: &table[holding]{}}
+		f.revisions[rev.revisionKey] = rev
 		m.revisions = append(m.revisions, rev)
 	}
-	return m, rev
+	return rev
 }
 
-func (m *model) find(id string) *revision {
-	for _, rev := range m.revisions {
-		if rev.id == id {
-			return rev
-		}
-	}
-	return nil
-}
+// find gives a revision's record, or nil. m may be nil.
+func (f *Fleet) find(m *model, id string) *revision { return f.revisions[revisionKey{m, id}] }
 
 // prune forgets what no node has. The current revision stays as long as any other
 // does, or an outdated one would count as cached again.
 func (f *Fleet) prune(m *model) {
-	unused := func(rev *revision) bool { return len(rev.holders)+len(rev.joined) == 0 }
-	m.revisions = slices.DeleteFunc(m.revisions, func(rev *revision) bool { return unused(rev) && rev != m.current })
-	if len(m.revisions) == 0 || len(m.revisions) == 1 && unused(m.revisions[0]) {
+	inUse := slices.ContainsFunc(m.revisions, func(rev *revision) bool { return !rev.unused() })
+	m.revisions = deleteAndShrink(m.revisions, func(rev *revision) bool {
+		if !rev.unused() || inUse && rev == m.current {
+			return false
+		}
+		delete(f.revisions, rev.revisionKey)
+		return true
+	})
+	if !inUse {
 		delete(f.models, m.name)
 	}
+}
+
+// deleteAndShrink is slices.DeleteFunc, but it also frees the room that is left over.
+func deleteAndShrink[T any](list []T, gone func(T) bool) []T {
+	kept := slices.DeleteFunc(list, gone)
+	if len(kept) == len(list) {
+		return list
+	}
+	return append([]T(nil), kept...)
 }
 
 func (f *Fleet) remove(gone func(*node) bool) {
@@ -186,6 +252,7 @@ func (f *Fleet) remove(gone func(*node) bool) {
 		}
 		f.setModels(n, nil, nil, time.Time{})
 		delete(f.nodes, n.Node)
+		*n = node{} // A revision's joined table may point at it for a little longer.
 		return true
 	})
 }
@@ -196,14 +263,15 @@ func (f *Fleet) Expire(now time.Time) {
 	f.remove(func(n *node) bool { return !n.live(now) })
 	for _, m := range f.models {
 		for _, rev := range m.revisions {
-			for n, member := range rev.joined {
+			for n, member := range rev.joined.all() {
 				if !member.active(now) {
-					delete(rev.joined, n)
+					rev.joined.remove(n)
 				}
 			}
 		}
 		f.prune(m)
 	}
+	f.stateBytes = f.countStateBytes()
 }
 
 // Live reports whether a node has been heard from lately.
@@ -222,8 +290,16 @@ func (f *Fleet) Complete(name string, now time.Time) (list []api.Holding) {
 		return nil
 	}
 	n := f.nodes[name]
-	for _, m := range n.models {
-		h := m.current.holders[n]
+	judged := map[*model]bool{} // A node that has two revisions has the model once.
+	for _, rev := range n.revisions {
+		m := rev.model
+		if judged[m] {
+			continue
+		}
+		if len(m.revisions) > 1 {
+			judged[m] = true
+		}
+		h := m.current.holders.all()[n]
 		if h.tier < disk && len(m.revisions) > 1 {
 			h, _ = f.whole(m).heldBy(n)
 		}
@@ -234,5 +310,5 @@ func (f *Fleet) Complete(name string, now time.Time) (list []api.Holding) {
 	slices.SortFunc(list, func(a, b api.Holding) int {
 		return cmp.Or(cmp.Compare(b.TotalBytes, a.TotalBytes), cmp.Compare(a.Model, b.Model))
 	})
-	return slices.Compact(list) // A node that has two revisions has the model once.
+	return list
 }

@@ -11,7 +11,9 @@ import (
 
 // Overview gives up to limit models by up to limit nodes, of those whose names hold the filters.
 func (f *Fleet) Overview(modelFilter, nodeFilter string, limit int, now time.Time) api.Fleet {
-	nodes := slices.DeleteFunc(slices.Clone(f.list), func(n *node) bool { return !n.live(now) || !strings.Contains(n.Node, nodeFilter) })
+	nodes := slices.DeleteFunc(slices.Clone(f.list), func(n *node) bool {
+		return !n.live(now) || !strings.Contains(n.Node, nodeFilter)
+	})
 	slices.SortFunc(nodes, func(a, b *node) int { return cmp.Compare(a.Node, b.Node) })
 	out := api.Fleet{Nodes: []string{}, Models: []api.FleetModel{}, TotalNodes: len(nodes)}
 	nodes = nodes[:min(len(nodes), limit)]
@@ -24,14 +26,16 @@ func (f *Fleet) Overview(modelFilter, nodeFilter string, limit int, now time.Tim
 		}
 		row := api.FleetModel{Model: m.name, Revision: m.current.id, TotalBytes: m.current.size}
 		row.Holders = f.whole(m).countHolders(now)
-		if row.Holders > 0 {
-			out.Models = append(out.Models, row)
+		if row.Holders == 0 {
+			continue
+		}
+		out.TotalModels++
+		out.Models = append(out.Models, row)
+		if len(out.Models) > 2*limit { // So that the memory does not follow the number of models.
+			out.Models = mostHeld(out.Models, limit)
 		}
 	}
-	slices.SortFunc(out.Models, func(a, b api.FleetModel) int {
-		return cmp.Or(cmp.Compare(b.Holders, a.Holders), cmp.Compare(a.Model, b.Model))
-	})
-	out.TotalModels, out.Models = len(out.Models), out.Models[:min(len(out.Models), limit)]
+	out.Models = mostHeld(out.Models, limit)
 	for i, row := range out.Models {
 		out.Models[i].Tiers = make([]api.Tier, len(nodes))
 		s := f.whole(f.models[row.Model])
@@ -41,4 +45,11 @@ func (f *Fleet) Overview(modelFilter, nodeFilter string, limit int, now time.Tim
 		}
 	}
 	return out
+}
+
+func mostHeld(rows []api.FleetModel, limit int) []api.FleetModel {
+	slices.SortFunc(rows, func(a, b api.FleetModel) int {
+		return cmp.Or(cmp.Compare(b.Holders, a.Holders), cmp.Compare(a.Model, b.Model))
+	})
+	return rows[:min(len(rows), limit)]
 }

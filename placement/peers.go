@@ -32,36 +32,36 @@ func (f *Fleet) Peers(req api.PeersRequest, now time.Time) []api.Peer {
 		return peers
 	}
 	self := f.nodes[req.Node]
-	_, rev := f.revision(req.Model, req.Revision)
-	if rev.joined == nil {
-		rev.joined = map[*node]membership{}
+	f.stateBytes += f.peersGrowth(req)
+	rev := f.revision(req.Model, req.Revision)
+	own := membership{since: now, asked: now}
+	if before := rev.joined.all()[self]; before.active(now) {
+		own.since = before.since
 	}
-	if rev.joined[self].active(now) {
-		rev.joined[self] = membership{rev.joined[self].since, now}
-	} else {
-		rev.joined[self] = membership{now, now}
-	}
+	rev.joined.set(self, own)
+	held, joined := rev.holders.all(), rev.joined.all()
 
 	var holders, fetchers []*node
 	usable := func(n *node) bool { return n != self && n.PeerURL != "" && n.live(now) }
-	for n, h := range rev.holders {
-		if usable(n) && h.cached > 0 && (h.tier >= disk || !rev.joined[n].active(now)) {
+	for n, h := range held {
+		stillFetching := h.tier < disk && joined[n].active(now)
+		if usable(n) && h.cached > 0 && !stillFetching {
 			holders = append(holders, n)
 		}
 	}
-	for n, member := range rev.joined {
-		if usable(n) && member.active(now) && rev.holders[n].tier < disk {
+	for n, member := range joined {
+		if usable(n) && member.active(now) && held[n].tier < disk {
 			fetchers = append(fetchers, n)
 		}
 	}
 	// Each node gets its own few of the equally good holders, which spreads the load.
 	turn := func(n *node) uint64 { return maphash.Comparable(shuffle, [2]*node{self, n}) }
 	slices.SortFunc(holders, func(a, b *node) int {
-		return cmp.Or(cmp.Compare(rev.holders[b].cached, rev.holders[a].cached), cmp.Compare(turn(a), turn(b)))
+		return cmp.Or(cmp.Compare(held[b].cached, held[a].cached), cmp.Compare(turn(a), turn(b)))
 	})
-	slices.SortFunc(fetchers, func(a, b *node) int { return rev.joined[a].since.Compare(rev.joined[b].since) })
+	slices.SortFunc(fetchers, func(a, b *node) int { return joined[a].since.Compare(joined[b].since) })
 	for _, n := range holders[:min(len(holders), maxHolders)] {
-		peers = append(peers, api.Peer{Node: n.Node, URL: n.PeerURL, Complete: rev.holders[n].tier >= disk})
+		peers = append(peers, api.Peer{Node: n.Node, URL: n.PeerURL, Complete: held[n].tier >= disk})
 	}
 	for _, n := range fetchers[:min(len(fetchers), maxFetchers)] {
 		peers = append(peers, api.Peer{Node: n.Node, URL: n.PeerURL, Fetching: true})

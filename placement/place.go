@@ -3,6 +3,7 @@ package placement
 import (
 	"cmp"
 	"slices"
+	"strings"
 	"time"
 
 	"stoke.dev/stoke/api"
@@ -11,9 +12,39 @@ import (
 // A bid is what one node offers for one more replica.
 type bid struct {
 	score
-	devices  []string
-	replicas int // Of this model, just placed here.
-	spare    int // Devices that would still take such a replica.
+	devices   []string
+	replicas  int // Of this model, just placed here.
+	spare     int // Devices that would still take such a replica.
+	onDevices deviceClaims
+}
+
+// deviceClaims sums a node's claims by the UUID of each GPU.
+type deviceClaims map[string]struct {
+	memory   int64
+	replicas int
+}
+
+// with adds a claim, and may change d.
+func (d deviceClaims) with(c claim) deviceClaims {
+	if d == nil && len(c.devices) > 0 {
+		d = deviceClaims{}
+	}
+	for _, uuid := range c.devices {
+		sum := d[uuid]
+		sum.memory += c.memory
+		sum.replicas++
+		d[uuid] = sum
+	}
+	return d
+}
+
+func (n *node) deviceClaims(now time.Time) (sums deviceClaims) {
+	for _, c := range n.claims {
+		if now.Before(c.until) {
+			sums = sums.with(c)
+		}
+	}
+	return sums
 }
 
 // Place chooses a node and GPUs for each replica. Unless it is a dry run, it
@@ -26,11 +57,16 @@ func (f *Fleet) Place(req api.PlaceRequest, now time.Time) api.Placements {
 	s := f.resolve(req.Model)
 	var bids []bid
 	for _, n := range f.among(req.Nodes) {
-		if b, ok := n.bid(s, req, now); ok && n.live(now) {
+		if !n.live(now) {
+			continue
+		}
+		if b, ok := n.bid(s, req, n.deviceClaims(now), now); ok {
+			b.onDevices = nil // Only a winner's are needed again.
 			bids = append(bids, b)
 		}
 	}
 	out := api.Placements{Model: s.name, Placements: []api.Placement{}}
+	shared, bytes := s.forClaims(), s.bytes()
 	for len(out.Placements) < req.Replicas && len(bids) > 0 {
 		i := 0
 		for other := range bids {
@@ -40,24 +76,45 @@ func (f *Fleet) Place(req api.PlaceRequest, now time.Time) api.Placements {
 		}
 		won := bids[i]
 		out.Placements = append(out.Placements, api.Placement{NodeScore: won.wire(), Devices: won.devices})
-		if n, before := won.node, len(won.claims); req.DryRun {
-			defer func() { n.claims = n.claims[:before] }()
+		if req.DryRun {
+			n, before := won.node, won.claims
+			defer func() { n.claims = before }()
 		}
-		won.claim(s, claim{devices: won.devices, memory: req.GPUMemoryBytes, replica: true}, now)
-		var ok bool
-		if bids[i], ok = won.bid(s, req, now); !ok {
+		if won.onDevices == nil {
+			won.onDevices = won.deviceClaims(now)
+		}
+		c := claim{subject: shared, devices: won.devices, memory: req.GPUMemoryBytes, replica: true}
+		won.claim(c, now)
+		bytes += claimBytes + textBytes(won.devices...)
+
+		next, ok := won.bid(s, req, won.onDevices.with(c), now)
+		if ok {
+			bids[i] = next
+		} else {
 			bids = slices.Delete(bids, i, i+1)
 		}
+	}
+	if !req.DryRun && len(out.Placements) > 0 {
+		f.claimed.add(bytes, now)
 	}
 	out.Unplaced = req.Replicas - len(out.Placements)
 	return out
 }
 
+// forClaims gives a copy that does not keep a forgotten revision in memory.
+func (s subject) forClaims() *subject {
+	s.revision = nil
+	s.name = strings.Clone(s.name) // Either may be a part of a longer string.
+	s.checkpoint = strings.Clone(s.checkpoint)
+	return &s
+}
+
 // maxClaims bounds a node's claims, however fast requests come.
 const maxClaims = 2048
 
-func (got score) claim(s subject, c claim, now time.Time) {
-	c.subject, c.fetch, c.until = s, got.fetch, now.Add(ClaimTime)
+func (got score) claim(c claim, now time.Time) {
+	c.fetch = got.fetch
+	c.until = now.Add(ClaimTime)
 	if c.replica { // It joins the queue for the disk.
 		c.loaded = now
 		for _, other := range got.claims {
@@ -70,6 +127,10 @@ func (got score) claim(s subject, c claim, now time.Time) {
 	if len(got.claims) < maxClaims {
 		got.claims = append(got.claims, c)
 	}
+}
+
+func (n *node) dropEndedClaims(now time.Time) {
+	n.claims = deleteAndShrink(n.claims, func(c claim) bool { return !now.Before(c.until) })
 }
 
 func prefer(strategy string, a, b *bid) int {
@@ -86,8 +147,49 @@ func prefer(strategy string, a, b *bid) int {
 	return better(a.score, b.score)
 }
 
-func (n *node) bid(s subject, req api.PlaceRequest, now time.Time) (bid, bool) {
-	b := bid{score: n.score(s, now), devices: []string{}}
+// An offer is a GPU that would take a replica.
+type offer struct {
+	uuid     string
+	left     int64 // Its free memory after that.
+	users    int
+	resident bool // It has the model's weights.
+}
+
+// takesAnother reports whether a GPU with so many users may have one more.
+func takesAnother(g api.GPU, users int) bool {
+	if users == 0 {
+		return true
+	}
+	return g.Kind == api.GPUShared && (g.Slots == 0 || users < g.Slots)
+}
+
+func (b *bid) offers(s subject, req api.PlaceRequest) (offers []offer) {
+	weights := s.name + "@" + s.revision.id
+	for _, g := range b.GPUs {
+		measured := g.FreeBytes != nil && g.Processes != nil
+		isolated := g.Kind == api.GPUSlice && req.GPUs > 1 // A replica's ranks must reach each other.
+		if !measured || isolated {
+			continue
+		}
+		claimed := b.onDevices[g.UUID]
+		o := offer{
+			uuid:     g.UUID,
+			left:     *g.FreeBytes + g.IdleBytes - claimed.memory - req.GPUMemoryBytes,
+			users:    *g.Processes + claimed.replicas,
+			resident: slices.Contains(g.Resident, weights),
+		}
+		if o.resident { // It attaches to the weights, and needs room only for the rest.
+			o.left += max(0, min(b.total, req.GPUMemoryBytes)-g.IdleBytes)
+		}
+		if o.left >= 0 && takesAnother(g, o.users) {
+			offers = append(offers, o)
+		}
+	}
+	return offers
+}
+
+func (n *node) bid(s subject, req api.PlaceRequest, claimed deviceClaims, now time.Time) (bid, bool) {
+	b := bid{score: n.score(s, now), devices: []string{}, onDevices: claimed}
 	for _, c := range n.claims {
 		if c.replica && c.name == s.name && now.Before(c.until) {
 			b.replicas++
@@ -96,31 +198,7 @@ func (n *node) bid(s subject, req api.PlaceRequest, now time.Time) (bid, bool) {
 	if req.GPUs == 0 {
 		return b, true
 	}
-	type offer struct {
-		uuid     string
-		left     int64
-		users    int
-		resident bool
-	}
-	var offers []offer
-	for _, g := range n.GPUs {
-		// A replica's ranks must reach each other, which MIG slices cannot.
-		if g.FreeBytes == nil || g.Processes == nil || g.Kind == api.GPUSlice && req.GPUs > 1 {
-			continue
-		}
-		o := offer{g.UUID, *g.FreeBytes - req.GPUMemoryBytes, *g.Processes, slices.Contains(g.Resident, s.name+"@"+s.revision.id)}
-		if o.left += g.IdleBytes; o.resident { // It attaches to the weights, and needs room only for the rest.
-			o.left += max(0, min(b.total, req.GPUMemoryBytes)-g.IdleBytes)
-		}
-		for _, c := range n.claims {
-			if now.Before(c.until) && slices.Contains(c.devices, g.UUID) {
-				o.left, o.users = o.left-c.memory, o.users+1
-			}
-		}
-		if o.left >= 0 && (o.users == 0 || g.Kind == api.GPUShared && (g.Slots == 0 || o.users < g.Slots)) {
-			offers = append(offers, o)
-		}
-	}
+	offers := b.offers(s, req)
 	if len(offers) < req.GPUs {
 		return b, false
 	}
@@ -139,8 +217,10 @@ func (n *node) bid(s subject, req api.PlaceRequest, now time.Time) (bid, bool) {
 	for _, o := range offers[:req.GPUs] {
 		b.devices = append(b.devices, o.uuid)
 	}
-	if b.spare = len(offers) - req.GPUs; b.tier == gpu && !offers[0].resident { // It is on a GPU, but not on this one.
-		b.tier, b.loading = disk, float64(b.total)/cmp.Or(n.Speeds.Disk, usualDisk)
+	b.spare = len(offers) - req.GPUs
+	if b.tier == gpu && !offers[0].resident { // It is on a GPU, but not on this one.
+		b.tier = disk
+		b.loading = float64(b.total) / cmp.Or(n.Speeds.Disk, usualDisk)
 		b.seconds += b.loading
 	}
 	return b, true
@@ -156,13 +236,24 @@ func (f *Fleet) Prewarm(req api.PrewarmRequest, now time.Time) (chosen api.Local
 	scores := best(nodes, s, count, now, coming)
 	if len(scores) < count {
 		more := best(nodes, s, count-len(scores), now, func(got score) bool { return !coming(got) && got.total <= got.RoomBytes })
-		for _, got := range more {
-			got.claim(s, claim{}, now)
-		}
+		f.claimPrewarm(s, more, now)
 		scores = append(scores, more...)
 	}
 	slices.SortFunc(scores, better)
 	return s.locality(scores), f.relative(req.Model)
+}
+
+// claimPrewarm counts a prewarm as load, unless that would crowd out placements.
+func (f *Fleet) claimPrewarm(s subject, chosen []score, now time.Time) {
+	bytes := s.bytes() + len(chosen)*claimBytes
+	if len(chosen) == 0 || f.claimed.bytesAt(now)+bytes > maxClaimBytes/2 {
+		return
+	}
+	f.claimed.add(bytes, now)
+	shared := s.forClaims()
+	for _, got := range chosen {
+		got.claim(claim{subject: shared}, now)
+	}
 }
 
 func (n *node) claimed(s subject, now time.Time) bool {

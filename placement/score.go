@@ -27,13 +27,13 @@ const (
 
 // A claim is a replica that has just been placed, or a prewarm.
 type claim struct {
-	subject
-	fetch   int64     // Bytes that it adds to the node's queue.
-	loaded  time.Time // When it should be done with the disk.
-	devices []string
-	memory  int64 // On each.
-	replica bool
-	until   time.Time
+	*subject           // Shared by the claims of one request, and without its revision.
+	fetch    int64     // Bytes that it adds to the node's queue.
+	loaded   time.Time // When it should be done with the disk.
+	devices  []string
+	memory   int64 // On each.
+	replica  bool
+	until    time.Time
 }
 
 // A score is a node's state for one model.
@@ -56,7 +56,8 @@ func (n *node) score(s subject, now time.Time) score {
 		out.seconds = attachSeconds
 		return out
 	}
-	if out.loading = float64(h.total) / cmp.Or(n.Speeds.Device, usualDevice); h.tier < memory {
+	out.loading = float64(h.total) / cmp.Or(n.Speeds.Device, usualDevice)
+	if h.tier < memory {
 		out.loading = max(out.loading, float64(h.total)/cmp.Or(n.Speeds.Disk, usualDisk))
 	}
 	missing, queued, asked := h.total-h.cached, n.QueuedBytes, h.fetching
@@ -90,11 +91,22 @@ func better(a, b score) int {
 	if a.seconds != b.seconds {
 		return cmp.Compare(a.seconds, b.seconds)
 	}
-	return cmp.Or(cmp.Compare(b.tier, a.tier), cmp.Compare(b.cached, a.cached), cmp.Compare(b.FreeBytes, a.FreeBytes), cmp.Compare(a.Node, b.Node))
+	return cmp.Or(
+		cmp.Compare(b.tier, a.tier),
+		cmp.Compare(b.cached, a.cached),
+		cmp.Compare(b.FreeBytes, a.FreeBytes),
+		cmp.Compare(a.Node, b.Node),
+	)
 }
 
 func (s score) wire() api.NodeScore {
-	return api.NodeScore{Node: s.Node, Tier: tierNames[s.tier], CachedBytes: s.cached, TotalBytes: s.total, ReadySeconds: math.Round(s.seconds*1000) / 1000}
+	return api.NodeScore{
+		Node:         s.Node,
+		Tier:         tierNames[s.tier],
+		CachedBytes:  s.cached,
+		TotalBytes:   s.total,
+		ReadySeconds: math.Round(s.seconds*1000) / 1000,
+	}
 }
 
 // among gives the named nodes, or all if none is named. They may not be live.
@@ -114,7 +126,8 @@ func (f *Fleet) among(names []string) []*node {
 // best gives the best limit of the live nodes that fit, or all of them if limit is 0.
 func best(nodes []*node, s subject, limit int, now time.Time, fits func(score) bool) (top []score) {
 	cut := func() {
-		if slices.SortFunc(top, better); limit > 0 {
+		slices.SortFunc(top, better)
+		if limit > 0 {
 			top = top[:min(limit, len(top))]
 		}
 	}
@@ -123,11 +136,15 @@ func best(nodes []*node, s subject, limit int, now time.Time, fits func(score) b
 		if !n.live(now) {
 			continue
 		}
-		if got := n.score(s, now); fits(got) && (!full || better(got, top[limit-1]) < 0) {
-			if top = append(top, got); len(top) == 2*limit {
-				cut()
-				full = true
-			}
+		got := n.score(s, now)
+		beaten := full && better(got, top[limit-1]) >= 0
+		if beaten || !fits(got) {
+			continue
+		}
+		top = append(top, got)
+		if len(top) == 2*limit {
+			cut()
+			full = true
 		}
 	}
 	cut()
@@ -159,25 +176,31 @@ func (f *Fleet) Preferences(models, nodes []string, now time.Time) []float64 {
 		subjects[i] = f.resolve(name)
 		worst += new(node).score(subjects[i], now).seconds
 	}
-	seconds, soonest := make([]float64, len(nodes)), math.Inf(1)
-	for i, name := range nodes {
-		if !f.Live(name, now) {
+	soonest := math.Inf(1)
+	seconds := make(map[string]float64, len(nodes)) // 0 for a node that has none of the bytes.
+	for _, name := range nodes {
+		if _, scored := seconds[name]; scored || !f.Live(name, now) {
 			continue
 		}
 		var sum float64
 		cached := false
 		for _, s := range subjects {
 			got := f.nodes[name].score(s, now)
-			sum, cached = sum+got.seconds, cached || got.tier > none
+			sum += got.seconds
+			cached = cached || got.tier > none
 		}
-		if worst = max(worst, sum); cached {
-			seconds[i], soonest = sum, min(soonest, sum)
+		worst = max(worst, sum)
+		seconds[name] = 0
+		if cached {
+			seconds[name] = sum
+			soonest = min(soonest, sum)
 		}
 	}
-	for i, s := range seconds {
-		if seconds[i] = 0; s > 0 && worst > soonest {
-			seconds[i] = (worst - s) / (worst - soonest)
+	ratings := make([]float64, len(nodes))
+	for i, name := range nodes {
+		if s := seconds[name]; s > 0 && worst > soonest {
+			ratings[i] = (worst - s) / (worst - soonest)
 		}
 	}
-	return seconds
+	return ratings
 }

@@ -3,6 +3,7 @@ package placement
 // How the name in a request becomes the nodes that have what it names.
 
 import (
+	"cmp"
 	"hash/maphash"
 	"math"
 	"path"
@@ -14,11 +15,19 @@ import (
 	names "stoke.dev/stoke/internal/engine/model"
 )
 
-// maxCheckpoints bounds what is remembered of one revision.
-const maxCheckpoints = 1024
+const (
+	// maxCheckpoints bounds what is remembered of one revision.
+	maxCheckpoints = 1024
 
-// A digest stands for a checkpoint's weights. It is 0 where a node has not said.
-type digest uint64
+	// These bound the search for other revisions that have a subject's weights: how many
+	// revisions and checkpoints are looked at, and how many finds are kept.
+	maxRelated = 4096
+	maxSources = 64
+)
+
+// A digest stands for a checkpoint's weights. It is 0 where a node has not said. It is
+// short, since it is compared only among one model's checkpoints.
+type digest uint32
 
 var digestSeed = maphash.MakeSeed()
 
@@ -35,42 +44,47 @@ type checkpoint struct {
 	sets     []string
 	weights  digest
 	size     int64
-	selected bool              // Some node takes the model's bare name to mean it.
-	holders  map[*node]holding // Nil while no node has listed it apart from its revision.
+	selected bool            // Some node takes the model's bare name to mean it.
+	holders  *table[holding] // Nil while no node has listed it apart from its revision.
 }
 
 // setCheckpoints records the checkpoints that a node lists apart from its revisions.
 func (f *Fleet) setCheckpoints(n *node, listed []api.HeldCheckpoint) {
 	for _, row := range listed {
-		var rev *revision
-		if m := f.models[row.Model]; m != nil {
-			rev = m.find(row.Revision)
-		}
-		if rev == nil {
+		rev := f.find(f.models[row.Model], row.Revision)
+		if rev == nil || !rev.holders.has(n) {
 			continue
 		}
 		h := holdingOf(row.Holding)
-		_, holds := rev.holders[n]
 		c := rev.checkpoint(row.Checkpoint, h)
-		if !holds || c == nil {
+		if c == nil {
 			continue
 		}
 		c.sets = row.Sets
-		if h.cached > 0 || h.fetching || h.tier > none {
-			if c.holders == nil {
-				c.holders = map[*node]holding{}
-			}
-			c.holders[n] = h
+		if !h.begun() {
+			continue
 		}
+		if c.holders == nil {
+			c.holders = &table[holding]{}
+		}
+		c.holders.set(n, h)
 	}
 }
 
-// checkpoint gives the record of what h is of, or nil if it can have none.
-func (rev *revision) checkpoint(name string, h holding) *checkpoint {
+func (rev *revision) findCheckpoint(name string, weights digest) *checkpoint {
 	for _, c := range rev.checkpoints {
-		if c.weights == h.weights && c.name == name {
+		if c.weights == weights && c.name == name {
 			return c
 		}
+	}
+	return nil
+}
+
+// checkpoint finds or makes the record of the checkpoint that h is a holding of. It is
+// nil if h names no weights, or the revision has too many.
+func (rev *revision) checkpoint(name string, h holding) *checkpoint {
+	if c := rev.findCheckpoint(name, h.weights); c != nil {
+		return c
 	}
 	if h.weights == 0 || len(rev.checkpoints) == maxCheckpoints {
 		return nil
@@ -91,8 +105,12 @@ type subject struct {
 
 // A source is some nodes that may have a subject.
 type source struct {
-	holders map[*node]holding
+	holders *table[holding]
 	weights []digest // Only a holding of one of these counts. With nil, any does.
+}
+
+func (from source) counts(h holding) bool {
+	return from.weights == nil || slices.Contains(from.weights, h.weights)
 }
 
 func (s subject) is(other subject) bool {
@@ -102,16 +120,17 @@ func (s subject) is(other subject) bool {
 // heldBy gives the most that a node has of the subject.
 func (s subject) heldBy(n *node) (best holding, held bool) {
 	if len(s.sources) == 1 && s.sources[0].weights == nil { // The usual case, and it is asked of every node.
-		best, held = s.sources[0].holders[n]
+		best, held = s.sources[0].holders.all()[n]
 		return best, held
 	}
 	for _, from := range s.sources {
-		h, ok := from.holders[n]
-		if !ok || from.weights != nil && !slices.Contains(from.weights, h.weights) {
+		h, ok := from.holders.all()[n]
+		if !ok || !from.counts(h) {
 			continue
 		}
 		fetching := h.fetching || best.fetching
-		if !held || h.tier > best.tier || h.tier == best.tier && h.cached > best.cached {
+		more := cmp.Or(cmp.Compare(h.tier, best.tier), cmp.Compare(h.cached, best.cached)) > 0
+		if !held || more {
 			best = h
 		}
 		best.fetching = fetching && best.tier < disk
@@ -124,7 +143,7 @@ func (s subject) heldBy(n *node) (best holding, held bool) {
 func (s subject) countHolders(now time.Time) (count int) {
 	for i, from := range s.sources {
 		earlier := subject{sources: s.sources[:i]}
-		for n := range from.holders {
+		for n := range from.holders.all() {
 			h, _ := subject{sources: s.sources[i : i+1]}.heldBy(n)
 			if h.tier == none || !n.live(now) {
 				continue
@@ -168,17 +187,19 @@ func (f *Fleet) resolve(given string) subject {
 
 // atRevision is resolve for one revision, which no other stands in for.
 func (f *Fleet) atRevision(name, id, rel string) subject {
-	s := subject{name: name, revision: &revision{id: id}}
+	s := subject{name: name, revision: &revision{revisionKey: revisionKey{id: id}}}
 	m := f.models[name]
 	if m == nil || m.current == nil {
 		return s
 	}
 	s.size = m.current.size
-	rev := m.find(id)
+	rev := f.find(m, id)
 	if rev == nil {
 		return s
 	}
-	s.revision, s.size, s.sources = rev, rev.size, []source{{holders: rev.holders}}
+	s.revision = rev
+	s.size = rev.size
+	s.sources = []source{{holders: rev.holders}}
 	if narrowed, ok := part(s, []*revision{rev}, rel); ok || narrowed.checkpoint != "" {
 		return narrowed
 	}
@@ -186,12 +207,20 @@ func (f *Fleet) atRevision(name, id, rel string) subject {
 }
 
 // related gives the revisions that may have a model's weights: its own, and those of
-// the folders around it.
-func (f *Fleet) related(m *model) []*revision {
-	revisions := slices.Clip(m.revisions)
-	for dir := names.Parent(m.name); dir != ""; dir = names.Parent(dir) {
-		if outer := f.models[dir]; outer != nil {
-			revisions = append(revisions, outer.revisions...)
+// the folders around it. The nearest and newest come first, up to maxRelated.
+func (f *Fleet) related(m *model) (revisions []*revision) {
+	looked := 0
+	for name := m.name; name != ""; name = names.Parent(name) {
+		outer := f.models[name]
+		if outer == nil {
+			continue
+		}
+		for _, rev := range slices.Backward(outer.revisions) {
+			looked += 1 + len(rev.checkpoints)
+			if looked > maxRelated {
+				return revisions
+			}
+			revisions = append(revisions, rev)
 		}
 	}
 	return revisions
@@ -211,7 +240,7 @@ func (f *Fleet) whole(m *model) subject {
 	for _, rev := range f.related(m) {
 		switch {
 		case rev == m.current:
-		case slices.Contains(m.revisions, rev):
+		case rev.model == m:
 			s.addSelected(rev, all)
 			s.addListed(rev, selected)
 		default:
@@ -222,18 +251,24 @@ func (f *Fleet) whole(m *model) subject {
 	return s
 }
 
+func (s *subject) addSource(from source) {
+	if len(s.sources) < maxSources {
+		s.sources = append(s.sources, from)
+	}
+}
+
 // addSelected adds the nodes whose selected checkpoint of a revision has some weights.
 func (s *subject) addSelected(rev *revision, weights []digest) {
 	if slices.ContainsFunc(rev.checkpoints, func(c *checkpoint) bool { return slices.Contains(weights, c.weights) }) {
-		s.sources = append(s.sources, source{rev.holders, weights})
+		s.addSource(source{rev.holders, weights})
 	}
 }
 
 // addListed adds the nodes that list such a checkpoint apart.
 func (s *subject) addListed(rev *revision, weights []digest) {
 	for _, c := range rev.checkpoints {
-		if len(c.holders) > 0 && slices.Contains(weights, c.weights) {
-			s.sources = append(s.sources, source{holders: c.holders})
+		if len(c.holders.all()) > 0 && slices.Contains(weights, c.weights) {
+			s.addSource(source{holders: c.holders})
 		}
 	}
 }
@@ -246,8 +281,9 @@ func part(whole subject, related []*revision, rel string) (subject, bool) {
 	}
 	s := subject{name: whole.name, checkpoint: rel, revision: whole.revision}
 	var weights []digest
+	setOfFile := names.SetOf(rel)
 	for _, c := range whole.revision.checkpoints {
-		isFile := slices.Contains(c.sets, names.SetOf(rel))
+		isFile := slices.Contains(c.sets, setOfFile)
 		inFolder := slices.ContainsFunc(c.sets, func(set string) bool { return names.Inside(set, rel) })
 		// A file that several checkpoints share names the first.
 		if isFile && (weights == nil || c.name == s.checkpoint) {

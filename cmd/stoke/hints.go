@@ -46,10 +46,24 @@ func hintsCommand() *cobra.Command {
 		if os.Getenv("GOGC") == "" {
 			debug.SetGCPercent(50) // Nearly all of its heap is live, and would otherwise be doubled.
 		}
+		if os.Getenv("GOMEMLIMIT") == "" {
+			debug.SetMemoryLimit(hintsHeapLimit(cfg))
+		}
 		cfg.Log = logger()
 		return node.RunHints(cmd.Context(), cfg)
 	}
 	return cmd
+}
+
+// hintsHeapLimit is where the collector starts to work harder. It leaves room under
+// 512 MiB for the program's own pages. The watches of a cluster come on top, since their
+// size is the cluster's.
+func hintsHeapLimit(cfg node.HintsConfig) int64 {
+	const own, watches = 448 << 20, 256 << 20
+	if cfg.Kubernetes || cfg.Kubeconfig != "" {
+		return own + watches
+	}
+	return own
 }
 
 func clientSecretFlags(flags *pflag.FlagSet, files *secure.Files) {

@@ -23,7 +23,12 @@ type HintsConfig struct {
 	Log            *slog.Logger
 }
 
-const maxHintsConns = 50_000
+// The most connections. A node keeps one, and a second while it looks for peers.
+const (
+	maxHintsConns     = 6500
+	maxHintsStrangers = 256
+	maxWebhookConns   = 128
+)
 
 // RunHints serves hints until ctx ends.
 func RunHints(ctx context.Context, cfg HintsConfig) error {
@@ -38,34 +43,46 @@ func RunHints(ctx context.Context, cfg HintsConfig) error {
 			go cluster.Label(ctx, service)
 		}
 	}
-	for _, server := range []struct {
-		address string
-		secrets secure.Files
-		routes  func(*http.ServeMux, *secure.Credentials)
-	}{
-		{cfg.WebhookListen, cfg.WebhookSecrets, func(mux *http.ServeMux, _ *secure.Credentials) { mux.Handle(kube.WebhookRoute, kube.Webhook(service)) }},
-		{cfg.Listen, cfg.Secrets, func(mux *http.ServeMux, creds *secure.Credentials) {
+	if cfg.WebhookListen != "" {
+		server := &hints.Server{MaxConns: maxWebhookConns + 1, MaxStrangers: maxWebhookConns, Log: cfg.Log}
+		stop, err := serveHints(server, cfg.WebhookListen, cfg.WebhookSecrets, func(mux *http.ServeMux, _ *secure.Credentials) {
+			mux.Handle(kube.WebhookRoute, kube.Webhook(service))
+		})
+		if err != nil {
+			return err
+		}
+		defer stop()
+	}
+	if cfg.Listen != "" {
+		server := &hints.Server{MaxConns: maxHintsConns, MaxStrangers: maxHintsStrangers, Log: cfg.Log}
+		stop, err := serveHints(server, cfg.Listen, cfg.Secrets, func(mux *http.ServeMux, creds *secure.Credentials) {
 			service.Register(mux, creds.Require)
 			mux.Handle(kube.ExtenderRoute, kube.Extender(service))
-		}},
-	} {
-		if server.address == "" {
-			continue
-		}
-		creds, err := secure.Load(server.secrets)
+		})
 		if err != nil {
 			return err
 		}
-		listener, err := creds.Listen(server.address)
-		if err != nil {
-			return err
-		}
-		mux := http.NewServeMux()
-		server.routes(mux, creds)
-		stop := httpjson.Serve(listener, httpjson.Routes(mux), maxHintsConns, cfg.Log)
-		defer func() { _ = stop() }() // There is nothing to save.
-		cfg.Log.Info("serving", "url", creds.Scheme()+"://"+listener.Addr().String())
+		defer stop()
 	}
 	<-ctx.Done()
 	return nil
+}
+
+func serveHints(
+	server *hints.Server, address string, secrets secure.Files, addRoutes func(*http.ServeMux, *secure.Credentials),
+) (stop func(), err error) {
+	creds, err := secure.Load(secrets)
+	if err != nil {
+		return nil, err
+	}
+	listener, err := creds.Listen(address)
+	if err != nil {
+		return nil, err
+	}
+	mux := http.NewServeMux()
+	addRoutes(mux, creds)
+	server.TokenBytes = len(creds.Token)
+	closeServer := server.Serve(listener, httpjson.Routes(mux))
+	server.Log.Info("serving", "url", creds.Scheme()+"://"+listener.Addr().String())
+	return func() { _ = closeServer() }, nil // There is nothing to save.
 }

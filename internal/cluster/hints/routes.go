@@ -2,9 +2,7 @@ package hints
 
 import (
 	"cmp"
-	"net"
 	"net/http"
-	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,32 +12,45 @@ import (
 	"stoke.dev/stoke/internal/server/metrics"
 	"stoke.dev/stoke/internal/server/statuspage"
 	"stoke.dev/stoke/internal/util/httpjson"
+	"stoke.dev/stoke/internal/util/limit"
 )
 
 // Limits on a request.
 const (
-	maxReportBytes = 8 << 20
-	maxName        = 1024
-	maxReplicas    = 1000
-	maxGPUs        = 256
-	maxSize        = 1 << 50
-	maxOverview    = 100
-	defaultLimit   = 20
+	maxName      = 1024
+	maxNodeName  = 253
+	maxURL       = 512
+	maxUUID      = 128
+	maxDigest    = 64
+	maxReplicas  = 1000
+	maxGPUs      = 256
+	maxDevices   = 1 << 14 // Replicas times the GPUs of each.
+	maxCount     = 100_000
+	maxSize      = 1 << 50
+	maxOverview  = 100
+	defaultLimit = 20
 )
 
-// Register adds the service's routes. Those that show or change state go through guard.
+// Register adds the service's routes. Those that show or change state go through guard,
+// before they take anything from a budget.
 func (s *Service) Register(mux *http.ServeMux, guard func(http.Handler) http.Handler) {
 	mux.HandleFunc("GET /healthz", httpjson.OK)
 	mux.HandleFunc("GET /readyz", httpjson.OK)
-	mux.Handle(metrics.Route, metrics.Hints(s.liveNodes))
+	mux.Handle(metrics.Route, s.budgets.scrapes.Each(metrics.Hints(s.liveNodes)))
 	statuspage.Register(mux, statuspage.Hints)
-	mux.Handle("GET /v1/fleet", guard(httpjson.Get(s.overview)))
-	mux.Handle("GET /v1/locality", guard(httpjson.Get(s.locality)))
-	mux.Handle("POST /v1/place", guard(httpjson.Post(s.place)))
-	mux.Handle("POST /v1/prewarm", guard(httpjson.Post(s.prewarm)))
-	mux.Handle("POST /v1/peers", guard(httpjson.Post(s.peers)))
-	mux.Handle("POST /v1/report", guard(http.HandlerFunc(s.takeReport)))
+
+	guarded := func(next http.Handler) http.Handler { return guard(trusted(next)) }
+	query := func(next http.Handler) http.Handler { return guarded(s.budgets.queries.Each(next)) }
+	mux.Handle("GET /v1/fleet", query(httpjson.Get(s.overview)))
+	mux.Handle("GET /v1/locality", query(httpjson.Get(s.locality)))
+	mux.Handle("POST /v1/place", query(httpjson.Post(s.place)))
+	mux.Handle("POST /v1/prewarm", query(httpjson.Post(s.prewarm)))
+	mux.Handle("POST /v1/peers", guarded(s.budgets.peers.Each(httpjson.Post(s.peers))))
+	mux.Handle("POST /v1/report", guarded(http.HandlerFunc(s.takeReport)))
 }
+
+// atLimit makes a 429 of a limit that the fleet's state has reached.
+func atLimit(err error) error { return httpjson.Errorf(http.StatusTooManyRequests, "%v", err) }
 
 // must is nil if ok, and otherwise a refusal.
 func must(ok bool, format string, args ...any) error {
@@ -50,12 +61,15 @@ func must(ok bool, format string, args ...any) error {
 }
 
 func checkModel(name string) error {
-	return must(strings.Trim(name, "/. ") != "" && len(name) <= maxName && !slices.Contains(strings.Split(name, "/"), ".."),
-		"model must be a path under the mount, like llama/3.1-8b, of at most %d bytes", maxName)
+	empty := strings.Trim(name, "/. ") == ""
+	if empty || len(name) > maxName || slices.Contains(strings.Split(name, "/"), "..") {
+		return must(false, "model must be a path under the mount, like llama/3.1-8b, of at most %d bytes", maxName)
+	}
+	return nil
 }
 
 func checkNode(name string) error {
-	return must(name != "" && len(name) <= 253, "node must be a name of at most 253 bytes")
+	return cmp.Or(must(name != "", "node must be a name of at most %d bytes", maxNodeName), limit.Name("node", name, maxNodeName))
 }
 
 func checkRevision(revision string) error {
@@ -64,49 +78,75 @@ func checkRevision(revision string) error {
 
 func isSize(n int64) bool { return n >= 0 && n <= maxSize }
 
-func (s *Service) liveNodes() int {
+func (s *Service) liveNodes() (count int) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	return len(s.fleet.Locality("", 0, time.Now()).Nodes)
+	now := time.Now()
+	for node := range s.mailboxes {
+		if s.fleet.Live(node, now) {
+			count++
+		}
+	}
+	return count
 }
 
 func (s *Service) locality(r *http.Request) (api.Locality, error) {
 	query := r.URL.Query()
-	limit, err := strconv.Atoi(cmp.Or(query.Get("limit"), strconv.Itoa(defaultLimit)))
-	if err := cmp.Or(checkModel(query.Get("model")), must(err == nil && limit >= 0, "limit must be a whole number, or 0 for all")); err != nil {
+	most, err := strconv.Atoi(cmp.Or(query.Get("limit"), strconv.Itoa(defaultLimit)))
+	err = cmp.Or(
+		checkModel(query.Get("model")),
+		must(err == nil && most >= 0, "limit must be a whole number, or 0 for all"),
+	)
+	if err != nil {
 		return api.Locality{}, err
 	}
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	return s.fleet.Locality(query.Get("model"), limit, time.Now()), nil
+	return s.fleet.Locality(query.Get("model"), most, time.Now()), nil
 }
 
 func (s *Service) overview(r *http.Request) (api.Fleet, error) {
+	query := r.URL.Query()
+	model, node := query.Get("model"), query.Get("node")
+	if max(len(model), len(node)) > maxName {
+		return api.Fleet{}, must(false, "model and node must each have at most %d bytes", maxName)
+	}
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	return s.fleet.Overview(r.URL.Query().Get("model"), r.URL.Query().Get("node"), maxOverview, time.Now()), nil
+	return s.fleet.Overview(model, node, maxOverview, time.Now()), nil
 }
 
 func (s *Service) place(_ *http.Request, req api.PlaceRequest) (api.Placements, error) {
-	if err := cmp.Or(
+	strategies := []string{"", api.StrategyFastest, api.StrategyPack, api.StrategySpread}
+	err := cmp.Or(
 		checkModel(req.Model),
 		must(req.Replicas >= 1 && req.Replicas <= maxReplicas, "replicas must be from 1 to %d", maxReplicas),
 		must(isSize(req.GPUMemoryBytes), "gpu_memory_bytes must be a number of bytes, or 0 for no GPU"),
 		must(req.GPUs >= 0 && req.GPUs <= maxGPUs, "gpus must be from 0 to %d", maxGPUs),
-		must(slices.Contains([]string{"", api.StrategyFastest, api.StrategyPack, api.StrategySpread}, req.Strategy), "strategy must be fastest, pack or spread"),
-	); err != nil {
+		must(req.Replicas*req.GPUs <= maxDevices, "replicas times gpus is over the limit of %d; ask for fewer at once", maxDevices),
+		must(slices.Contains(strategies, req.Strategy), "strategy must be fastest, pack or spread"),
+	)
+	if err != nil {
 		return api.Placements{}, err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.fleet.Place(req, time.Now()), nil
+	now := time.Now()
+	if err := s.fleet.AdmitPlace(req, now); err != nil {
+		return api.Placements{}, atLimit(err)
+	}
+	return s.fleet.Place(req, now), nil
 }
 
 func (s *Service) prewarm(_ *http.Request, req api.PrewarmRequest) (api.Locality, error) {
-	if err := cmp.Or(checkModel(req.Model), must(req.Count >= 0 && req.Count <= 100_000, "count must be a number of nodes")); err != nil {
+	err := cmp.Or(
+		checkModel(req.Model),
+		must(req.Count >= 0 && req.Count <= maxCount, "count must be a number of nodes, up to %d", maxCount),
+	)
+	if err != nil {
 		return api.Locality{}, err
 	}
-	return s.Prewarm(req), nil
+	return s.Prewarm(req)
 }
 
 func (s *Service) peers(_ *http.Request, req api.PeersRequest) (api.Peers, error) {
@@ -115,70 +155,8 @@ func (s *Service) peers(_ *http.Request, req api.PeersRequest) (api.Peers, error
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if err := s.fleet.AdmitPeers(req); err != nil {
+		return api.Peers{}, atLimit(err)
+	}
 	return api.Peers{Peers: s.fleet.Peers(req, time.Now())}, nil
-}
-
-// takeReport passes over fields that it does not know, since nodes may be newer.
-func (s *Service) takeReport(w http.ResponseWriter, r *http.Request) {
-	var report api.Report
-	err := httpjson.Decode(w, r, &report, maxReportBytes, false)
-	if err == nil {
-		err = checkReport(&report, r.RemoteAddr)
-	}
-	if err != nil {
-		httpjson.Reply(w, nil, err)
-		return
-	}
-	httpjson.Reply(w, s.report(r.Context(), &report), nil)
-}
-
-func checkHolding(h api.Holding) error {
-	if err := cmp.Or(checkModel(h.Model), checkRevision(h.Revision)); err != nil {
-		return err
-	}
-	known := slices.Contains([]api.Tier{api.TierGPU, api.TierMemory, api.TierDisk, api.TierPartial, api.TierNone}, h.Tier)
-	if !known || !isSize(h.TotalBytes) || h.CachedBytes < 0 || h.CachedBytes > h.TotalBytes {
-		return must(false, "the model %q needs a tier, and cached_bytes from 0 to total_bytes", h.Model)
-	}
-	return nil
-}
-
-// checkReport also completes the peer URL with the sender's address.
-func checkReport(r *api.Report, from string) error {
-	speeds := []float64{r.Speeds.Network, r.Speeds.Disk, r.Speeds.Device}
-	if err := cmp.Or(
-		checkNode(r.Node),
-		must(len(r.Digest) <= 64 && len(r.Mount)+len(r.PeerURL) <= 2*maxName && len(r.GPUs) <= maxGPUs, "digest, mount, peer_url or gpus is too long"),
-		must(isSize(r.FreeBytes) && isSize(r.RoomBytes) && isSize(r.QueuedBytes), "sizes must be numbers of bytes"),
-		must(!slices.ContainsFunc(speeds, func(s float64) bool { return s != 0 && s < 1 }), "speeds must be bytes a second, or 0 if not measured"),
-	); err != nil {
-		return err
-	}
-	for _, h := range r.Models {
-		if err := checkHolding(h); err != nil {
-			return err
-		}
-	}
-	for _, c := range r.Checkpoints {
-		if err := checkHolding(c.Holding); err != nil {
-			return err
-		}
-	}
-	for _, g := range r.GPUs {
-		if g.UUID == "" || !slices.Contains([]string{api.GPUWhole, api.GPUSlice, api.GPUShared}, g.Kind) {
-			return must(false, "each GPU needs a uuid, and a kind of whole, mig or shared")
-		}
-	}
-	if r.PeerURL == "" {
-		return nil
-	}
-	u, err := url.Parse(r.PeerURL)
-	if err != nil || u.Scheme != "http" && u.Scheme != "https" {
-		return must(false, "peer_url must be an http or https URL")
-	}
-	if host, _, _ := net.SplitHostPort(from); u.Hostname() == "" {
-		u.Host = net.JoinHostPort(host, u.Port())
-		r.PeerURL = u.String()
-	}
-	return nil
 }

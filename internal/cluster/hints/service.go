@@ -4,7 +4,6 @@ package hints
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"time"
 
@@ -12,29 +11,23 @@ import (
 	"stoke.dev/stoke/placement"
 )
 
-// maxOrders bounds what waits for one node. The oldest go first.
-const maxOrders = 64
-
 // A Service is safe for concurrent use.
 type Service struct {
-	mu        sync.RWMutex // Guards the fields below.
-	fleet     *placement.Fleet
-	mailboxes map[string]*mailbox
-	lastOrder int64
-}
+	budgets budgets
 
-// A mailbox holds a node's orders until it has acknowledged them. Nodes need not
-// be reachable: their reports wait here for an answer.
-type mailbox struct {
-	orders  []api.Order
-	arrived chan struct{} // Closed and replaced at each new order.
+	mu         sync.RWMutex // Guards the fields below, and every mailbox.
+	fleet      *placement.Fleet
+	mailboxes  map[string]*mailbox // One for each node of the fleet.
+	orderBytes int                 // Of all mailboxes.
+	lastOrder  int64
 }
 
 // New returns a service that forgets silent nodes until ctx ends.
 func New(ctx context.Context) *Service {
-	s := &Service{fleet: placement.NewFleet(), mailboxes: map[string]*mailbox{}}
+	s := &Service{budgets: newBudgets(), fleet: placement.NewFleet(), mailboxes: map[string]*mailbox{}}
 	go func() {
-		for tick := time.Tick(placement.Heartbeat); ; {
+		tick := time.Tick(placement.Heartbeat)
+		for {
 			select {
 			case now := <-tick:
 				s.expire(now)
@@ -52,73 +45,9 @@ func (s *Service) expire(now time.Time) {
 	s.fleet.Expire(now)
 	for node := range s.mailboxes {
 		if !s.fleet.Live(node, now) {
-			delete(s.mailboxes, node)
+			s.removeMailboxLocked(node)
 		}
 	}
-}
-
-// mailbox is called with s.mu held.
-func (s *Service) mailbox(node string) *mailbox {
-	if s.mailboxes[node] == nil {
-		s.mailboxes[node] = &mailbox{arrived: make(chan struct{})}
-	}
-	return s.mailboxes[node]
-}
-
-func (s *Service) report(ctx context.Context, r *api.Report) api.ReportAnswer {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	known := s.fleet.Apply(*r, time.Now())
-	r.Models, r.Checkpoints = nil, nil // Or each waiting report would keep its lists in memory.
-	if !known || r.Leaving {
-		return api.ReportAnswer{NeedModels: !known}
-	}
-	box := s.mailbox(r.Node)
-	box.orders = slices.DeleteFunc(box.orders, func(o api.Order) bool { return o.ID <= r.LastOrder })
-	if arrived := box.arrived; r.Wait && len(box.orders) == 0 {
-		s.mu.Unlock()
-		select {
-		case <-arrived:
-		case <-time.After(placement.Heartbeat):
-		case <-ctx.Done():
-		}
-		s.mu.Lock()
-	}
-	return api.ReportAnswer{Orders: slices.Clone(box.orders)}
-}
-
-// Prewarm chooses nodes for a model, and orders them to pull it. Those that have it
-// are told too, which has them check it against the source.
-func (s *Service) Prewarm(req api.PrewarmRequest) api.Locality {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	chosen, name := s.fleet.Prewarm(req, time.Now())
-	for _, n := range chosen.Nodes {
-		s.order(n.Node, api.Order{Model: name})
-	}
-	return chosen
-}
-
-// GiveWay orders a node to free its GPUs of idle models, but for those named.
-func (s *Service) GiveWay(node string, keep []string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	order := api.Order{GiveWay: true}
-	for _, model := range keep {
-		order.Keep = append(order.Keep, s.fleet.Name(model))
-	}
-	s.order(node, order)
-}
-
-// order is called with s.mu held.
-func (s *Service) order(node string, order api.Order) {
-	// IDs come from the clock, so that they still rise after a restart.
-	s.lastOrder = max(s.lastOrder+1, time.Now().UnixMicro())
-	order.ID = s.lastOrder
-	box := s.mailbox(node)
-	box.orders = append(box.orders[max(0, len(box.orders)+1-maxOrders):], order)
-	close(box.arrived)
-	box.arrived = make(chan struct{})
 }
 
 // Preferences is placement.Fleet.Preferences now.
@@ -134,6 +63,13 @@ func (s *Service) Complete(node string) (models []api.Holding, live bool) {
 	defer s.mu.RUnlock()
 	now := time.Now()
 	return s.fleet.Complete(node, now), s.fleet.Live(node, now)
+}
+
+// Live is placement.Fleet.Live now.
+func (s *Service) Live(node string) bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.fleet.Live(node, time.Now())
 }
 
 // Name is placement.Fleet.Name.

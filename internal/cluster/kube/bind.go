@@ -18,12 +18,14 @@ func bind(source, target string) error {
 	if err := unix.Stat(source, &want); err != nil {
 		return fmt.Errorf("find %s: %w", source, err)
 	}
-	isFile, point := want.Mode&unix.S_IFMT == unix.S_IFREG, target
+	isFile := want.Mode&unix.S_IFMT == unix.S_IFREG
+	point := target
 	if isFile {
 		point = filepath.Join(target, filepath.Base(source[:strings.LastIndexByte(source, '@')]))
 	}
 	// A dead mount's device number can be reused, and only statfs tells it from a live one.
-	if unix.Stat(point, &have) == nil && have.Dev == want.Dev && have.Ino == want.Ino && unix.Statfs(point, new(unix.Statfs_t)) == nil {
+	bound := unix.Stat(point, &have) == nil && have.Dev == want.Dev && have.Ino == want.Ino
+	if bound && unix.Statfs(point, new(unix.Statfs_t)) == nil {
 		return nil
 	}
 	if err := unbind(target); err != nil {
@@ -64,7 +66,9 @@ func unbind(target string) error {
 
 // detach removes every mount on point. A failure shows when point cannot be removed.
 func detach(point string) {
-	for err := error(nil); err == nil; {
-		err = unix.Unmount(point, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
+	for {
+		if unix.Unmount(point, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW) != nil {
+			return
+		}
 	}
 }

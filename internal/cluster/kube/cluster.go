@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/fields"
@@ -38,28 +37,25 @@ func Connect(kubeconfig string, log *slog.Logger) (*Cluster, error) {
 	if err := corev1.AddToScheme(scheme); err != nil {
 		return nil, err
 	}
-	cfg.APIPath, cfg.GroupVersion, cfg.NegotiatedSerializer = "/api", &corev1.SchemeGroupVersion, serializer.NewCodecFactory(scheme).WithoutConversion()
-	cfg.ContentType, cfg.UserAgent = runtime.ContentTypeProtobuf, "stoke"
+	cfg.APIPath = "/api"
+	cfg.GroupVersion = &corev1.SchemeGroupVersion
+	cfg.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	cfg.ContentType = runtime.ContentTypeProtobuf
+	cfg.UserAgent = "stoke"
 	cfg.QPS, cfg.Burst = 20, 40 // Each label change goes to every watcher of nodes.
 	api, err := rest.RESTClientFor(cfg)
 	return &Cluster{api, log}, err
 }
 
 // watch keeps a store of the objects that match, each cut down by slim, until ctx ends.
-func (c *Cluster) watch(ctx context.Context, resource string, kind runtime.Object, match fields.Selector, slim cache.TransformFunc, changed func()) cache.Store {
+func (c *Cluster) watch(
+	ctx context.Context, resource string, kind runtime.Object, match fields.Selector, slim cache.TransformFunc, added func(),
+) cache.Store {
 	store, controller := cache.NewInformerWithOptions(cache.InformerOptions{
 		ListerWatcher: cache.NewListWatchFromClient(c.api, resource, corev1.NamespaceAll, match),
 		ObjectType:    kind, Transform: slim,
-		Handler: cache.ResourceEventHandlerFuncs{AddFunc: func(any) { changed() }},
+		Handler: cache.ResourceEventHandlerFuncs{AddFunc: func(any) { added() }},
 	})
 	go controller.RunWithContext(ctx)
 	return store
-}
-
-func sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) {
-	select {
-	case <-time.After(d):
-	case <-wake:
-	case <-ctx.Done():
-	}
 }

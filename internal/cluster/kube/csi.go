@@ -7,8 +7,11 @@ import (
 	"net/http"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/net/netutil"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -36,11 +39,29 @@ type Driver struct {
 	busy sync.Map // The targets that have a call under way.
 }
 
+// The limits of the driver. The kubelet makes a connection for each call, and its calls
+// are a few hundred bytes. Connections and calls beyond these numbers wait their turn.
+const (
+	maxKubeletConns = 128
+	maxCallsPerConn = 2
+	maxCallBytes    = 16 << 10 // A map of tiny attributes decodes to over ten times its size.
+	maxCallHeader   = 4 << 10
+	maxVolumeID     = 1024
+	maxTargetPath   = unix.PathMax - 1
+)
+
 // Serve serves in the background until the result is called. It also answers the
 // kubelet's plugin registration, so a socket in the kubelet's plugins_registry
 // folder needs no registrar beside it.
 func (d *Driver) Serve(listener net.Listener) (stop func()) {
-	server := grpc.NewServer()
+	server := grpc.NewServer(
+		grpc.MaxRecvMsgSize(maxCallBytes),
+		grpc.MaxHeaderListSize(maxCallHeader),
+		grpc.MaxConcurrentStreams(maxCallsPerConn),
+		grpc.StaticStreamWindowSize(64<<10), // A growing window would buffer messages that are past the limit.
+		grpc.ConnectionTimeout(10*time.Second),
+	)
+	listener = netutil.LimitListener(listener, maxKubeletConns)
 	csi.RegisterIdentityServer(server, d)
 	csi.RegisterNodeServer(server, d)
 	registration.RegisterRegistrationServer(server, registrar{})
@@ -57,7 +78,9 @@ func (registrar) GetInfo(context.Context, *registration.InfoRequest) (*registrat
 	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: DriverName, SupportedVersions: []string{"1.0.0"}}, nil
 }
 
-func (registrar) NotifyRegistrationStatus(context.Context, *registration.RegistrationStatus) (*registration.RegistrationStatusResponse, error) {
+func (registrar) NotifyRegistrationStatus(
+	context.Context, *registration.RegistrationStatus,
+) (*registration.RegistrationStatusResponse, error) {
 	return &registration.RegistrationStatusResponse{}, nil
 }
 
@@ -92,6 +115,10 @@ func (d *Driver) begin(volume, target string) (holder string, end func(), err er
 	if volume == "" || !filepath.IsAbs(target) {
 		return "", nil, status.Error(codes.InvalidArgument, "a volume id and an absolute target path are needed")
 	}
+	if len(volume) > maxVolumeID || len(target) > maxTargetPath {
+		return "", nil, status.Errorf(codes.InvalidArgument,
+			"the limit is %d bytes for a volume id and %d for a target path; shorten them", maxVolumeID, maxTargetPath)
+	}
 	target = filepath.Clean(target)
 	if _, taken := d.busy.LoadOrStore(target, true); taken {
 		return "", nil, status.Error(codes.Aborted, "another call for this target is under way")
@@ -120,8 +147,12 @@ func (d *Driver) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolu
 	model := req.GetVolumeContext()["model"]
 	if req.GetVolumeCapability().GetMount() == nil {
 		return nil, status.Error(codes.InvalidArgument, "the volume needs the mount capability; a model is not a block device")
-	} else if model == "" {
+	}
+	if model == "" {
 		return nil, status.Error(codes.InvalidArgument, "the volume names no model; add volumeAttributes: {model: llama/3.1-8b}")
+	}
+	if len(model) > maxModelName {
+		return nil, status.Errorf(codes.InvalidArgument, "the model's name is over the limit of %d bytes; shorten it", maxModelName)
 	}
 	source, err := d.Volumes.Hold(ctx, holder, req.GetVolumeContext()[namespaceKey], model)
 	if refusal, ok := errors.AsType[*api.Error](err); ok && codeOf[refusal.Status] != codes.OK {

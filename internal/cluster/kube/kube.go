@@ -25,8 +25,11 @@ const (
 	labelPrefix = "models.stoke.dev/"
 )
 
-// maxPodModels bounds the work that one pod's author can ask for.
-const maxPodModels = 16
+// These bound the work that one pod's author can ask for.
+const (
+	maxPodModels = 16
+	maxModelName = 1024
+)
 
 // Hints is the hint service, as this package needs it.
 type Hints interface {
@@ -36,22 +39,36 @@ type Hints interface {
 	Preferences(models, nodes []string) []float64
 	// Complete lists the models that a node has whole, largest first.
 	Complete(node string) (models []api.Holding, live bool)
-	Prewarm(api.PrewarmRequest) api.Locality
+	// Live reports whether a node has been heard from lately.
+	Live(node string) bool
+	// Prewarm and GiveWay fail only while too many orders are waiting.
+	Prewarm(api.PrewarmRequest) (api.Locality, error)
 	// GiveWay has a node free its GPUs of idle models, but for those named.
-	GiveWay(node string, keep []string)
+	GiveWay(node string, keep []string) error
+}
+
+// A modelList has the first few usable names, each once.
+type modelList []string
+
+func (l *modelList) add(name string) (added bool) {
+	name = strings.TrimSpace(name)
+	usable := name != "" && len(name) <= maxModelName
+	if !usable || len(*l) == maxPodModels || slices.Contains(*l, name) {
+		return false
+	}
+	*l = append(*l, name)
+	return true
 }
 
 // modelsOf gives the models that a pod names, by annotation or by volume.
-func modelsOf(pod *corev1.Pod) (models []string) {
-	names := strings.FieldsFunc(pod.Annotations[Annotation], func(r rune) bool { return r == ',' || r == '\n' })
+func modelsOf(pod *corev1.Pod) []string {
+	var models modelList
+	for name := range strings.FieldsFuncSeq(pod.Annotations[Annotation], func(r rune) bool { return r == ',' || r == '\n' }) {
+		models.add(name)
+	}
 	for _, v := range pod.Spec.Volumes {
 		if v.CSI != nil && v.CSI.Driver == DriverName {
-			names = append(names, v.CSI.VolumeAttributes["model"])
-		}
-	}
-	for _, name := range names {
-		if name = strings.TrimSpace(name); name != "" && len(name) <= 1024 && len(models) < maxPodModels && !slices.Contains(models, name) {
-			models = append(models, name)
+			models.add(v.CSI.VolumeAttributes["model"])
 		}
 	}
 	return models

@@ -3,14 +3,16 @@ package kube
 import (
 	"context"
 	"encoding/json"
-	"maps"
 	"strings"
 	"time"
 
+	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
+
+	"stoke.dev/stoke/internal/util/backoff"
 )
 
 const (
@@ -26,32 +28,43 @@ const (
 // ends. The hint service does it, since RBAC cannot limit a daemon to its own Node.
 // Copies of the service write the same labels, and so need no leader.
 func (c *Cluster) Label(ctx context.Context, hints Hints) {
-	nodes := c.watch(ctx, "nodes", &corev1.Node{}, fields.Everything(), func(object any) (any, error) {
-		node, ok := object.(*corev1.Node)
-		if !ok {
-			return object, nil
-		}
-		maps.DeleteFunc(node.Labels, func(key, _ string) bool { return !strings.HasPrefix(key, labelPrefix) })
-		return &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: node.Name, ResourceVersion: node.ResourceVersion, Labels: node.Labels}}, nil
-	}, func() {})
-
-	started, complained := time.Now(), time.Time{}
+	nodes := c.watch(ctx, "nodes", &corev1.Node{}, fields.Everything(), slimNode, func() {})
+	started := time.Now()
+	complaints := rate.Sometimes{Interval: time.Minute}
 	for ctx.Err() == nil {
-		began, labels := time.Now(), map[string]string{} // By model, so that each is hashed once a pass.
+		labels := map[string]string{} // By model, so that each is hashed once a pass.
 		var working time.Duration
 		for _, object := range nodes.List() {
 			node := object.(*corev1.Node)
+			began := time.Now()
 			changes := labelChanges(node, hints, labels, time.Since(started) > settleTime)
-			if working += time.Since(began); len(changes) > 0 {
-				if err := c.patchLabels(ctx, node.Name, changes); err != nil && ctx.Err() == nil && time.Since(complained) > time.Minute {
-					complained = time.Now()
-					c.log.Warn("cannot label a node; check that the service may patch nodes", "node", node.Name, "cause", err)
-				}
+			working += time.Since(began)
+			if len(changes) == 0 {
+				continue
 			}
-			began = time.Now()
+			if err := c.patchLabels(ctx, node.Name, changes); err != nil && ctx.Err() == nil {
+				complaints.Do(func() {
+					c.log.Warn("cannot label a node; check that the service may patch nodes", "node", node.Name, "cause", err)
+				})
+			}
 		}
-		sleep(ctx, max(labelEvery, 20*working), nil) // In a large fleet, at most a twentieth of a core.
+		backoff.Sleep(ctx, max(labelEvery, 20*working)) // In a large fleet, at most a twentieth of a core.
 	}
+}
+
+// slimNode cuts a node down to its name and Stoke's labels.
+func slimNode(object any) (any, error) {
+	node, ok := object.(*corev1.Node)
+	if !ok {
+		return object, nil
+	}
+	labels := map[string]string{} // The node's own map would not shrink.
+	for key, value := range node.Labels {
+		if strings.HasPrefix(key, labelPrefix) {
+			labels[key] = value
+		}
+	}
+	return &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: node.Name, ResourceVersion: node.ResourceVersion, Labels: labels}}, nil
 }
 
 // labelChanges gives a merge patch of the node's labels, in which nil removes one.

@@ -1,45 +1,115 @@
 package kube
 
 import (
+	"cmp"
 	"encoding/json"
+	"errors"
+	"io"
 	"net/http"
 	"reflect"
 	"slices"
 
 	admissionv1 "k8s.io/api/admission/v1"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
+	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/util/httpjson"
+	"stoke.dev/stoke/internal/util/limit"
 )
 
 // WebhookRoute is where the API server sends new pods.
 const WebhookRoute = "POST /v1/webhook/pods"
 
-const maxReviewBytes = 8 << 20
+const (
+	maxReviewBytes = 32 << 20
+	maxReviewName  = 253 // Of its UID, kind and version, which the answer repeats.
+)
 
 // Webhook makes a pod prefer the nodes whose labels say that they have its models.
-// It allows every pod, and only ever adds preferences.
+// It allows every pod, and only ever adds preferences. So a pod that is past a limit
+// gets a warning, and no refusal.
 func Webhook(hints Hints) http.Handler {
+	gate := newGate("webhook", maxReviewBytes, 128<<10)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		var review admissionv1.AdmissionReview
-		err := httpjson.Decode(w, r, &review, maxReviewBytes, false)
-		if err == nil && review.Request == nil {
-			err = httpjson.Errorf(http.StatusBadRequest, "the request is not an AdmissionReview; this route is for the API server")
-		}
+		body, leave, err := gate.enter(w, r)
 		if err != nil {
 			httpjson.Reply(w, nil, err)
 			return
 		}
-		answer := &admissionv1.AdmissionResponse{UID: review.Request.UID, Allowed: true}
-		var pod corev1.Pod
-		if review.Request.Operation == admissionv1.Create && json.Unmarshal(review.Request.Object.Raw, &pod) == nil {
-			if patch := affinityPatch(&pod, hints); patch != nil {
-				answer.Patch, _ = json.Marshal(patch) // It holds only API types.
-				answer.PatchType = new(admissionv1.PatchTypeJSONPatch)
-			}
+		defer leave()
+		var in review
+		err = in.read(body)
+		if in.uid == "" {
+			notReview := httpjson.Errorf(http.StatusBadRequest, "the request is not an AdmissionReview; this route is for the API server")
+			httpjson.Reply(w, nil, cmp.Or(limit.BadBody(err), notReview))
+			return
 		}
-		httpjson.Reply(w, admissionv1.AdmissionReview{TypeMeta: review.TypeMeta, Response: answer}, nil)
+		_, _ = io.Copy(io.Discard, r.Body) // A sender that is cut short may never read its answer.
+
+		answer := &admissionv1.AdmissionResponse{UID: types.UID(in.uid), Allowed: true}
+		if err == nil && in.operation == string(admissionv1.Create) {
+			err = addAffinity(answer, in.object, hints)
+		}
+		if refusal, ok := errors.AsType[*api.Error](err); ok {
+			answer.Warnings = []string{"Stoke added no node affinity: " + refusal.Message}
+		}
+		httpjson.Reply(w, admissionv1.AdmissionReview{TypeMeta: in.TypeMeta, Response: answer}, nil)
 	})
+}
+
+// A review is what is kept of an AdmissionReview. The API server writes the UID before
+// the object, so it is known even if the object is too large.
+type review struct {
+	metav1.TypeMeta
+	uid, operation string
+	object         json.RawMessage
+}
+
+func (r *review) read(body *limit.Stream) error {
+	readShort := func(key string, into *string) error {
+		text, err := readName(body)
+		if err := cmp.Or(err, limit.Name(key, text, maxReviewName)); err != nil {
+			return err
+		}
+		*into = text
+		return nil
+	}
+	readRequestField := func(key string) error {
+		switch key {
+		case "uid":
+			return readShort(key, &r.uid)
+		case "operation":
+			return readShort(key, &r.operation)
+		case "object":
+			return body.Decode(&r.object)
+		}
+		return body.Skip()
+	}
+	return body.Object(func(key string) error {
+		switch key {
+		case "kind":
+			return readShort(key, &r.Kind)
+		case "apiVersion":
+			return readShort(key, &r.APIVersion)
+		case "request":
+			return body.Object(readRequestField)
+		}
+		return body.Skip()
+	})
+}
+
+func addAffinity(answer *admissionv1.AdmissionResponse, object json.RawMessage, hints Hints) error {
+	pod, err := decodePod(object)
+	if pod == nil {
+		return err
+	}
+	if patch := affinityPatch(pod, hints); patch != nil {
+		answer.Patch, _ = json.Marshal(patch) // It holds only API types.
+		answer.PatchType = new(admissionv1.PatchTypeJSONPatch)
+	}
+	return nil
 }
 
 type addition struct {
@@ -73,12 +143,19 @@ func affinityPatch(pod *corev1.Pod, hints Hints) (patch []addition) {
 		missing = append(missing, addition{"add", list, []any{}})
 	}
 	for _, model := range modelsOf(pod) {
+		label := labelOf(hints.Name(model))
 		for _, t := range tierWeights {
-			term := corev1.PreferredSchedulingTerm{Weight: t.weight, Preference: corev1.NodeSelectorTerm{
-				MatchExpressions: []corev1.NodeSelectorRequirement{{Key: labelOf(hints.Name(model)), Operator: corev1.NodeSelectorOpIn, Values: t.tiers}},
-			}}
-			if !slices.ContainsFunc(have, func(other corev1.PreferredSchedulingTerm) bool { return reflect.DeepEqual(other, term) }) {
-				have, patch = append(have, term), append(patch, addition{"add", list + "/-", term})
+			inTiers := corev1.NodeSelectorRequirement{Key: label, Operator: corev1.NodeSelectorOpIn, Values: t.tiers}
+			term := corev1.PreferredSchedulingTerm{
+				Weight:     t.weight,
+				Preference: corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{inTiers}},
+			}
+			same := func(other corev1.PreferredSchedulingTerm) bool {
+				return other.Weight == term.Weight && reflect.DeepEqual(other, term)
+			}
+			if !slices.ContainsFunc(have, same) {
+				have = append(have, term)
+				patch = append(patch, addition{"add", list + "/-", term})
 			}
 		}
 	}
