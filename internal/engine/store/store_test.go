@@ -12,6 +12,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"path"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -20,8 +21,8 @@ import (
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/engine/catalog"
-	"stoke.dev/stoke/internal/engine/integrity"
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/refusal"
 	"stoke.dev/stoke/internal/engine/tenant"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/sim/synth"
@@ -37,6 +38,7 @@ type flakySource struct {
 	mu      sync.Mutex
 	rng     *rand.Rand
 	objects map[string]synth.Content
+	sums    map[string]string // By version.
 }
 
 func (s *flakySource) ID() string { return "flaky" }
@@ -80,11 +82,9 @@ func (s *flakySource) Read(_ context.Context, obj origin.Object, off, n int64) (
 }
 
 func (s *flakySource) Checksum(_ context.Context, obj origin.Object) (*origin.Checksum, error) {
-	var seed uint64
-	_, _ = fmt.Sscan(obj.Version, &seed)
-	hash := sha256.New()
-	_, _ = io.Copy(hash, synth.Noise(obj.Size, seed).Reader())
-	return &origin.Checksum{Algorithm: origin.SHA256, Hex: fmt.Sprintf("%x", hash.Sum(nil))}, nil
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return &origin.Checksum{Algorithm: origin.SHA256, Hex: s.sums[obj.Version]}, nil
 }
 
 var noTenants = sync.OnceValue(func() *tenant.Table { return &tenant.Table{} })
@@ -101,15 +101,33 @@ type handle struct {
 	want synth.Content
 }
 
+// A scale sizes a world. A file has up to fileBlocks, and the cache has room for four of the twelve.
+type scale struct {
+	block int64
+	steps int
+}
+
+const fileBlocks = 40
+
+var (
+	tiny  = scale{testBlock, 200} // Most reads are on the edge of a block.
+	large = scale{256 << 10, 80}  // Reads go past a header, and start the rest of the checkpoint.
+)
+
 type world struct {
 	*Store
+	scale
 	t        *testing.T
 	rng      *rand.Rand
 	dir      string
 	source   *flakySource
 	versions map[string]synth.Content
 	open     []handle
-	stop     func()
+	pinned   map[string]bool
+
+	inUseOfLate map[string]bool // The revisions that may have been in use during a pull.
+
+	stop func()
 }
 
 const testBlock = 4096
@@ -123,10 +141,12 @@ func (w *world) check(err error) {
 
 func (w *world) start() {
 	log := slog.New(slog.DiscardHandler)
-	// About 400 KiB go to the indexes and their headroom, which leaves room for a third of the files.
-	c, err := cache.Open(w.dir, cache.Options{BlockSize: testBlock, Limit: func(int64) int64 { return 600 << 10 }, Log: log})
+	limit := func(int64) int64 { return 400<<10 + 2*fileBlocks*w.block } // The indexes and their headroom take the first part.
+	c, err := cache.Open(w.dir, cache.Options{BlockSize: w.block, Limit: limit, Log: log})
 	w.check(err)
-	names, err := catalog.Open(catalog.Options{Roots: []catalog.Root{{Source: w.source}}, TTL: time.Hour, Patience: time.Minute, File: w.dir + "/catalog.db", Log: log})
+	names, err := catalog.Open(catalog.Options{
+		Roots: []catalog.Root{{Source: w.source}}, TTL: time.Hour, Patience: time.Minute, File: w.dir + "/catalog.db", Log: log,
+	})
 	w.check(err)
 	queue := prefetch.New(prefetch.Options{})
 	w.Store, err = Open(Options{Dir: w.dir, Cache: c, Catalog: names, Queue: queue, Prefetch: true, Log: log,
@@ -147,34 +167,103 @@ func (w *world) start() {
 }
 
 func (w *world) put(key string) {
-	c := synth.Noise(1+w.rng.Int64N(40*testBlock), w.rng.Uint64())
+	values := 1 + w.rng.Int64N(fileBlocks*w.block/2-100)
+	c := synth.Safetensors([]synth.Tensor{{Name: key, Shape: []int64{values}}}, w.rng.Uint64())
+	hash := sha256.New()
+	_, _ = io.Copy(hash, c.Reader())
 	w.versions[fmt.Sprint(c.Seed)] = c
 	w.source.mu.Lock()
 	defer w.source.mu.Unlock()
 	w.source.objects[key] = c
+	w.source.sums[fmt.Sprint(c.Seed)] = fmt.Sprintf("%x", hash.Sum(nil))
 }
 
-func keyOf(i int) string { return fmt.Sprintf("m%d/model-%05d-of-00003.bin", i/3, 1+i%3) }
+func keyOf(i int) string { return fmt.Sprintf("m%d/model-%05d-of-00003.safetensors", i/3, 1+i%3) }
 
-func (w *world) pull(name string, pinned bool) error {
+// sizeOf gives the disk that the source's revision of a model takes.
+func (w *world) sizeOf(name string) (bytes int64) {
+	for key, c := range w.source.objects {
+		if path.Dir(key) == name {
+			bytes += w.cache.Footprint(c.Size)
+		}
+	}
+	return bytes
+}
+
+// lacksRoomFor reports whether a model may not fit beside all that is pinned or in use.
+func (w *world) lacksRoomFor(name string) bool {
+	need := w.sizeOf(name)
+	for _, r := range w.revisions.Under("") {
+		isPinned := w.pinned[r.Name] && !r.History().Outdated
+		for f := range r.All() {
+			if isPinned || w.inUseOfLate[r.Key()] {
+				need += w.cache.Footprint(f.Size)
+			}
+		}
+	}
+	return need > w.cache.Usage().Capacity
+}
+
+// noteUses adds the revisions that a reader or the store's own work has now.
+func (w *world) noteUses() {
+	for _, r := range w.revisions.Under("") {
+		activity := w.space.Activity(r)
+		hasObject := slices.ContainsFunc(r.IDs(), w.objects.Has)
+		if activity.OpenFiles > 0 || activity.Fetching || activity.Quiet || hasObject {
+			w.inUseOfLate[r.Key()] = true
+		}
+	}
+}
+
+func (w *world) pull(name string, pinned bool) {
+	w.inUseOfLate = map[string]bool{}
+	w.noteUses()
 	plan, err := w.Plan(w.t.Context(), name, model.Choice{}, pinned)
-	if err != nil {
-		return err
+	var pull *Pull
+	if err == nil {
+		pull, err = w.Pull(w.t.Context(), plan, pinned)
 	}
-	pull, err := w.Pull(w.t.Context(), plan, pinned)
-	if err != nil {
-		return err
+	w.noteUses()
+	if refusal.Is(err, refusal.NoSpace) && w.lacksRoomFor(name) {
+		return
 	}
+	w.check(err)
+	w.pinned[name] = w.pinned[name] || pinned
 	<-pull.Done()
-	return pull.Err()
+	w.check(pull.Err())
+	if got := plan.TotalBytes; w.sizeOf(name)-got >= 3*testBlock || got > w.sizeOf(name) {
+		w.t.Fatalf("the pull of %s took %d bytes, which is not the source's revision", name, got)
+	}
+}
+
+// evict is for when no file is open.
+func (w *world) evict(name string) {
+	after, _, err := w.Evict(w.t.Context(), name)
+	if w.pinned[name] && refusal.Is(err, refusal.Conflict) {
+		return
+	}
+	w.check(err)
+	if w.pinned[name] || after.CachedBytes > 0 {
+		w.t.Fatalf("the eviction of %s, whose pin is %v, left %+v", name, w.pinned[name], after)
+	}
+}
+
+func (w *world) verify() {
+	verdicts, err := w.Verify(w.t.Context(), "")
+	w.check(err)
+	for _, v := range verdicts {
+		if v.DamagedBytes > 0 || v.Err != nil {
+			w.t.Errorf("verify found %+v", v)
+		}
+	}
 }
 
 func (w *world) step() {
-	ctx, key := w.t.Context(), keyOf(w.rng.IntN(12))
-	var err error
+	key := keyOf(w.rng.IntN(12))
+	name := path.Dir(key)
 	switch op := w.rng.IntN(40); {
 	case op < 12:
-		f, err := w.Open(ctx, key, "")
+		f, err := w.Open(w.t.Context(), key, "")
 		w.check(err)
 		w.open = append(w.open, handle{f, key, w.versions[f.access.Version]})
 	case op < 28 && len(w.open) > 0:
@@ -183,42 +272,39 @@ func (w *world) step() {
 	case op < 30:
 		w.put(key)
 	case op < 33:
-		err = w.pull(path.Dir(key), op == 30)
+		w.pull(name, op == 30)
 	case op < 35:
-		_, err = w.Unpin(ctx, path.Dir(key))
+		_, err := w.Unpin(w.t.Context(), name)
+		w.check(err)
+		delete(w.pinned, name)
 	case op < 37 && len(w.open) == 0:
-		_, _, err = w.Evict(ctx, path.Dir(key))
+		w.evict(name)
 	case op == 37:
-		var verdicts []integrity.Verdict
-		verdicts, err = w.Verify(ctx, "")
-		for _, v := range verdicts {
-			if v.DamagedBytes > 0 || v.Err != nil {
-				w.t.Errorf("verify found %+v", v)
-			}
-		}
+		w.verify()
 	case op == 38:
 		w.stop()
 		w.start()
 	}
-	if _, refused := errors.AsType[*Refusal](err); !refused {
-		w.check(err)
-	}
 }
 
 // An open file gives the bytes of the version it opened, or an error that an
-// overwrite explains, whatever else the store is doing.
+// overwrite explains, whatever else the store is doing. Each refusal has its cause.
 func TestAnOpenFileIsOneVersion(t *testing.T) {
 	for seed := range *seeds {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 			t.Parallel()
-			w := &world{t: t, rng: rand.New(rand.NewPCG(seed, 0)), dir: t.TempDir(), versions: map[string]synth.Content{}}
-			w.source = &flakySource{rng: rand.New(rand.NewPCG(seed, 1)), objects: map[string]synth.Content{}}
+			w := &world{t: t, rng: rand.New(rand.NewPCG(seed, 0)), dir: t.TempDir(), versions: map[string]synth.Content{}, pinned: map[string]bool{}}
+			w.source = &flakySource{rng: rand.New(rand.NewPCG(seed, 1)), objects: map[string]synth.Content{}, sums: map[string]string{}}
+			w.scale = tiny
+			if seed%4 == 3 {
+				w.scale = large
+			}
 			for i := range 12 {
 				w.put(keyOf(i))
 			}
 			w.start()
 			defer func() { w.stop() }()
-			for range 200 {
+			for range w.steps {
 				w.step()
 				for _, h := range w.open {
 					w.read(h)
@@ -230,7 +316,7 @@ func TestAnOpenFileIsOneVersion(t *testing.T) {
 
 func (w *world) read(h handle) {
 	off := w.rng.Int64N(h.want.Size)
-	got := make([]byte, min(1+w.rng.Int64N(8*testBlock), h.want.Size-off))
+	got := make([]byte, min(1+w.rng.Int64N(8*w.block), h.want.Size-off))
 	if w.rng.IntN(10) == 0 && h.Seal() { // As the kernel would, with no hold.
 		off, got = 0, make([]byte, h.want.Size)
 	} else {
