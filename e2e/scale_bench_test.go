@@ -7,12 +7,12 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 	"sync"
 	"testing"
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/sim/s3stub"
@@ -22,6 +22,8 @@ import (
 const (
 	scaleRuns = 5
 	loadBytes = 256 * MiB
+	// stuckReaders is more than one source has slots for.
+	stuckReaders = 18
 )
 
 // A crowd is a daemon with many small models, a fifth of them pinned, under a tenant's quota.
@@ -29,6 +31,7 @@ type crowd struct {
 	*node
 	b      *testing.B
 	origin *s3stub.Server
+	share  *share
 	url    string
 	models int
 	loads  int
@@ -36,28 +39,46 @@ type crowd struct {
 
 func crowdModel(i int) string { return fmt.Sprintf("team/%d/%d", i/100, i) }
 
+func crowdWeights(i int) synth.Content { return synth.Noise(MiB-9*4096, uint64(i)) }
+
 func BenchmarkACrowdedCache(b *testing.B) {
 	for _, models := range []int{1000, 10_000} {
 		b.Run(fmt.Sprint("models=", models), func(b *testing.B) {
-			c := &crowd{b: b, origin: newOrigin(b), models: models}
-			c.node = newNode(b, c.origin.URL)
-			c.url = c.listen()
+			c := newCrowd(b, models)
 			c.fill()
 			b.ReportMetric(c.startToFirstRead(2*int64(models)*MiB).Seconds(), "s-to-first-read")
 			time.Sleep(10 * time.Second) // For what a start leaves to the background.
 			b.ReportMetric(c.idleCPU(), "%-idle-CPU")
 			b.ReportMetric(c.warmOpens().Seconds()*1000, "ms-open-p99")
 			b.ReportMetric(float64(procField(b, c.process.PID(), "RssAnon"))/1024, "MiB")
+			b.ReportMetric(float64(procField(b, c.process.PID(), "VmHWM"))/1024, "MiB-peak-with-files")
 			c.compareLoads()
+			c.compareFaults()
 			b.ReportMetric(0, "ns/op")
 		})
 	}
 }
 
+// newCrowd gives a daemon with three sources: team has the models, and the others are for faults.
+func newCrowd(b *testing.B, models int) *crowd {
+	needRoot(b)
+	c := &crowd{b: b, origin: newOrigin(b), models: models}
+	shared := newOrigin(b)
+	for i := range stuckReaders {
+		c.origin.Put(fmt.Sprintf("silent/m%d/w", i), stuckFile)
+		shared.Put(fmt.Sprintf("m%d/w", i), stuckFile)
+	}
+	c.share = newShare(b, shared)
+	c.node = newNode(b, c.origin.URL,
+		"--source", "team=s3://models/team", "--source", "silent=s3://models/silent", "--source", "share="+c.share.URL)
+	c.url = c.listen()
+	return c
+}
+
 // fill pulls models of ten files, which take 1 MiB each.
 func (c *crowd) fill() {
 	for i := range c.models {
-		files := synth.Model{"model.bin": synth.Noise(MiB-9*4096, uint64(i)), "config.json": text("{}")}
+		files := synth.Model{"model.bin": crowdWeights(i), "config.json": text("{}")}
 		for n := range 8 {
 			files[fmt.Sprint("vocab", n)] = text(fmt.Sprint(i, n))
 		}
@@ -75,23 +96,27 @@ func (c *crowd) fill() {
 	check(c.b, pulls.Wait())
 }
 
+func (c *crowd) quotaFlags(quota int64) []string {
+	tenants := writeFile(c.b, fmt.Sprintf("team: {prefixes: [team], cache-quota: %d}", quota))
+	return []string{"--tenants", tenants, "--cache-size", fmt.Sprint(quota + 1<<30), "--metadata-ttl", "1h"}
+}
+
 // startToFirstRead restarts the daemon with a quota.
 func (c *crowd) startToFirstRead(quota int64) time.Duration {
 	c.stop()
-	tenants := writeFile(c.b, fmt.Sprintf("team: {prefixes: [team], cache-quota: %d}", quota))
+	flags := c.quotaFlags(quota)
 	began := time.Now()
-	c.start("--tenants", tenants, "--cache-size", fmt.Sprint(quota+1<<30), "--metadata-ttl", "1h")
+	c.start(flags...)
 	c.mustRead(crowdModel(0)+"/config.json", text("{}"))
 	return time.Since(began)
 }
 
+// cpu reads the daemon's own clock, since /proc counts only in hundredths of a second.
 func (c *crowd) cpu() time.Duration {
-	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", c.process.PID()))
-	check(c.b, err)
-	var user, system time.Duration
-	_, err = fmt.Sscan(strings.Join(strings.Fields(string(stat))[13:15], " "), &user, &system)
-	check(c.b, err)
-	return (user + system) * 10 * time.Millisecond
+	const wholeProcess = 2
+	var used unix.Timespec
+	check(c.b, unix.ClockGettime(int32(^c.process.PID()<<3|wholeProcess), &used))
+	return time.Duration(used.Nano())
 }
 
 func (c *crowd) idleCPU() float64 {
@@ -130,19 +155,29 @@ func (c *crowd) warmOpens() time.Duration {
 // compareLoads times cold loads with room, and into a quota that is full, in turn. Each
 // loaded model is evicted again, and small ones are pulled into its place.
 func (c *crowd) compareLoads() {
-	var times, cpus [2][]time.Duration
+	var times, cpus, sweeps [2][]time.Duration
 	for range scaleRuns {
 		for i, spare := range []int64{2 * loadBytes, 0} {
 			c.startToFirstRead(c.refill() + spare)
 			time.Sleep(6 * time.Second)
-			took, cpu := c.coldLoad()
-			times[i], cpus[i] = append(times[i], took), append(cpus[i], cpu)
+			name, files := c.uploadLoad()
+			before := c.cpu()
+			times[i] = append(times[i], c.timeLoad(name, files))
+			cpus[i] = append(cpus[i], c.cpu()-before)
+			time.Sleep(8 * time.Second) // For the checksums, the sync, and the sweep of the victims' small files.
+			sweeps[i] = append(sweeps[i], c.cpu()-before)
+			c.run("evict", name)
 		}
 	}
-	median := func(list []time.Duration) float64 { return slices.Sorted(slices.Values(list))[len(list)/2].Seconds() }
-	c.b.ReportMetric(median(times[0]), "s-with-room")
-	c.b.ReportMetric(median(times[1])/median(times[0]), "time-full/room")
-	c.b.ReportMetric(median(cpus[1])/median(cpus[0]), "CPU-full/room")
+	c.b.ReportMetric(medianSeconds(times[0]), "s-with-room")
+	c.b.ReportMetric(medianSeconds(times[1])/medianSeconds(times[0]), "time-full/room")
+	c.b.ReportMetric(medianSeconds(cpus[0]), "CPU-s-with-room")
+	c.b.ReportMetric(medianSeconds(cpus[1])/medianSeconds(cpus[0]), "CPU-full/room")
+	c.b.ReportMetric(medianSeconds(sweeps[1])/medianSeconds(sweeps[0]), "CPU-full/room-8s-later")
+}
+
+func medianSeconds(list []time.Duration) float64 {
+	return slices.Sorted(slices.Values(list))[len(list)/2].Seconds()
 }
 
 // refill pulls the small models that have been evicted, and gives the bytes of them all.
@@ -162,19 +197,21 @@ func (c *crowd) refill() int64 {
 	return int64(c.models) * MiB
 }
 
-func (c *crowd) coldLoad() (took, cpu time.Duration) {
+func (c *crowd) uploadLoad() (name string, files synth.Model) {
 	c.loads++
-	name, files := fmt.Sprint("team/0/load-", c.loads), synth.Llama(synth.Spec{Size: loadBytes, Shards: 4, Seed: uint64(c.loads)})
+	name = fmt.Sprint("team/0/load-", c.loads)
+	files = synth.Llama(synth.Spec{Size: loadBytes, Shards: 4, Seed: uint64(c.loads)})
 	c.origin.PutModel(name, files)
 	c.model(name)
+	return name, files
+}
+
+func (c *crowd) timeLoad(name string, files synth.Model) time.Duration {
 	c.origin.SetShape(s3stub.Typical)
 	defer c.origin.SetShape(s3stub.Shape{})
-
-	began, before := time.Now(), c.cpu()
+	began := time.Now()
 	for _, file := range files.Names() {
 		c.mustRead(name+"/"+file, files[file])
 	}
-	took, cpu = time.Since(began), c.cpu()-before
-	c.run("evict", name)
-	return took, cpu
+	return time.Since(began)
 }
