@@ -3,6 +3,8 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -34,8 +36,21 @@ func (s *share) hang() (resume func()) {
 	t.Cleanup(resume)
 	check(t, syscall.Kill(pid, syscall.SIGSTOP))
 	eventually(t, "the share has stopped", func() bool {
-		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-		return strings.Contains(string(status), "(stopped)")
+		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", pid))
+		return !slices.ContainsFunc(threads, func(thread string) bool { // One that still runs could take a request.
+			status, _ := os.ReadFile(thread)
+			return !strings.Contains(string(status), "(stopped)")
+		})
 	})
 	return resume
+}
+
+// isOpenIn reports whether a daemon has a file or a folder of the share open. The kernel
+// does not let such a process exit while the share hangs.
+func (s *share) isOpenIn(n *node) bool {
+	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", n.process.PID()))
+	return slices.ContainsFunc(descriptors, func(descriptor string) bool {
+		target, _ := os.Readlink(descriptor)
+		return strings.HasPrefix(target, s.server.mount)
+	})
 }

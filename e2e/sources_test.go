@@ -123,6 +123,8 @@ func TestAHungShareStopsNothingElse(t *testing.T) {
 
 	resume()
 	eventually(t, "the share is read again", func() bool { return compareFile(n.path("share/m0/w"), small) == nil })
+	n.quiet()
+	eventually(t, "the daemon has closed the share's files", func() bool { return !share.isOpenIn(n) })
 
 	share.hang()
 	n.mustRead("share/cached/w", small) // It leaves a refresh stuck.
