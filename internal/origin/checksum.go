@@ -8,7 +8,6 @@ import (
 	"hash"
 	"hash/crc32"
 	"hash/crc64"
-	"strings"
 )
 
 // The algorithms of a Checksum.
@@ -51,16 +50,3 @@ func (c Checksum) New(size int64) hash.Hash {
 
 // Matches reports whether h, from New, has come to the checksum.
 func (c Checksum) Matches(h hash.Hash) bool { return hex.EncodeToString(h.Sum(nil)) == c.Hex }
-
-// At gives the version of a Hub's file: its content, and a commit that has it.
-func (c Checksum) At(commit string) string { return c.Algorithm + ":" + c.Hex + "@" + commit }
-
-// SplitVersion undoes At. commit is empty for any other version.
-func SplitVersion(version string) (content Checksum, commit string) {
-	algorithm, rest, _ := strings.Cut(version, ":")
-	if algorithm == SHA256 || algorithm == GitBlob || algorithm == Opaque {
-		content.Algorithm = algorithm
-		content.Hex, commit, _ = strings.Cut(rest, "@")
-	}
-	return content, commit
-}

@@ -51,6 +51,10 @@ type Hub interface {
 	Source
 	// Repo gives the start of key that names a repo, or "" if key ends above them.
 	Repo(key string) string
+
+	// Describe gives the Digest that one of its versions was listed with, and the commit that
+	// has it. It makes no request. Records on disk hold only the version.
+	Describe(version string) (digest Checksum, commit string)
 }
 
 // An Entry is one child of a folder.
@@ -62,6 +66,9 @@ type Entry struct {
 	ModTime int64  `json:"t,omitempty"`    // Unix seconds.
 	Gated   bool   `json:"g,omitempty"`    // A Hub hides its hash for now, so Version will change when access is given.
 	Loop    bool   `json:"loop,omitempty"` // A link to its own folder, or to one above. It is no part of a tree.
+
+	// Digest is a Hub's checksum of the file, where its listing has one. Equal digests mean equal bytes.
+	Digest Checksum `json:"-"`
 
 	Inside []Entry `json:"in,omitempty"` // Of a Hub's folder, whose Version changes with it.
 }
@@ -87,7 +94,8 @@ func (e *exact) Read(p []byte) (int, error) {
 		return 0, io.EOF
 	}
 	n, err := e.ReadCloser.Read(p[:min(int64(len(p)), e.left)])
-	if e.left -= int64(n); errors.Is(err, io.EOF) && e.left > 0 {
+	e.left -= int64(n)
+	if errors.Is(err, io.EOF) && e.left > 0 {
 		err = io.ErrUnexpectedEOF
 	}
 	return n, err

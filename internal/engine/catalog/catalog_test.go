@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -345,6 +346,42 @@ func TestAListingWithoutHashesIsDoubtedAndReplacesNoneWithThem(t *testing.T) {
 		w.restart()
 		if lost := w.version("org/m/sub/w"); granted != "hash" || lost != "hash" {
 			t.Errorf("with access the version is %q, and after its loss %q", granted, lost)
+		}
+	})
+}
+
+func TestOnlyItsSourceSaysWhatAVersionMeans(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBucket()
+		b.put("sha256:abc@def", "m/w")
+		if got := openWorld(t, Root{Source: b}).model("m", ToTake).Commit(); got != "" {
+			t.Errorf("a bucket's model has the commit %q", got)
+		}
+	})
+}
+
+func TestDigestsAndCommitsAreRestoredFromRecordsThatLackThem(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBucket("org/m/w")
+		digest, _ := hub{}.Describe("abc")
+		inside := []origin.Entry{{Name: "w", Version: "abc", Digest: digest}}
+		b.folders["org/m"]["w"] = origin.Entry{Name: "sub", Dir: true, Inside: inside}
+		w := openWorld(t, Root{Source: hub{b}})
+		record, err := json.Marshal(w.model("org/m", ToTake))
+		w.check(err)
+		if !strings.Contains(string(record), `"files":[{"p":"sub/w","s":0,"v":"abc"}]`) {
+			t.Errorf("the record has changed its form: %s", record)
+		}
+		b.fail(silence)
+		w.restart()
+
+		decoded := &Manifest{}
+		w.check(json.Unmarshal(record, decoded))
+		decoded.Restore(hub{b})
+		for _, m := range []*Manifest{decoded, w.model("org/m", ToTake)} {
+			if m.Commit() != "commit" || m.Files[0].Digest != model.Digest(digest) {
+				t.Errorf("the commit is %q, and the files %+v", m.Commit(), m.Files)
+			}
 		}
 	})
 }

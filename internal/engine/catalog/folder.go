@@ -94,7 +94,7 @@ func (f *folder) isListed() bool { return f != nil && (f.listing != nil || f.rec
 // listingLocked gives the folder's listing, or nil.
 func (f *folder) listingLocked() *Listing {
 	if f.record != nil {
-		f.listing = decodeListing(f.record)
+		f.listing = decodeListing(f.src.Source, f.record)
 		f.record = nil
 	}
 	return f.listing

@@ -25,6 +25,7 @@ type Manifest struct {
 	// this node's listings, and no part of the revision.
 	Partial bool `json:"-"`
 
+	commit   string
 	listings []*Listing // Of Folders.
 }
 
@@ -86,6 +87,7 @@ func newManifest(src *source, t *tree) *Manifest {
 	}
 	slices.SortFunc(m.Files, func(a, b model.File) int { return cmp.Compare(a.Path, b.Path) })
 	m.Revision = model.Revision(m.Files)
+	m.findCommit(src.Source)
 	return m
 }
 
@@ -102,7 +104,7 @@ func (m *Manifest) AsFormatOne() *Manifest {
 }
 
 func fileOf(dir string, e origin.Entry) model.File {
-	return model.File{Path: path.Join(dir, e.Name), Size: e.Size, Version: e.Version, ModTime: e.ModTime}
+	return model.File{Path: path.Join(dir, e.Name), Size: e.Size, Version: e.Version, ModTime: e.ModTime, Digest: model.Digest(e.Digest)}
 }
 
 func (m *Manifest) add(dir string, entries []origin.Entry) {
@@ -116,11 +118,12 @@ func (m *Manifest) add(dir string, entries []origin.Entry) {
 }
 
 // Commit is the Hub's name for the revision, or empty.
-func (m *Manifest) Commit() (commit string) {
+func (m *Manifest) Commit() string { return m.commit }
+
+func (m *Manifest) findCommit(src origin.Source) {
 	if len(m.Files) > 0 {
-		_, commit = origin.SplitVersion(m.Files[0].Version)
+		_, m.commit = describe(src, m.Files[0].Version)
 	}
-	return commit
 }
 
 // Listed gives when the source was last asked for the folder of a manifest that

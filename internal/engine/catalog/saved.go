@@ -8,6 +8,7 @@ import (
 	"path"
 	"strings"
 
+	"stoke.dev/stoke/internal/engine/model"
 	"stoke.dev/stoke/internal/origin"
 )
 
@@ -33,10 +34,39 @@ func (c *Catalog) restore(root Root, records map[string][]byte) {
 }
 
 // decodeListing cannot fail, since a record has passed its checksum.
-func decodeListing(record []byte) *Listing {
+func decodeListing(src origin.Source, record []byte) *Listing {
 	var saved Listing
 	_ = json.Unmarshal(record, &saved)
+	restoreDigests(src, saved.Entries)
 	return listingOf(saved.Entries)
+}
+
+func restoreDigests(src origin.Source, entries []origin.Entry) {
+	for i, e := range entries {
+		if e.Dir {
+			restoreDigests(src, e.Inside)
+		} else {
+			entries[i].Digest, _ = describe(src, e.Version)
+		}
+	}
+}
+
+// Restore completes a manifest that has been decoded from JSON, with what its source can
+// tell from the versions: the digests and the commit.
+func (m *Manifest) Restore(src origin.Source) {
+	for i, f := range m.Files {
+		digest, _ := describe(src, f.Version)
+		m.Files[i].Digest = model.Digest(digest)
+	}
+	m.findCommit(src)
+}
+
+// describe gives nothing for a source whose versions say nothing.
+func describe(src origin.Source, version string) (digest origin.Checksum, commit string) {
+	if hub, ok := src.(origin.Hub); ok {
+		return hub.Describe(version)
+	}
+	return origin.Checksum{}, ""
 }
 
 // recordWeight counts a record's entries. Each begins so, and a name has its quotes escaped.

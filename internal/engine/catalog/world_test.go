@@ -111,6 +111,11 @@ func (hub) Repo(key string) string {
 	return names[0] + "/" + names[1]
 }
 
+// Describe takes a version for a digest.
+func (hub) Describe(version string) (origin.Checksum, string) {
+	return origin.Checksum{Algorithm: origin.SHA256, Hex: version}, "commit"
+}
+
 func (h hub) List(ctx context.Context, dir string) iter.Seq2[origin.Entry, error] {
 	if h.Repo(dir) == "" {
 		return func(func(origin.Entry, error) bool) {}

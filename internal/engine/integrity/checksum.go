@@ -37,21 +37,18 @@ type Version struct {
 	Path, Version string
 	Size          int64
 	ID            cache.ID
+	HasDigest     bool
 }
 
 // IsCheckedFirst reports whether a reader of all of a file would have to wait for its check.
 func (c *Checker) IsCheckedFirst(v Version) bool {
-	return c.isCheapToCheck(v.Version, v.Size, v.Size) || c.suspects.failures(v.ID, place{v.Path, v.Version}) > 0
+	return c.isCheapToCheck(v.HasDigest, v.Size, v.Size) || c.suspects.failures(v.ID, place{v.Path, v.Version}) > 0
 }
 
 // isCheapToCheck reports whether checking a file before a read that ends at end costs no request, and little time.
-func (c *Checker) isCheapToCheck(version string, size, end int64) bool {
+func (c *Checker) isCheapToCheck(hasDigest bool, size, end int64) bool {
 	endsFile := end == size && size <= checkedBeforeEnd && c.Prefetch
-	if size > smallFile && !endsFile {
-		return false
-	}
-	content, _ := origin.SplitVersion(version)
-	return content.Hex != ""
+	return hasDigest && (size <= smallFile || endsFile)
 }
 
 // MustCheck reports whether a read that ends at end must wait for Check: where that is cheap,
@@ -59,7 +56,7 @@ func (c *Checker) isCheapToCheck(version string, size, end int64) bool {
 func (c *Checker) MustCheck(h *object.Handle, end int64) bool {
 	f := h.File
 	hasFailed := c.HasFailed(f)
-	if !hasFailed && !c.isCheapToCheck(f.Version, f.Size, end) || h.Info().Vetted {
+	if !hasFailed && !c.isCheapToCheck(f.Digest.Hex != "", f.Size, end) || h.Info().Vetted {
 		return false
 	}
 	canBeWhole := f.Size <= smallFile || !f.Revision.History().Windowed

@@ -18,7 +18,11 @@ type File struct {
 	Size    int64  `json:"s"`
 	Version string `json:"v"`
 	ModTime int64  `json:"t,omitempty"`
+	Digest  Digest `json:"-"` // Zero unless the source's listing has one.
 }
+
+// A Digest is a source's checksum of a whole file.
+type Digest struct{ Algorithm, Hex string }
 
 // Parent gives the folder that holds p, which is "" at the top.
 func Parent(p string) string {

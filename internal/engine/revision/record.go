@@ -71,9 +71,11 @@ func (g *Registry) decode(manifest []byte, records map[string][]byte) *Revision 
 	if json.Unmarshal(manifest, m) != nil {
 		return nil
 	}
-	if src, _ := g.sources.Locate(m.Name); src == nil || src.ID() != m.Source {
+	src, _ := g.sources.Locate(m.Name)
+	if src == nil || src.ID() != m.Source {
 		return nil
 	}
+	m.Restore(src)
 	r := g.newRevision(m)
 	_ = json.Unmarshal(records[historyKey+r.key], &r.history) // Without one it is merely cold.
 	return r

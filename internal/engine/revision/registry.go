@@ -74,7 +74,7 @@ func (g *Registry) newRevision(m *catalog.Manifest) *Revision {
 	r := &Revision{Manifest: m, registry: g, key: keyOf(m), made: time.Now(), ids: make([]cache.ID, len(m.Files))}
 	for i, f := range m.Files {
 		_, key := g.sources.Locate(path.Join(m.Dir, f.Path))
-		r.ids[i] = BlobID(m.Source, key, f.Version, f.Size)
+		r.ids[i] = BlobID(m.Source, key, f.Version, f.Size, f.Digest)
 	}
 	return r
 }

@@ -67,18 +67,17 @@ type File struct {
 // MountPath is the file's path under the mount.
 func (f File) MountPath() string { return path.Join(f.Revision.Dir, f.Path) }
 
-// BlobID names the bytes of one version of a source's object. It leaves the commit out of a
-// Hub's version, so that revisions share what has not changed. What a SHA-256 names is one
+// BlobID names the bytes of one version of a source's object. A digest stands in for the
+// version, so that a Hub's commits share what has not changed. What a SHA-256 names is one
 // blob in whichever repo, and is checked against it.
-func BlobID(source, key, version string, size int64) cache.ID {
-	content, commit := origin.SplitVersion(version)
-	if commit == "" || content.Algorithm == origin.Opaque {
+func BlobID(source, key, version string, size int64, digest model.Digest) cache.ID {
+	if digest.Hex == "" {
 		return cache.NewID(source, key, version, size)
 	}
-	if content.Algorithm == origin.SHA256 {
+	if digest.Algorithm == origin.SHA256 {
 		key = ""
 	}
-	return cache.NewID(source, key, content.At(""), size)
+	return cache.NewID(source, key, digest.Algorithm+":"+digest.Hex+"@", size) // As the first release wrote it.
 }
 
 func keyOf(m *catalog.Manifest) string { return m.Name + "@" + m.Revision }

@@ -39,7 +39,7 @@ func (s *Store) Lookup(ctx context.Context, p string) (Attr, error) {
 		return Attr{Entry: found}, err
 	}
 	src, key := s.catalog.Locate(p)
-	return s.attr(p, found, revision.BlobID(src.ID(), key, found.Version, found.Size)), nil
+	return s.attr(p, found, revision.BlobID(src.ID(), key, found.Version, found.Size, model.Digest(found.Digest))), nil
 }
 
 func (s *Store) lookupIn(place revision.Place, name string) (Attr, error) {
@@ -54,7 +54,8 @@ func (s *Store) lookupIn(place revision.Place, name string) (Attr, error) {
 
 func (s *Store) attr(p string, e origin.Entry, id cache.ID) Attr {
 	info := s.cache.Info(id)
-	awaitsCheck := !info.Vetted && s.checker.IsCheckedFirst(integrity.Version{Path: p, Version: e.Version, Size: e.Size, ID: id})
+	version := integrity.Version{Path: p, Version: e.Version, Size: e.Size, ID: id, HasDigest: e.Digest.Hex != ""}
+	awaitsCheck := !info.Vetted && s.checker.IsCheckedFirst(version)
 	return Attr{Entry: e, Whole: info.Sealable && !awaitsCheck, Epoch: info.Epoch, id: id}
 }
 
@@ -98,7 +99,7 @@ func withHeld(listed, held []origin.Entry) []origin.Entry {
 }
 
 func entryOf(f model.File) origin.Entry {
-	return origin.Entry{Name: path.Base(f.Path), Size: f.Size, Version: f.Version, ModTime: f.ModTime}
+	return origin.Entry{Name: path.Base(f.Path), Size: f.Size, Version: f.Version, ModTime: f.ModTime, Digest: origin.Checksum(f.Digest)}
 }
 
 // children lists one folder of a revision.

@@ -21,7 +21,6 @@ import (
 	"stoke.dev/stoke/internal/engine/catalog"
 	"stoke.dev/stoke/internal/engine/model"
 	"stoke.dev/stoke/internal/engine/refusal"
-	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/origin"
 	"stoke.dev/stoke/internal/sim/synth"
 	"stoke.dev/stoke/prefetch"
@@ -168,7 +167,7 @@ func TestEachFileIsPulledOrReportedAsLeftOut(t *testing.T) {
 		}
 		for name, content := range tree {
 			attr, err := s.Lookup(t.Context(), "m/"+name)
-			cached := s.cache.Info(revision.BlobID("trees", "m/"+name, attr.Version, content.Size)).CachedBytes == content.Size
+			cached := s.cache.Info(attr.id).CachedBytes == content.Size
 			_, reported := left[name]
 			// An index or a header may have been read to decide.
 			mayBeBoth := model.IsIndex(name) || path.Ext(name) == ".gguf"

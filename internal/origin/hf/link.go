@@ -97,7 +97,7 @@ func (s *Source) find(l *link, obj origin.Object) {
 // resolve takes the commit, hash and size from the Hub's own answer. A CDN's ETag is no hash.
 func (s *Source) resolve(ctx context.Context, obj origin.Object) (place, error) {
 	repo, _, path, _ := s.split(obj.Key)
-	content, commit := origin.SplitVersion(obj.Version)
+	content, commit := splitVersion(obj.Version)
 	parts := []string{repo, "resolve", commit}
 	for part := range strings.SplitSeq(path, "/") {
 		parts = append(parts, url.PathEscape(part))
@@ -136,7 +136,7 @@ func (s *Source) vanished(obj origin.Object, err error) error {
 		return err
 	}
 	repo, _, _, _ := s.split(obj.Key)
-	_, commit := origin.SplitVersion(obj.Version)
+	_, commit := splitVersion(obj.Version)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.trees, repo+"@"+commit)

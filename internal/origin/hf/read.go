@@ -86,7 +86,7 @@ func checkRange(resp *http.Response, obj origin.Object, off, n int64) error {
 		}
 		return nil
 	}
-	content, _ := origin.SplitVersion(obj.Version)
+	content, _ := splitVersion(obj.Version)
 	chunked := resp.ContentLength < 0 && (content.Hex != "" || obj.Size <= 1<<20) // Its hash will tell.
 	switch {
 	case resp.ContentLength != obj.Size && !chunked:
@@ -99,7 +99,7 @@ func checkRange(resp *http.Response, obj origin.Object, off, n int64) error {
 
 // Checksum implements origin.Source. It needs a request only for a file that was listed without its hash.
 func (s *Source) Checksum(ctx context.Context, obj origin.Object) (*origin.Checksum, error) {
-	content, _ := origin.SplitVersion(obj.Version)
+	content, _ := splitVersion(obj.Version)
 	if content.New(0) != nil {
 		return &content, nil
 	}

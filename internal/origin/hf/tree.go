@@ -104,8 +104,10 @@ func (s *Source) files(ctx context.Context, repo, commit string, modified int64)
 		entries += len(page)
 		for _, e := range page {
 			if e.Type == "file" {
-				content, size := e.content()
-				files = append(files, origin.Entry{Name: e.Path, Size: size, Version: content.At(commit), ModTime: modified, Gated: e.starred()})
+				digest, size := e.content()
+				files = append(files, origin.Entry{
+					Name: e.Path, Size: size, Version: versionOf(digest, commit), Digest: digest, ModTime: modified, Gated: e.starred(),
+				})
 			}
 		}
 	}
@@ -133,7 +135,7 @@ type treeEntry struct {
 	}
 }
 
-// content is opaque where a mirror gives no hash, or the Hub hides that of a gated file.
+// content has no digest where a mirror gives no hash, or the Hub hides that of a gated file.
 func (e treeEntry) content() (origin.Checksum, int64) {
 	switch {
 	case e.LFS != nil && isHex(e.LFS.OID, 64):
@@ -141,7 +143,7 @@ func (e treeEntry) content() (origin.Checksum, int64) {
 	case e.LFS == nil && isHex(e.OID, 40):
 		return origin.Checksum{Algorithm: origin.GitBlob, Hex: e.OID}, e.Size
 	}
-	return origin.Checksum{Algorithm: origin.Opaque}, e.Size
+	return origin.Checksum{}, e.Size
 }
 
 func (e treeEntry) starred() bool {

@@ -83,9 +83,8 @@ func (s *Server) beginLookUp(ctx context.Context) bool {
 func (s *Server) endLookUp() { <-s.lookUps }
 
 func (m repo) knownID(memo *memo, f model.File) (origin.Checksum, bool) {
-	content, _ := origin.SplitVersion(f.Version)
-	if content.Hex != "" {
-		return content, true
+	if f.Digest.Hex != "" {
+		return origin.Checksum(f.Digest), true
 	}
 	if memo.plan[f.Path] == "" {
 		return m.opaqueID(f), true
