@@ -116,7 +116,8 @@ func (f *fetch) nextAttempt(off, n int64) *attempt {
 	q := f.job.q
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	f.off, f.end = off, off+n
+	f.off = off
+	f.end = off + n
 	f.current = f.winner
 	f.winner = nil
 	if f.current == nil {

@@ -164,7 +164,8 @@ func (f *fetch) retire() {
 	q := f.job.q
 	q.mu.Lock()
 	winner := f.winner
-	f.current, f.winner = nil, nil
+	f.current = nil
+	f.winner = nil
 	f.dropHedgeLocked()
 	q.mu.Unlock()
 	if winner != nil {

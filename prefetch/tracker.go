@@ -64,7 +64,8 @@ func (t *Tracker) Read(off, end, budget int64) (plan Plan, due bool, forgotten i
 		}
 		if ahead > s.asked && ahead > s.end {
 			s.asked = ahead
-			plan, due = Plan{s.id, s.end, ahead}, true
+			plan = Plan{s.id, s.end, ahead}
+			due = true
 		}
 	}
 	t.streams = append(t.streams, s)

@@ -12,7 +12,8 @@ func TestChecksums(t *testing.T) {
 		{SHA256, "15e2b0d3c33891ebb0f1ef609ec419420c20e320ce94c65fbc8c3312448eb225"}, {GitBlob, "e2e107ac61ac259b87c544f6e7a4eb03422c6c21"},
 	} {
 		hash := c.New(9)
-		if _, _ = io.WriteString(hash, "123456789"); !c.Matches(hash) {
+		_, _ = io.WriteString(hash, "123456789")
+		if !c.Matches(hash) {
 			t.Errorf("%s gave %x", c.Algorithm, hash.Sum(nil))
 		}
 	}

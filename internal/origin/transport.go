@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"net"
 	"net/http"
+	"net/url"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -22,16 +23,24 @@ const nextAddressAfter = time.Second
 // The caller's context usually ends it first; these limits are for the dials and
 // the calls for credentials that outlive their request.
 func TuneTransport(t *http.Transport, patience time.Duration) {
-	t.MaxIdleConns, t.MaxIdleConnsPerHost = 1024, 1024
+	t.MaxIdleConns = 1024
+	t.MaxIdleConnsPerHost = 1024
 	t.DisableCompression = true
 	t.DialContext = newSpreader(patience).dial
-	t.TLSHandshakeTimeout, t.ResponseHeaderTimeout = patience, patience
+	t.TLSHandshakeTimeout = patience
+	t.ResponseHeaderTimeout = patience
 
 	// A clone's TLS settings already offer h2, and a server would take the offer.
 	t.ForceAttemptHTTP2 = false
 	t.TLSNextProto = map[string]func(string, *tls.Conn) http.RoundTripper{}
 	t.TLSClientConfig = cmp.Or(t.TLSClientConfig.Clone(), &tls.Config{})
 	t.TLSClientConfig.NextProtos = []string{"http/1.1"}
+}
+
+// IsPlainURL reports whether u is an http or https URL with a host, and no user or password.
+func IsPlainURL(u *url.URL) bool {
+	isWeb := u.Scheme == "http" || u.Scheme == "https"
+	return isWeb && u.Host != "" && u.User == nil
 }
 
 // A spreader starts each connection at the next of a host's addresses.

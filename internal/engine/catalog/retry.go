@@ -21,10 +21,13 @@ const (
 	longestUnraced = 10 * time.Second
 )
 
+// An attemptFunc makes one attempt, and calls alive at each sign of life.
+type attemptFunc func(ctx context.Context, alive func()) error
+
 // retry makes a few attempts, and more while the source only asks for a pause.
 // It gives up once patience has passed with no sign of life, which is a call of
 // alive or of origin.Progress. A pause that would outlast that is the caller's to wait out.
-func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func(error), attempt func(context.Context, func()) error) error {
+func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func(error), attempt attemptFunc) error {
 	deadline := time.Now().Add(patience)
 	var refusal error // The last try's, if that asked for a pause.
 	for n := 1; ; n++ {
@@ -51,7 +54,7 @@ func (c *Catalog) retry(ctx context.Context, patience time.Duration, failed func
 }
 
 // untilSilent ends attempt if its first sign of life takes longer than left, or any other longer than patience.
-func untilSilent(ctx context.Context, left, patience time.Duration, attempt func(context.Context, func()) error) error {
+func untilSilent(ctx context.Context, left, patience time.Duration, attempt attemptFunc) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	timer := time.AfterFunc(left, func() {

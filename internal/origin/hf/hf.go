@@ -41,8 +41,9 @@ type Source struct {
 // New returns the source, which waits up to patience for an answer. It sends no request.
 func New(endpoint, org string, patience time.Duration) (*Source, error) {
 	u, err := url.Parse(strings.TrimRight(endpoint, "/"))
-	if err != nil || u.Host == "" || u.User != nil || u.RawQuery != "" || u.Scheme != "http" && u.Scheme != "https" {
-		return nil, errors.New("the Hub's endpoint is not a plain http or https URL; write --hf-endpoint or HF_ENDPOINT like " + DefaultEndpoint + ", and give a token as HF_TOKEN")
+	if err != nil || !origin.IsPlainURL(u) || u.RawQuery != "" {
+		return nil, errors.New("the Hub's endpoint is not a plain http or https URL; " +
+			"write --hf-endpoint or HF_ENDPOINT like " + DefaultEndpoint + ", and give a token as HF_TOKEN")
 	}
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	origin.TuneTransport(transport, patience)
@@ -88,8 +89,10 @@ func (s *Source) split(key string) (repo, revision, path string, ok bool) {
 		repo = s.org + "/" + repo
 	}
 	revision = strings.NewReplacer("%2F", "/", "%2f", "/").Replace(revision)
-	ok = key == "" || !slices.ContainsFunc(strings.Split(repo, "/"), func(name string) bool { return !ValidName(name) }) &&
-		(!named || revision != "" && revision != "." && !strings.Contains(revision, ".."))
+	badRepo := slices.ContainsFunc(strings.Split(repo, "/"), func(name string) bool { return !ValidName(name) })
+	badRevision := revision == "" || revision == "." || strings.Contains(revision, "..")
+	valid := !badRepo && (!named || !badRevision)
+	ok = key == "" || valid
 	return repo, cmp.Or(revision, "main"), strings.TrimPrefix(key[len(root):], "/"), ok
 }
 

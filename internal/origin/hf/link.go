@@ -42,8 +42,8 @@ type link struct {
 	worked   bool
 }
 
-// spent reports whether the Hub must be asked anew. s.mu is held.
-func (l *link) spent(refused *link) bool {
+// isSpentLocked reports whether the Hub must be asked anew.
+func (l *link) isSpentLocked(refused *link) bool {
 	if l.err == nil {
 		return l == refused
 	}
@@ -58,7 +58,7 @@ func (s *Source) link(ctx context.Context, obj origin.Object, refused *link) (*l
 	key := obj.Key + "\x00" + obj.Version
 	s.mu.Lock()
 	l := s.links[key]
-	if l == nil || l.spent(refused) {
+	if l == nil || l.isSpentLocked(refused) {
 		if len(s.links) >= maxLinks {
 			clear(s.links)
 		}
@@ -89,7 +89,9 @@ func (s *Source) find(l *link, obj origin.Object) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if l.answered.IsZero() {
-		l.place, l.err, l.answered = found, err, time.Now()
+		l.place = found
+		l.err = err
+		l.answered = time.Now()
 		close(l.found)
 	}
 }

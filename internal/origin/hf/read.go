@@ -42,7 +42,8 @@ func (s *Source) Read(ctx context.Context, obj origin.Object, off, n int64) (io.
 		s.mu.Lock()
 		lasting := l.renewal && !l.worked
 		if lasting {
-			l.err, l.answered = failure, time.Now()
+			l.err = failure
+			l.answered = time.Now()
 		}
 		s.mu.Unlock()
 		if lasting {

@@ -134,7 +134,8 @@ func TestAFileThatWasListedWithoutItsHashIsStillChecked(t *testing.T) {
 		t.Fatalf("got %v, %v", got, err)
 	}
 	hash := got.New(starred.Size)
-	if _, _ = io.Copy(hash, synth.Noise(1<<20, 1).Reader()); !got.Matches(hash) {
+	_, _ = io.Copy(hash, synth.Noise(1<<20, 1).Reader())
+	if !got.Matches(hash) {
 		t.Errorf("got %v", got)
 	}
 }

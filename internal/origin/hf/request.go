@@ -124,7 +124,8 @@ func (s *Source) getJSON(ctx context.Context, repo string, u *url.URL, into any)
 		return nil, s.notTheHub(repo, answered)
 	} else if !s.isHub(next) {
 		same := *answered
-		same.RawQuery, next = next.RawQuery, &same
+		same.RawQuery = next.RawQuery
+		next = &same
 	}
 	return next, nil
 }

@@ -39,7 +39,9 @@ func Run(t *testing.T, s Subject) {
 
 	t.Run("lists direct children", func(t *testing.T) {
 		got := list(t, s.Source, "m")
-		if len(got) != 3 || !got["sub"].Dir || got["w.bin"].Size != int64(len(data)) || got["w.bin"].Version == "" || got["empty"].Dir {
+		rightKinds := len(got) == 3 && got["sub"].Dir && !got["empty"].Dir
+		rightFile := got["w.bin"].Size == int64(len(data)) && got["w.bin"].Version != ""
+		if !rightKinds || !rightFile {
 			t.Errorf("got %+v", got)
 		}
 		if names := slices.Sorted(maps.Keys(list(t, s.Source, ""))); !slices.Equal(names, []string{"m", "m2", "odd"}) {

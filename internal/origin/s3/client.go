@@ -2,6 +2,7 @@ package s3
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -50,7 +51,8 @@ func New(ctx context.Context, bucket, prefix string, opts Options) (*Source, err
 		return nil, fmt.Errorf("load the AWS settings: %w; check AWS_PROFILE and ~/.aws/config", err)
 	}
 	s := &Source{bucket: bucket, region: cfg.Region}
-	if prefix = strings.Trim(prefix, "/"); prefix != "" {
+	prefix = strings.Trim(prefix, "/")
+	if prefix != "" {
 		s.prefix = prefix + "/"
 	}
 	s.client = s3.NewFromConfig(cfg, func(o *s3.Options) {
@@ -71,10 +73,12 @@ func New(ctx context.Context, bucket, prefix string, opts Options) (*Source, err
 			o.Credentials = s.keys
 		}
 	})
-	if u, err := url.Parse(s.endpoint); s.endpoint != "" {
-		if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" || u.User != nil {
-			return nil, fmt.Errorf("the S3 endpoint is not a plain http or https URL; write --s3-endpoint like https://s3.example.com:9000, with no user or password")
-		}
+	if s.endpoint == "" {
+		return s, nil
+	}
+	if u, err := url.Parse(s.endpoint); err != nil || !origin.IsPlainURL(u) {
+		return nil, errors.New("the S3 endpoint is not a plain http or https URL; " +
+			"write --s3-endpoint like https://s3.example.com:9000, with no user or password")
 	}
 	return s, nil
 }
@@ -110,7 +114,9 @@ func (s *Source) where(key string) string {
 // Google's among them, append to that header.
 func leaveEncodingUnsigned(stack *middleware.Stack) error {
 	edit := func(id string, change func(*smithyhttp.Request)) middleware.FinalizeMiddleware {
-		return middleware.FinalizeMiddlewareFunc(id, func(ctx context.Context, in middleware.FinalizeInput, next middleware.FinalizeHandler) (middleware.FinalizeOutput, middleware.Metadata, error) {
+		return middleware.FinalizeMiddlewareFunc(id, func(
+			ctx context.Context, in middleware.FinalizeInput, next middleware.FinalizeHandler,
+		) (middleware.FinalizeOutput, middleware.Metadata, error) {
 			if r, ok := in.Request.(*smithyhttp.Request); ok {
 				change(r)
 			}

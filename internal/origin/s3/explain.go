@@ -42,10 +42,12 @@ type refusal struct {
 
 func refusalOf(err error) (r refusal) {
 	if reply, ok := errors.AsType[*smithyhttp.ResponseError](err); ok {
-		r.status, r.response = reply.HTTPStatusCode(), reply.Response.Response
+		r.status = reply.HTTPStatusCode()
+		r.response = reply.Response.Response
 	}
 	if api, ok := errors.AsType[smithy.APIError](err); ok {
-		r.code, r.message = api.ErrorCode(), api.ErrorMessage()
+		r.code = api.ErrorCode()
+		r.message = api.ErrorMessage()
 	}
 	return r
 }
@@ -92,7 +94,9 @@ func blamesKeys(err error) bool {
 		return true
 	}
 	r := refusalOf(err)
-	return r.expired() || r.code == "InvalidToken" || r.denied() && r.code != "InvalidObjectState"
+	archived := r.code == "InvalidObjectState"
+	lacksPermission := r.denied() && !archived
+	return r.expired() || r.code == "InvalidToken" || lacksPermission
 }
 
 func (s *Source) explain(ctx context.Context, err error, action, key string) error {
@@ -166,11 +170,14 @@ func (s *Source) explainRefusal(r refusal, action string) *origin.Error {
 		return final("access denied (%s); check the credentials, and grant them %s on it", answer, action)
 	case r.throttled():
 		e := passing("the server is throttling requests (%s); it should pass, or else lower --max-connections", answer)
-		e.Busy, e.After = true, r.delay()
+		e.Busy = true
+		e.After = r.delay()
 		return e
 	case r.status == http.StatusServiceUnavailable:
 		e := passing("the server is unavailable (%s); check its health", answer)
-		e.Busy, e.Outage, e.After = true, true, r.delay()
+		e.Busy = true
+		e.Outage = true
+		e.After = r.delay()
 		return e
 	case r.status >= 500 || r.status == http.StatusRequestTimeout || r.code == "RequestTimeout":
 		return passing("the server failed (%s); check its health", answer)

@@ -45,7 +45,8 @@ func (k *keyring) Retrieve(ctx context.Context) (aws.Credentials, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if !sameKeys(keys, k.last) {
-		k.last, k.before = keys, k.last
+		k.before = k.last
+		k.last = keys
 	}
 	return keys, nil
 }

@@ -42,8 +42,7 @@ func (s *Source) list(ctx context.Context, dir string, delimiter *string) iter.S
 				yield(origin.Entry{}, s.explain(ctx, err, listAction, prefix))
 				return
 			}
-			if page.Name == nil && page.IsTruncated == nil && page.KeyCount == nil && page.Contents == nil && page.CommonPrefixes == nil {
-				// The SDK reads any web page as an empty listing.
+			if isBlank(page) {
 				yield(origin.Entry{}, &origin.Error{Cause: s.where(prefix) + ": the answer is not S3's; check that --s3-endpoint names the S3 API"})
 				return
 			}
@@ -98,6 +97,13 @@ func entries(page *s3.ListObjectsV2Output, prefix string) []origin.Entry {
 		}
 	}
 	return list
+}
+
+// isBlank reports whether a page has none of a listing's fields. The SDK reads any web page as an empty listing.
+func isBlank(page *s3.ListObjectsV2Output) bool {
+	hasHead := page.Name != nil || page.IsTruncated != nil || page.KeyCount != nil
+	hasEntries := page.Contents != nil || page.CommonPrefixes != nil
+	return !hasHead && !hasEntries
 }
 
 // version is the quoted ETag. For a server that has none it is the time.
