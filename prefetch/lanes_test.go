@@ -5,9 +5,13 @@ package prefetch
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
+	"math/rand/v2"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/iotest"
 	"testing/synctest"
 	"time"
 
@@ -173,4 +177,71 @@ func TestARangeLooksAtNoOtherFile(t *testing.T) {
 		r.q.mu.Unlock()
 		r.fetchAll(t)
 	})
+}
+
+// flaky fails a third of its requests, in each of the ways that pass.
+func flaky(seed uint64) opener {
+	var mu sync.Mutex
+	rng := rand.New(rand.NewPCG(seed, 1))
+	return func(ctx context.Context, _, _ int64, body io.Reader) (io.Reader, error) {
+		mu.Lock()
+		fault, delay := rng.IntN(21), time.Duration(rng.IntN(3000))*time.Millisecond
+		mu.Unlock()
+		switch fault {
+		case 0:
+			return nil, errors.New("refused")
+		case 1:
+			return nil, &origin.Error{Cause: "slow down", Busy: true}
+		case 2:
+			return nil, &origin.Error{Cause: "rate limit", Busy: true, After: delay}
+		case 3:
+			return nil, &origin.Error{Cause: "rate limit", Busy: true, After: delay, OneFile: true}
+		case 4:
+			return nil, unavailable(delay)
+		case 5:
+			return nil, sleep(ctx, 24*time.Hour)
+		case 6:
+			return io.MultiReader(io.LimitReader(body, 100), iotest.ErrReader(io.ErrUnexpectedEOF)), nil
+		}
+		return body, sleep(ctx, delay/10)
+	}
+}
+
+// A want waits out of line until something wakes it, so a wake-up that is missed would leave it there.
+func TestNoWantIsLeftWaiting(t *testing.T) {
+	for seed := range uint64(30) {
+		synctest.Test(t, func(t *testing.T) {
+			rng, open := rand.New(rand.NewPCG(seed, 0)), flaky(seed)
+			opts := Options{MaxConnections: 1 + rng.IntN(20), MaxBandwidth: rng.Int64N(2) * 20 * block, Patience: 5 * time.Hour}
+			files := []*rig{newRig(t, opts, 40, open)}
+			for i := range 8 {
+				files = append(files, files[0].another(t, fmt.Sprint(i%3), 40, open))
+			}
+			var kept []*Want
+			for range 60 {
+				r := files[rng.IntN(len(files))]
+				w := r.Want(rng.Int64N(r.want.Size), rng.Int64N(20*block), Class(rng.IntN(int(classes))))
+				time.Sleep(time.Duration(rng.IntN(100)) * time.Millisecond)
+				switch rng.IntN(6) {
+				case 0:
+					w.Drop()
+					continue
+				case 1:
+					r.Abort()
+				}
+				kept = append(kept, w)
+			}
+			late := time.After(time.Hour)
+			for _, w := range kept {
+				select {
+				case <-w.Done():
+				case <-late:
+					t.Fatalf("seed %d: a want of class %d still waits", seed, w.class)
+				}
+				if w.Err() != nil {
+					t.Errorf("seed %d: %v", seed, w.Err())
+				}
+			}
+		})
+	}
 }
