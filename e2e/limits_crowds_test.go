@@ -81,12 +81,14 @@ func TestLargeBodiesTakeTurnsUnderACap(t *testing.T) {
 	c.crowdWith(t, 300, paths, workLimit)
 	c.crowdWith(t, 760, withBodyOf(requestTo("POST /v1/drop-pages", "org/m"), 64<<10), workLimit)
 
-	// Bodies that never end hold the memory for other large ones, and stop no small request.
+	// Bodies that never end stop their own caller's large ones, and nothing else.
 	stuck := requestTo("POST /v1/pin", "org/m")
 	stuck.unsent = 64<<10 - len(stuck.body)
 	c.holdHeads(t, 200, stuck.head())
 	eventually(t, "a large body is refused", func() bool { return c.send(t, paths).says(http.StatusTooManyRequests, workLimit) })
 	c.expect(t, requestTo("POST /v1/pull", "org/m"), http.StatusOK, "")
+	paths.token = orgTokens[1]
+	c.expect(t, paths, http.StatusOK, "docs")
 }
 
 // publish commits a variant, and leaves it with no lease.

@@ -289,10 +289,32 @@ func TestEachNameAndRuleKeepsToItsLimitUnderACap(t *testing.T) {
 		c.tryEdge(t, e)
 	}
 
+	if status, _, body := ask(t, "GET http://"+c.address); status != http.StatusBadRequest || !strings.Contains(string(body), "https://") {
+		t.Errorf("plain HTTP got %d %s", status, body)
+	}
+
 	// Many ranges cost what none does.
 	ranges := requestTo("GET /{repo}/resolve/{revision}/{path}", "config.json")
 	ranges.header = "Range: bytes=0-0" + strings.Repeat(",0-0", 3000) + "\r\n"
 	c.expect(t, ranges, http.StatusOK, "{}")
+}
+
+// The Python client sends all of its body before it reads.
+func TestAPublisherThatSendsTooMuchIsToldWhy(t *testing.T) {
+	t.Parallel()
+	n := serve(t, newOrigin(t), "--no-mount")
+	const script = `
+import sys
+from stoke._lease import Lease, StokeError
+try:
+    Lease(sys.argv[1], "/v1/publish", {"model": "m", "tensors": [{"name": "x" * 1000, "dtype": "U8"}] * 20_000})
+except StokeError as error:
+    print(error.status, error)`
+	python := needProgram(t, "python3", "the python3 package")
+	got := shell(t, `PYTHONPATH=../python "$1" -B -c "$2" "$3"`, python, script, n.socket)
+	if !strings.Contains(got, "413 the request is over") {
+		t.Errorf("it was told %s", got)
+	}
 }
 
 func TestASettingPastItsLimitStopsTheStart(t *testing.T) {

@@ -132,7 +132,8 @@ func peerUser(conn net.Conn) (uid uint32, ok bool) {
 type admission struct {
 	caller   tenant.Caller
 	pools    *pools
-	reserved []func() // Each returns some memory to its pool.
+	shares   *shares
+	reserved []reservation
 }
 
 type admissionKey struct{}
@@ -154,7 +155,7 @@ func Caller(ctx context.Context) tenant.Caller {
 // its limits. Otherwise it gives the refusal.
 func (g *Guard) Admit(role tenant.Role, w http.ResponseWriter, r *http.Request, next http.Handler) error {
 	caller, name, unknown := g.identify(r)
-	done, err := g.limits.enter(name, caller.Everywhere(tenant.Operator))
+	own, done, err := g.limits.enter(name, caller.Everywhere(tenant.Operator))
 	if err != nil {
 		w.Header().Set("Retry-After", "1")
 		return err
@@ -168,7 +169,7 @@ func (g *Guard) Admit(role tenant.Role, w http.ResponseWriter, r *http.Request, 
 		return httpjson.Errorf(http.StatusForbidden, "that needs the operator role, and this caller is a reader; use an operator's user or token")
 	}
 	httpjson.Protect(r)
-	a := &admission{caller: caller, pools: g.pools.ready()}
+	a := &admission{caller: caller, pools: g.pools.ready(), shares: own}
 	defer a.release()
 	if err := a.reserveHead(r); err != nil {
 		return err

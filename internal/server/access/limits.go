@@ -43,26 +43,27 @@ type limits struct {
 type allowance struct {
 	rate     *rate.Limiter
 	underWay int
+	shares   shares
 }
 
 // enter counts a request until done is called, or gives its refusal.
-func (l *limits) enter(name string, isOperator bool) (done func(), err error) {
+func (l *limits) enter(name string, isOperator bool) (own *shares, done func(), err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	a := l.allowanceLocked(name)
 	if a.underWay >= maxUnderWay || !a.rate.Allow() {
-		return nil, errCallerBusy
+		return nil, nil, errCallerBusy
 	}
 	most := maxInAll
 	if isOperator {
 		most += keptForOperators
 	}
 	if l.underWay >= most {
-		return nil, errNodeBusy
+		return nil, nil, errNodeBusy
 	}
 	a.underWay++
 	l.underWay++
-	return func() {
+	return &a.shares, func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		a.underWay--

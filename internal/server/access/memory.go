@@ -1,6 +1,6 @@
 package access
 
-// What the requests under way may hold in memory, beyond the little that each has anyway.
+// What the requests under way share: memory, beyond the little that each has anyway, and the turns at a route.
 
 import (
 	"context"
@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"stoke.dev/stoke/internal/util/httpjson"
 	"stoke.dev/stoke/internal/util/limit"
 )
 
@@ -24,14 +25,15 @@ const (
 	turnLimit = 5 * time.Second
 )
 
-// A pool is a budget of memory.
+// A pool is a budget of which one caller may have three quarters, so that none can keep the others out.
 type pool struct {
-	*limit.Budget
-	most int64 // That one request takes. It leaves a quarter for the others.
+	name  string
+	all   *limit.Budget
+	share int64
 }
 
-func newPool(use string, size int64) *pool {
-	return &pool{limit.NewBudget(fmt.Sprintf("%d MiB for %s", size>>20, use), size, turnLimit), size * 3 / 4}
+func newPool(name string, size int64) *pool {
+	return &pool{name, limit.NewBudget(name, size, turnLimit), size * 3 / 4}
 }
 
 // pools are apart so that requests which wait for a source do not stop the lists.
@@ -42,26 +44,44 @@ type pools struct {
 
 func (p *pools) ready() *pools {
 	p.once.Do(func() {
-		p.work = newPool("requests under way", workBytes)
-		p.lists = newPool("lists being sent", listBytes)
+		p.work = newPool(fmt.Sprintf("%d MiB for requests under way", workBytes>>20), workBytes)
+		p.lists = newPool(fmt.Sprintf("%d MiB for lists being sent", listBytes>>20), listBytes)
 	})
 	return p
+}
+
+// shares are one caller's parts of the pools.
+type shares struct {
+	mu     sync.Mutex // Guards byPool.
+	byPool map[*pool]*limit.Budget
+}
+
+func (s *shares) of(p *pool) *limit.Budget {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.byPool == nil {
+		s.byPool = map[*pool]*limit.Budget{}
+	}
+	if s.byPool[p] == nil {
+		s.byPool[p] = limit.NewBudget(p.name+", of which one caller may have three quarters", p.share, turnLimit)
+	}
+	return s.byPool[p]
 }
 
 // ReserveWork takes bytes for a request that may wait for its caller or for a source, or gives a 429.
 // They return when the request ends. Only the goroutine of the request's handler may call it.
 // Outside an admitted request it does nothing.
 func ReserveWork(ctx context.Context, bytes int64) error {
-	if a := admissionOf(ctx); a != nil {
-		return a.reserve(ctx, a.pools.work, bytes)
+	if a := admissionOf(ctx); a != nil && bytes > freeBytes {
+		return a.take(ctx, a.pools.work, bytes)
 	}
 	return nil
 }
 
 // ReserveList is ReserveWork for a list that is made from what the node knows already.
 func ReserveList(ctx context.Context, bytes int64) error {
-	if a := admissionOf(ctx); a != nil {
-		return a.reserve(ctx, a.pools.lists, bytes)
+	if a := admissionOf(ctx); a != nil && bytes > freeBytes {
+		return a.take(ctx, a.pools.lists, bytes)
 	}
 	return nil
 }
@@ -73,11 +93,16 @@ func Release(ctx context.Context) {
 	}
 }
 
-func (a *admission) reserve(ctx context.Context, from *pool, bytes int64) error {
-	if bytes <= freeBytes {
-		return nil
-	}
-	return a.take(ctx, from, bytes)
+// AtOnce lets so many admitted requests into next at a time. what names them in a refusal, as "pulls" does.
+func AtOnce(most int64, what string, next http.Handler) http.Handler {
+	turns := newPool(fmt.Sprintf("%d %s at once", most, what), most)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if err := admissionOf(r.Context()).take(r.Context(), turns, 1); err != nil {
+			httpjson.Reply(w, nil, err)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
 }
 
 // reserveHead charges for a head that is larger than any client's own, since a request keeps its head.
@@ -94,22 +119,45 @@ func (a *admission) reserveHead(r *http.Request) error {
 	return a.take(r.Context(), a.pools.work, int64(bytes))
 }
 
-func (a *admission) take(ctx context.Context, from *pool, bytes int64) error {
-	release, err := from.Take(ctx, min(bytes, from.most))
-	if err == nil {
-		a.reserved = append(a.reserved, release)
+// A reservation is what a request has taken from a pool, and from its caller's share of that.
+type reservation struct {
+	from            *pool
+	cost            int64
+	toShare, toPool func() // These return it.
+}
+
+// take waits at the caller's share first, so that a flood from one caller is not in line ahead of the others.
+// A request that needs more than a share gets the whole share.
+func (a *admission) take(ctx context.Context, from *pool, cost int64) error {
+	room := from.share
+	for _, earlier := range a.reserved {
+		if earlier.from == from {
+			room -= earlier.cost
+		}
 	}
-	return err
+	cost = min(cost, room)
+	if cost == 0 {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, turnLimit)
+	defer cancel()
+	toShare, err := a.shares.of(from).Take(ctx, cost)
+	if err != nil {
+		return err
+	}
+	toPool, err := from.all.Take(ctx, cost)
+	if err != nil {
+		toShare()
+		return err
+	}
+	a.reserved = append(a.reserved, reservation{from, cost, toShare, toPool})
+	return nil
 }
 
 func (a *admission) release() {
-	for _, release := range a.reserved {
-		release()
+	for _, r := range a.reserved {
+		r.toPool()
+		r.toShare()
 	}
 	a.reserved = nil
-}
-
-// AtOnce lets so many requests into next at a time. what names them in a refusal, as "pulls" does.
-func AtOnce(most int, what string, next http.Handler) http.Handler {
-	return limit.NewBudget(fmt.Sprintf("%d %s at once", most, what), int64(most), turnLimit).Each(next)
 }

@@ -5,7 +5,9 @@ package nodeapi
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
+	"time"
 
 	"stoke.dev/stoke/internal/engine/service"
 	"stoke.dev/stoke/internal/engine/tenant"
@@ -13,6 +15,7 @@ import (
 	"stoke.dev/stoke/internal/server/metrics"
 	"stoke.dev/stoke/internal/server/statuspage"
 	"stoke.dev/stoke/internal/util/httpjson"
+	"stoke.dev/stoke/internal/util/limit"
 )
 
 // The most requests of one route that run at once.
@@ -21,6 +24,8 @@ const (
 	maxPulls    = 128
 	maxVerifies = 4
 )
+
+const scrapeWait = 5 * time.Second
 
 // smallBody is a body that a person or a script writes.
 var smallBody = access.Body{Bytes: 64 << 10, Items: 200, Growth: 6}
@@ -38,7 +43,8 @@ type Server struct {
 func New(calls *service.Service, guard *access.Guard, figures *metrics.Node) *Server {
 	s := &Server{guard: guard, service: calls}
 	scrape := figures.Handler(calls.Figures)
-	s.scrape = access.AtOnce(maxScrapes, "scrapes", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	turns := limit.NewBudget(fmt.Sprintf("%d scrapes at once", maxScrapes), maxScrapes, scrapeWait)
+	s.scrape = turns.Each(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		httpjson.LimitWrite(w)
 		scrape.ServeHTTP(w, r)
 	}))

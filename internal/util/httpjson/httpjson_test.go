@@ -82,6 +82,25 @@ func get(c net.Conn, path string) error {
 	return resp.Body.Close()
 }
 
+func TestABodyThatNeverComesHoldsNoHandler(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		listener := make(pipes)
+		answered := make(chan struct{})
+		stop := Serve(listener, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			defer close(answered)
+			Reply(w, strings.Repeat("x", 1<<20), nil) // net/http reads the body before it sends this.
+		}), 3, slog.New(slog.DiscardHandler))
+		defer func() { _ = stop() }()
+
+		fmt.Fprint(listener.dial(), "GET / HTTP/1.1\r\nHost: x\r\nContent-Length: 1\r\n\r\n")
+		select {
+		case <-answered:
+		case <-time.After(3 * transferLimit):
+			t.Error("the handler still waits")
+		}
+	})
+}
+
 func TestANewConnectionTakesThePlaceOfTheOldestSpareOne(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		listener := make(pipes)

@@ -71,6 +71,9 @@ func checkHead(next http.Handler) http.Handler {
 		if secured, ok := c.Conn.(*tls.Conn); ok {
 			r.TLS = new(secured.ConnectionState()) // net/http sees only the wrapper.
 		}
+		if r.ContentLength != 0 {
+			LimitRead(w) // net/http itself waits for a body that no handler reads, and lifts the deadline at its end.
+		}
 		fields := 1 // Host is not in r.Header.
 		for _, values := range r.Header {
 			fields += len(values)
