@@ -302,17 +302,23 @@ func TestEachNameAndRuleKeepsToItsLimitUnderACap(t *testing.T) {
 // The Python client sends all of its body before it reads.
 func TestAPublisherThatSendsTooMuchIsToldWhy(t *testing.T) {
 	t.Parallel()
-	n := serve(t, newOrigin(t), "--no-mount")
+	origin := newOrigin(t)
+	origin.Put("m/w", text("w"))
+	n := serve(t, origin, "--no-mount")
 	const script = `
 import sys
-from stoke._lease import Lease, StokeError
+from _lease import Lease, StokeError # The package itself needs PyTorch.
+few = [{"name": str(i), "dtype": "U8", "shape": [1]} for i in range(3000)]
+lease = Lease(sys.argv[1], "/v1/publish", {"model": "m", "device": "cpu", "variant": "v", "tensors": few})
+lease.commit()
+print(len(lease.arena["tensors"]))
 try:
     Lease(sys.argv[1], "/v1/publish", {"model": "m", "tensors": [{"name": "x" * 1000, "dtype": "U8"}] * 20_000})
 except StokeError as error:
     print(error.status, error)`
 	python := needProgram(t, "python3", "the python3 package")
-	got := shell(t, `PYTHONPATH=../python "$1" -B -c "$2" "$3"`, python, script, n.socket)
-	if !strings.Contains(got, "413 the request is over") {
+	got := shell(t, `PYTHONPATH=../python/stoke "$1" -B -c "$2" "$3"`, python, script, n.socket)
+	if !strings.HasPrefix(got, "3000\n413 the request is over") {
 		t.Errorf("it was told %s", got)
 	}
 }
