@@ -30,7 +30,7 @@ type arena interface {
 	free()
 }
 
-// A put has read fill n bytes, at most chunkBytes, and stores them at off.
+// A put calls read to fill a buffer of n bytes, at most chunkBytes, and stores that at off.
 type put func(off, n int64, read func([]byte) error) error
 
 // A chunk is a span of an arena, and how to read its bytes. scratch is the lane's.
@@ -48,7 +48,8 @@ func fill(ctx context.Context, a arena, chunks []chunk) error {
 			var scratch []byte
 			return a.lane(func(write put) (err error) {
 				for i := next.Add(1) - 1; i < int64(len(chunks)) && err == nil; i = next.Add(1) - 1 {
-					if err = context.Cause(ctx); err == nil {
+					err = context.Cause(ctx)
+					if err == nil {
 						err = write(chunks[i].off, chunks[i].n, func(p []byte) error { return chunks[i].read(ctx, p, &scratch) })
 					}
 				}
@@ -65,7 +66,9 @@ func fill(ctx context.Context, a arena, chunks []chunk) error {
 // copyOf gives the chunks that copy the first size bytes of another arena.
 func copyOf(from arena, size int64) (chunks []chunk) {
 	for off := int64(0); off < size; off += chunkBytes {
-		chunks = append(chunks, chunk{off, min(chunkBytes, size-off), func(_ context.Context, p []byte, _ *[]byte) error { return from.readAt(p, off) }})
+		chunks = append(chunks, chunk{off, min(chunkBytes, size-off), func(_ context.Context, p []byte, _ *[]byte) error {
+			return from.readAt(p, off)
+		}})
 	}
 	return chunks
 }
@@ -82,7 +85,8 @@ func allocHost(size int64) (arena, error) {
 		return nil, fmt.Errorf("make shared memory: %w", err)
 	}
 	a := &hostArena{os.NewFile(uintptr(fd), "memory"), size}
-	if err = a.file.Truncate(size); err == nil { // A publisher must not outgrow its budget.
+	err = a.file.Truncate(size)
+	if err == nil { // The seals keep a publisher from outgrowing its budget.
 		_, err = unix.FcntlInt(a.file.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_GROW|unix.F_SEAL_SHRINK)
 	}
 	if err != nil {

@@ -16,7 +16,7 @@ func (m *Manager) Condemn(match func(Resident) bool) {
 		}
 		r.Condemned = true
 		if r.Leases == 0 {
-			m.unlist(r)
+			m.unlistLocked(r)
 			idle = append(idle, r)
 		} else {
 			m.opts.Log.Error("attached weights came from a damaged file; restart whatever is attached", "model", r.Model, "device", r.Device)

@@ -116,7 +116,11 @@ func allocCUDA(device C.CUdevice, size int64) (arena, error) {
 
 func (a *cudaArena) create(size C.size_t) error {
 	where := C.CUmemLocation{_type: C.CU_MEM_LOCATION_TYPE_DEVICE, id: a.device}
-	kind := C.CUmemAllocationProp{_type: C.CU_MEM_ALLOCATION_TYPE_PINNED, requestedHandleTypes: C.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, location: where}
+	kind := C.CUmemAllocationProp{
+		_type:                C.CU_MEM_ALLOCATION_TYPE_PINNED,
+		requestedHandleTypes: C.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+		location:             where,
+	}
 	var grain C.size_t
 	var handle C.CUmemGenericAllocationHandle
 	var base C.CUdeviceptr
@@ -137,10 +141,12 @@ func (a *cudaArena) create(size C.size_t) error {
 		return err
 	}
 	a.undo = append(a.undo, func() { C.cuMemUnmap(base, size) })
-	if err := cudaError("allow access", C.cuMemSetAccess(base, size, &C.CUmemAccessDesc{location: where, flags: C.CU_MEM_ACCESS_FLAGS_PROT_READWRITE}, 1)); err != nil {
+	access := C.CUmemAccessDesc{location: where, flags: C.CU_MEM_ACCESS_FLAGS_PROT_READWRITE}
+	if err := cudaError("allow access", C.cuMemSetAccess(base, size, &access, 1)); err != nil {
 		return err
 	}
-	if err := cudaError("export", C.cuMemExportToShareableHandle(unsafe.Pointer(&fd), handle, C.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0)); err != nil {
+	exported := C.cuMemExportToShareableHandle(unsafe.Pointer(&fd), handle, C.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0)
+	if err := cudaError("export", exported); err != nil {
 		return err
 	}
 	unix.CloseOnExec(int(fd))
@@ -186,7 +192,9 @@ func (a *cudaArena) lane(work func(put) error) error {
 			if err := read(unsafe.Slice((*byte)(pinned), n)); err != nil {
 				return err
 			}
-			return cudaError("copy to the device", cmp.Or(C.cuMemcpyHtoDAsync(a.base+C.CUdeviceptr(off), pinned, C.size_t(n), stream), C.cuStreamSynchronize(stream)))
+			started := C.cuMemcpyHtoDAsync(a.base+C.CUdeviceptr(off), pinned, C.size_t(n), stream)
+			finished := C.cuStreamSynchronize(stream)
+			return cudaError("copy to the device", cmp.Or(started, finished))
 		})
 	})
 }

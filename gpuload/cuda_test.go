@@ -84,7 +84,8 @@ func TestEveryDriverErrorFreesEverything(t *testing.T) {
 				t.Setenv("FAKE_CUDA_FAIL", symbol)
 				m := gpuManager(t, 0)
 				_, err := m.Attach(t.Context(), request("m", "cuda:0", ofSize(9*mib)))
-				if expectError(t, err, "CUDA could not"); where(m) != "" {
+				expectError(t, err, "CUDA could not")
+				if where(m) != "" {
 					t.Errorf("left %s", where(m))
 				}
 			})

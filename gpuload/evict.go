@@ -3,7 +3,6 @@ package gpuload
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"slices"
 
 	"stoke.dev/stoke/internal/util/units"
@@ -16,10 +15,11 @@ func (m *Manager) allocate(r *resident, t *tier) (err error) {
 	return m.allocateLocked(r, t)
 }
 
+// allocateLocked needs m.room, and not m.mu.
 func (m *Manager) allocateLocked(r *resident, t *tier) error {
 	need := max(r.table.size, alignment)
 	m.mu.Lock()
-	victims, err := m.victims(r, t, need)
+	victims, err := m.victimsLocked(r, t, need)
 	if err == nil {
 		r.Bytes = need
 	}
@@ -27,7 +27,7 @@ func (m *Manager) allocateLocked(r *resident, t *tier) error {
 	if err != nil {
 		return err
 	}
-	m.demote(victims)
+	m.demoteLocked(victims)
 	a, err := t.alloc(need)
 	if err == nil {
 		m.mu.Lock()
@@ -44,14 +44,16 @@ func (m *Manager) quota(tenant string, t *tier) int64 {
 	return m.opts.GPUQuota(tenant)
 }
 
-// tally sums the arenas that count, and sorts out those that are idle and not spared. m.mu is held.
-func (m *Manager) tally(counts, spared func(*resident) bool) (idle []*resident, used, held int64) {
+// tallyLocked sums the arenas that counts accepts. idle lists those that may be evicted,
+// and held is the bytes of the others: those that are leased, or that spared accepts.
+func (m *Manager) tallyLocked(counts, spared func(*resident) bool) (idle []*resident, used, held int64) {
 	counted := map[Key]bool{} // Clients that outlived a daemon each declare the arena that they share.
 	for _, r := range m.residents {
 		if !counts(r) || r.External && counted[r.Key] {
 			continue
 		}
-		if used += r.Bytes; r.Leases == 0 && !spared(r) {
+		used += r.Bytes
+		if r.Leases == 0 && !spared(r) {
 			idle = append(idle, r)
 		} else {
 			held += r.Bytes
@@ -61,26 +63,33 @@ func (m *Manager) tally(counts, spared func(*resident) bool) (idle []*resident, 
 	return idle, used, held
 }
 
-// victims unlists what must go for r to fit its tenant's quota and the tier's budget.
-// If it cannot fit, nothing does. m.mu is held.
-func (m *Manager) victims(r *resident, t *tier, need int64) (victims []*resident, err error) {
+// victimsLocked unlists what must go for r to fit its tenant's quota and the tier's budget.
+// If it cannot fit, nothing does.
+func (m *Manager) victimsLocked(r *resident, t *tier, need int64) (victims []*resident, err error) {
 	onTier := func(other *resident) bool { return other.Device == t.name }
 	spared := func(other *resident) bool { return other.Tenant != r.Tenant && m.quota(other.Tenant, t) > 0 }
-	if _, _, held := m.tally(onTier, spared); need > t.budget-held {
-		flag := map[bool]string{true: "--memory-size", false: "--gpu-memory"}[t == m.host]
-		return nil, &Error{NoRoom, fmt.Sprintf("%s needs %s on %s, whose budget is %s with %s in use; end a replica, or raise %s",
-			r.Model, units.Size(need), t.name, units.Size(t.budget), units.Size(held), flag)}
+	if _, _, held := m.tallyLocked(onTier, spared); need > t.budget-held {
+		flag := "--gpu-memory"
+		if t == m.host {
+			flag = "--memory-size"
+		}
+		return nil, errorf(NoRoom, "%s needs %s on %s, whose budget is %s with %s in use; end a replica, or raise %s",
+			r.Model, units.Size(need), t.name, units.Size(t.budget), units.Size(held), flag)
 	}
 	if quota := m.quota(r.Tenant, t); quota > 0 {
-		idle, used, held := m.tally(func(other *resident) bool { return other.Tenant == r.Tenant && other.Device != Host }, spared)
+		idle, used, held := m.tallyLocked(onGPUsOf(r.Tenant), spared)
 		if need > quota-held {
-			return nil, &Error{NoRoom, fmt.Sprintf("%s needs %s, and the GPU quota of %s is %s with %s in use; end a replica, or raise the quota",
-				r.Model, units.Size(need), r.Tenant, units.Size(quota), units.Size(held))}
+			return nil, errorf(NoRoom, "%s needs %s, and the GPU quota of %s is %s with %s in use; end a replica, or raise the quota",
+				r.Model, units.Size(need), r.Tenant, units.Size(quota), units.Size(held))
 		}
-		victims = m.take(idle, used+need-quota)
+		victims = m.takeLocked(idle, used+need-quota)
 	}
-	idle, used, _ := m.tally(onTier, spared)
-	return append(victims, m.take(idle, used+need-t.budget)...), nil
+	idle, used, _ := m.tallyLocked(onTier, spared)
+	return append(victims, m.takeLocked(idle, used+need-t.budget)...), nil
+}
+
+func onGPUsOf(tenant string) func(*resident) bool {
+	return func(r *resident) bool { return r.Tenant == tenant && r.Device != Host }
 }
 
 // GPUBytes gives the GPU memory that each tenant holds.
@@ -90,47 +99,43 @@ func (m *Manager) GPUBytes() map[string]int64 {
 	bytes := map[string]int64{}
 	for _, r := range m.residents {
 		if r.Device != Host {
-			_, bytes[r.Tenant], _ = m.tally(func(other *resident) bool { return other.Tenant == r.Tenant && other.Device != Host }, func(*resident) bool { return true })
+			_, bytes[r.Tenant], _ = m.tallyLocked(onGPUsOf(r.Tenant), func(*resident) bool { return true })
 		}
 	}
 	return bytes
 }
 
-// take unlists idle arenas, by priority and then age, until they make up bytes. m.mu is held.
-func (m *Manager) take(idle []*resident, bytes int64) []*resident {
+// takeLocked unlists idle arenas, by priority and then age, until they make up bytes.
+func (m *Manager) takeLocked(idle []*resident, bytes int64) []*resident {
 	slices.SortFunc(idle, func(a, b *resident) int {
 		return cmp.Or(cmp.Compare(a.Priority, b.Priority), a.LastUsed.Compare(b.LastUsed))
 	})
 	n := 0
 	for ; n < len(idle) && bytes > 0; n++ {
 		bytes -= idle[n].Bytes
-		m.unlist(idle[n])
+		m.unlistLocked(idle[n])
 		m.leaving[idle[n]] = true
 	}
 	return idle[:n]
 }
 
-// demote frees arenas that have been unlisted, after copying those of a GPU to RAM
-// if there is room. m.room is held.
-func (m *Manager) demote(victims []*resident) {
+// demoteLocked frees arenas that have been unlisted, after copying those of a GPU to RAM
+// if there is room. It needs m.room, and not m.mu.
+func (m *Manager) demoteLocked(victims []*resident) {
 	for _, v := range victims {
 		m.mu.Lock()
 		delete(m.leaving, v)
 		var lower *resident
-		if v.Device != Host && !v.Condemned && m.find(v.Key, Host) == nil {
-			lower = m.begin(v.Key, m.host, v.Priority)
+		if v.Device != Host && !v.Condemned && m.findLocked(v.Key, Host) == nil {
+			lower = m.beginLocked(v.Key, m.host, v.Priority)
 			lower.table = v.table
 			lower.Content = v.Content
 			lower.files = v.files
 		}
 		m.mu.Unlock()
-		kept := lower != nil && m.allocateLocked(lower, m.host) == nil && fill(context.Background(), lower.arena, copyOf(v.arena, v.table.size)) == nil
-		if kept {
-			m.mu.Lock()
-			lower.endLoading()
-			m.mu.Unlock()
-		}
+		kept := false
 		if lower != nil {
+			kept = m.copyDownLocked(v, lower)
 			m.release(lower)
 		}
 		v.free()
@@ -139,14 +144,32 @@ func (m *Manager) demote(victims []*resident) {
 	}
 }
 
+// copyDownLocked fills a new arena in RAM from a GPU's, and reports whether it could.
+// It needs m.room, and not m.mu.
+func (m *Manager) copyDownLocked(from, to *resident) bool {
+	if m.allocateLocked(to, m.host) != nil {
+		return false
+	}
+	if fill(context.Background(), to.arena, copyOf(from.arena, from.table.size)) != nil {
+		return false
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	to.endLoadingLocked()
+	return true
+}
+
 // GiveWay moves the idle GPU arenas that match down to RAM, until they make up bytes.
 func (m *Manager) GiveWay(bytes int64, match func(Resident) bool) {
 	m.room.Lock()
 	defer m.room.Unlock()
 	m.mu.Lock()
-	victims := m.take(slices.DeleteFunc(slices.Clone(m.residents), func(r *resident) bool { return r.Leases > 0 || r.Device == Host || !match(r.Resident) }), bytes)
+	idle := slices.DeleteFunc(slices.Clone(m.residents), func(r *resident) bool {
+		return r.Leases > 0 || r.Device == Host || !match(r.Resident)
+	})
+	victims := m.takeLocked(idle, bytes)
 	m.mu.Unlock()
-	m.demote(victims)
+	m.demoteLocked(victims)
 }
 
 // Unload frees the arenas that match, on one device or on all if it is empty. If
@@ -160,13 +183,17 @@ func (m *Manager) Unload(device string, match func(Resident) bool) (freed []Resi
 		device = t.name
 	}
 	m.mu.Lock()
-	victims := slices.DeleteFunc(slices.Clone(m.residents), func(r *resident) bool { return device != "" && r.Device != device || !match(r.Resident) })
+	victims := slices.DeleteFunc(slices.Clone(m.residents), func(r *resident) bool {
+		elsewhere := device != "" && r.Device != device
+		return elsewhere || !match(r.Resident)
+	})
 	if i := slices.IndexFunc(victims, func(r *resident) bool { return r.Leases > 0 }); i >= 0 {
 		defer m.mu.Unlock()
-		return nil, &Error{Conflict, fmt.Sprintf("%s is in use on %s: a process is attached to it; end that process first", victims[i].Model, victims[i].Device)}
+		return nil, errorf(Conflict, "%s is in use on %s: a process is attached to it; end that process first",
+			victims[i].Model, victims[i].Device)
 	}
 	for _, v := range victims {
-		m.unlist(v)
+		m.unlistLocked(v)
 		freed = append(freed, v.Resident)
 	}
 	m.mu.Unlock()

@@ -44,6 +44,10 @@ type Error struct {
 
 func (e *Error) Error() string { return e.Text }
 
+func errorf(kind Kind, format string, args ...any) error {
+	return &Error{kind, fmt.Sprintf(format, args...)}
+}
+
 // A Checkpoint is one revision's weights files.
 type Checkpoint struct {
 	Model, Revision, Name string
@@ -67,7 +71,7 @@ type File interface {
 type Options struct {
 	HostBudget int64
 	GPUBudget  func(deviceBytes int64) int64
-	GPUQuota   func(tenant string) int64 // Over all GPUs, or 0. It is a cap, and spared by other tenants. May be nil.
+	GPUQuota   func(tenant string) int64 // A cap over all GPUs, or 0. Other tenants do not evict within it. May be nil.
 	Changed    func()                    // Called when Residents would differ. It must not block.
 	Log        *slog.Logger
 }
@@ -154,9 +158,10 @@ func (m *Manager) tier(device string) (*tier, error) {
 		}
 	}
 	if err != nil {
-		return nil, &Error{NotFound, fmt.Sprintf("this node has no usable GPU: %v", err)}
+		return nil, errorf(NotFound, "this node has no usable GPU: %v", err)
 	}
-	return nil, &Error{NotFound, fmt.Sprintf("the daemon has no device %q among its %d GPUs; name cpu, cuda:N or a UUID from `stoke gpu ls`", device, len(gpus))}
+	return nil, errorf(NotFound, "the daemon has no device %q among its %d GPUs; name cpu, cuda:N or a UUID from `stoke gpu ls`",
+		device, len(gpus))
 }
 
 // CheckDevice says whether there is such a device.
@@ -181,9 +186,9 @@ type Request struct {
 	Device     string
 	Variant    string
 	Slicing    Slicing
-	Priority   *int // Higher is evicted later. Nil leaves it as it is,
+	Priority   *int // Higher is evicted later. Nil leaves an arena's as it is.
 
-	DefaultPriority int // or gives a new arena this.
+	DefaultPriority int // Of a new arena, if Priority is nil.
 	Tenant          string
 }
 
@@ -208,8 +213,8 @@ type Lease struct {
 	r        *resident
 }
 
-// lease is called with m.mu held, for a resident whose Leases count it.
-func (m *Manager) lease(r *resident) *Lease {
+// leaseLocked gives a lease that r.Leases already counts.
+func (m *Manager) leaseLocked(r *resident) *Lease {
 	l := &Lease{Resident: r.Resident, m: m, r: r}
 	if r.arena != nil {
 		l.Tensors = r.table.tensors
@@ -224,10 +229,12 @@ func (l *Lease) Release() { l.m.release(l.r) }
 
 func (m *Manager) release(r *resident) {
 	m.mu.Lock()
-	r.Leases, r.LastUsed = r.Leases-1, time.Now()
-	gone := r.Loading || r.External || r.Condemned && r.Leases == 0
+	r.Leases--
+	r.LastUsed = time.Now()
+	lastOfCondemned := r.Condemned && r.Leases == 0
+	gone := r.Loading || r.External || lastOfCondemned
 	if gone {
-		m.unlist(r)
+		m.unlistLocked(r)
 	}
 	m.mu.Unlock()
 	if gone {
@@ -236,13 +243,13 @@ func (m *Manager) release(r *resident) {
 	m.opts.Changed()
 }
 
-// unlist is called with m.mu held. Those who waited for r then try for themselves.
-func (m *Manager) unlist(r *resident) {
+// unlistLocked removes an arena from the list. Attaches that waited for it then load their own.
+func (m *Manager) unlistLocked(r *resident) {
 	m.residents = slices.DeleteFunc(m.residents, func(other *resident) bool { return other == r })
-	r.endLoading()
+	r.endLoadingLocked()
 }
 
-func (r *resident) endLoading() {
+func (r *resident) endLoadingLocked() {
 	if r.Loading {
 		r.Loading = false
 		close(r.loaded)
@@ -255,9 +262,9 @@ func (r *resident) free() {
 	}
 }
 
-// carryOver gives the request's revision to the arenas of other revisions with the same
-// weights, as when a file has been added to the model's folder. m.mu is held.
-func (m *Manager) carryOver(req Request) {
+// carryOverLocked gives the request's revision to the arenas of other revisions with the same
+// weights, as when a file has been added to the model's folder.
+func (m *Manager) carryOverLocked(req Request) {
 	if req.Checkpoint.Content == "" || req.Variant != "" {
 		return
 	}
@@ -271,19 +278,25 @@ func (m *Manager) carryOver(req Request) {
 	}
 }
 
-// find gives the arena with a key on a device, or on any if device is empty. m.mu is held.
-func (m *Manager) find(key Key, device string) *resident {
+// findLocked gives the arena with a key on a device, or a loaded one on any if device is empty.
+func (m *Manager) findLocked(key Key, device string) *resident {
 	for _, r := range m.residents {
-		if r.Key == key && !r.External && !r.Condemned && (r.Device == device || device == "" && !r.Loading) {
+		if r.Key != key || r.External || r.Condemned {
+			continue
+		}
+		if r.Device == device || device == "" && !r.Loading {
 			return r
 		}
 	}
 	return nil
 }
 
-// begin lists a new arena, leased and loading. m.mu is held.
-func (m *Manager) begin(key Key, t *tier, priority int) *resident {
-	r := &resident{Resident: Resident{Key: key, Device: t.name, Leases: 1, Priority: priority, LastUsed: time.Now(), Loading: true}, loaded: make(chan struct{})}
+// beginLocked lists a new arena, leased and loading.
+func (m *Manager) beginLocked(key Key, t *tier, priority int) *resident {
+	r := &resident{
+		Resident: Resident{Key: key, Device: t.name, Leases: 1, Priority: priority, LastUsed: time.Now(), Loading: true},
+		loaded:   make(chan struct{}),
+	}
 	m.residents = append(m.residents, r)
 	return r
 }
@@ -298,7 +311,8 @@ func (m *Manager) Attach(ctx context.Context, req Request) (*Lease, error) {
 		}
 		lease.Release() // Its files were found wrong while it was loading.
 	}
-	return nil, &Error{Conflict, "the files of " + req.Checkpoint.Model + " keep being found damaged; check the network path, and the disk under --cache-dir"}
+	return nil, errorf(Conflict, "the files of %s keep being found damaged; check the network path, and the disk under --cache-dir",
+		req.Checkpoint.Model)
 }
 
 func (m *Manager) attach(ctx context.Context, req Request) (*Lease, error) {
@@ -308,13 +322,14 @@ func (m *Manager) attach(ctx context.Context, req Request) (*Lease, error) {
 	}
 	if req.Variant != "" && req.Slicing.Ranks > 1 {
 		return nil, &Error{Invalid, "a published variant cannot be sliced; publish each rank under a variant of its own"}
-	} else if _, err := req.Slicing.compile(); err != nil {
+	}
+	if _, err := req.Slicing.compile(); err != nil {
 		return nil, err
 	}
 	m.mu.Lock()
-	m.carryOver(req)
-	r := m.find(req.key(), t.name)
-	for ; r != nil && r.Loading; r = m.find(req.key(), t.name) {
+	m.carryOverLocked(req)
+	r := m.findLocked(req.key(), t.name)
+	for ; r != nil && r.Loading; r = m.findLocked(req.key(), t.name) {
 		m.mu.Unlock()
 		select {
 		case <-r.loaded:
@@ -325,18 +340,22 @@ func (m *Manager) attach(ctx context.Context, req Request) (*Lease, error) {
 	}
 	if r != nil {
 		defer m.mu.Unlock()
-		r.Leases, r.LastUsed, r.Priority = r.Leases+1, time.Now(), *cmp.Or(req.Priority, &r.Priority)
-		l := m.lease(r)
+		r.Leases++
+		r.LastUsed = time.Now()
+		if req.Priority != nil {
+			r.Priority = *req.Priority
+		}
+		l := m.leaseLocked(r)
 		l.Warm = true
 		return l, nil
 	}
-	from := m.find(req.key(), "")
+	from := m.findLocked(req.key(), "")
 	if from != nil {
 		from.Leases++
 		defer m.release(from)
 		req.Priority = cmp.Or(req.Priority, new(from.Priority))
 	}
-	r = m.begin(req.key(), t, req.priority())
+	r = m.beginLocked(req.key(), t, req.priority())
 	if req.Variant == "" {
 		r.Content = req.Checkpoint.Content
 		r.files = req.Checkpoint.Files
@@ -349,8 +368,8 @@ func (m *Manager) attach(ctx context.Context, req Request) (*Lease, error) {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	r.endLoading()
-	l := m.lease(r)
+	r.endLoadingLocked()
+	l := m.leaseLocked(r)
 	l.Warm = from != nil
 	return l, nil
 }
@@ -362,18 +381,20 @@ func (m *Manager) load(ctx context.Context, r *resident, t *tier, from *resident
 	case from != nil:
 		r.table, chunks = from.table, copyOf(from.arena, from.table.size)
 	case req.Variant != "":
-		return &Error{NotFound, fmt.Sprintf("nothing is published as %q for this revision of %s; publish it first", req.Variant, c.Model)}
+		return errorf(NotFound, "nothing is published as %q for this revision of %s; publish it first", req.Variant, c.Model)
 	case len(c.Files) == 0:
 		return &Error{Invalid, c.Model + " has no weights; only safetensors and GGUF can be loaded"}
 	default:
 		files := make([]File, len(c.Files))
 		for i, name := range c.Files {
-			if files[i], err = c.Open(ctx, name); err != nil {
+			files[i], err = c.Open(ctx, name)
+			if err != nil {
 				return err
 			}
 			defer files[i].Close()
 		}
-		if r.table, chunks, err = plan(ctx, c.Files, files, req.Slicing); err != nil {
+		r.table, chunks, err = plan(ctx, c.Files, files, req.Slicing)
+		if err != nil {
 			return err
 		}
 	}

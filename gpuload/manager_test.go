@@ -23,7 +23,12 @@ import (
 const mib = 1 << 20
 
 func newManager(t *testing.T, hostBudget int64) *Manager {
-	m := New(Options{HostBudget: hostBudget, GPUBudget: func(total int64) int64 { return total / 2 }, Changed: func() {}, Log: slog.New(slog.DiscardHandler)})
+	m := New(Options{
+		HostBudget: hostBudget,
+		GPUBudget:  func(total int64) int64 { return total / 2 },
+		Changed:    func() {},
+		Log:        slog.New(slog.DiscardHandler),
+	})
 	t.Cleanup(func() {
 		if _, err := m.Unload("", func(Resident) bool { return true }); err != nil {
 			t.Error(err)
@@ -132,13 +137,15 @@ func expectError(t *testing.T, err error, want string) {
 	}
 }
 
-var odd = synth.Model{"w.safetensors": raw(`{"u":{"dtype":"U8","shape":[3],"data_offsets":[0,3]},"m":{"dtype":"F32","shape":[2,2],"data_offsets":[3,19]},
+var odd = synth.Model{"w.safetensors": raw(
+	`{"u":{"dtype":"U8","shape":[3],"data_offsets":[0,3]},"m":{"dtype":"F32","shape":[2,2],"data_offsets":[3,19]},
 	"s":{"dtype":"F8_E8M0","shape":[],"data_offsets":[19,20]},"z":{"dtype":"F16","shape":[0],"data_offsets":[20,20]}} `, 20)}
 
 func TestEveryTensorArrives(t *testing.T) {
 	m := newManager(t, 100*mib)
 	for name, files := range map[string]synth.Model{
-		"odd": odd, "large": ofSize(9*mib + 2), "sharded": synth.Llama(synth.Spec{Size: 8 * mib, Shards: 3}), "gguf": synth.Llama(synth.Spec{Size: 4 * mib, Shards: 2, GGUF: true}),
+		"odd": odd, "large": ofSize(9*mib + 2), "sharded": synth.Llama(synth.Spec{Size: 8 * mib, Shards: 3}),
+		"gguf": synth.Llama(synth.Spec{Size: 4 * mib, Shards: 2, GGUF: true}),
 	} {
 		checkLoad(t, m, request(name, Host, files), files)
 	}
@@ -146,7 +153,8 @@ func TestEveryTensorArrives(t *testing.T) {
 
 func TestRanksTogetherMakeTheModel(t *testing.T) {
 	m, files := newManager(t, 100*mib), synth.Model{"w.safetensors": synth.Safetensors([]synth.Tensor{
-		{Name: "q_proj.weight", Shape: []int64{8, 6}}, {Name: "o_proj.weight", Shape: []int64{3000, 1024}}, {Name: "o_proj.bias", Shape: []int64{5}},
+		{Name: "q_proj.weight", Shape: []int64{8, 6}}, {Name: "o_proj.weight", Shape: []int64{3000, 1024}},
+		{Name: "o_proj.bias", Shape: []int64{5}},
 		{Name: "down_proj.weight", Shape: []int64{2, 5 * mib}}, {Name: "norm", Shape: []int64{7}},
 	}, 1)}
 	var ranks []map[string][]byte
@@ -184,14 +192,17 @@ func TestABadLoadLeavesTheRestAlone(t *testing.T) {
 	for want, files := range map[string]synth.Model{
 		"needs 11 MiB on cpu, whose budget is 10 MiB": ofSize(11 * mib),
 		`w.safetensors: tensor "t" ends at byte`:      {"w.safetensors": cut},
-		"overlaps":                                    {"w.safetensors": raw(`{"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]},"b":{"dtype":"U8","shape":[4],"data_offsets":[2,6]}}`, 6)},
-		`unknown dtype "F5"`:                          {"w.safetensors": raw(`{"a":{"dtype":"F5","shape":[8],"data_offsets":[0,5]}}`, 5)},
-		"appears twice":                               {"a.safetensors": odd["w.safetensors"], "b.safetensors": odd["w.safetensors"]},
-		"only safetensors and GGUF":                   {"w.bin": synth.Noise(9, 1)},
-		"the source is down":                          {"w.safetensors": failing},
+		"overlaps": {
+			"w.safetensors": raw(`{"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]},"b":{"dtype":"U8","shape":[4],"data_offsets":[2,6]}}`, 6),
+		},
+		`unknown dtype "F5"`:        {"w.safetensors": raw(`{"a":{"dtype":"F5","shape":[8],"data_offsets":[0,5]}}`, 5)},
+		"appears twice":             {"a.safetensors": odd["w.safetensors"], "b.safetensors": odd["w.safetensors"]},
+		"only safetensors and GGUF": {"w.bin": synth.Noise(9, 1)},
+		"the source is down":        {"w.safetensors": failing},
 	} {
 		_, err := m.Attach(t.Context(), request("bad", Host, files))
-		if expectError(t, err, want); where(m) != "good@cpu" {
+		expectError(t, err, want)
+		if where(m) != "good@cpu" {
 			t.Errorf("%s left %s", want, where(m))
 		}
 	}

@@ -36,8 +36,8 @@ func (d *driver) shutdown() {
 	_ = d.Shutdown() // The process is ending.
 }
 
-// has guards calls that an old driver lacks, which would also kill the process.
-func (d *driver) has(symbol string) bool { return d.Extensions().LookupSymbol(symbol) == nil }
+// hasLocked guards calls that an old driver lacks, which would also kill the process.
+func (d *driver) hasLocked(symbol string) bool { return d.Extensions().LookupSymbol(symbol) == nil }
 
 func (d *driver) devices() (list []Device) {
 	d.mu.Lock()
@@ -51,29 +51,29 @@ func (d *driver) devices() (list []Device) {
 		if code != nvml.SUCCESS {
 			continue
 		}
-		if !d.sliced(gpu) {
-			list = d.describe(list, gpu, false)
+		if !d.slicedLocked(gpu) {
+			list = d.describeLocked(list, gpu, false)
 			continue
 		}
 		slots, _ := gpu.GetMaxMigDeviceCount()
 		for slot := range slots {
 			if slice, code := gpu.GetMigDeviceHandleByIndex(slot); code == nvml.SUCCESS {
-				list = d.describe(list, slice, true)
+				list = d.describeLocked(list, slice, true)
 			}
 		}
 	}
 	return list
 }
 
-func (d *driver) sliced(gpu nvml.Device) bool {
-	if !d.has("nvmlDeviceGetMigMode") {
+func (d *driver) slicedLocked(gpu nvml.Device) bool {
+	if !d.hasLocked("nvmlDeviceGetMigMode") {
 		return false
 	}
 	mode, _, code := gpu.GetMigMode()
 	return code == nvml.SUCCESS && mode == nvml.DEVICE_MIG_ENABLE
 }
 
-func (d *driver) describe(list []Device, handle nvml.Device, slice bool) []Device {
+func (d *driver) describeLocked(list []Device, handle nvml.Device, slice bool) []Device {
 	uuid, code := handle.GetUUID()
 	if code != nvml.SUCCESS {
 		return list
@@ -87,7 +87,7 @@ func (d *driver) describe(list []Device, handle nvml.Device, slice bool) []Devic
 		device.Utilization = new(int(rates.Gpu))
 	}
 	if processes, code := handle.GetComputeRunningProcesses(); code == nvml.SUCCESS {
-		if d.has("nvmlDeviceGetMPSComputeRunningProcesses") { // MPS shows its clients as one process.
+		if d.hasLocked("nvmlDeviceGetMPSComputeRunningProcesses") { // MPS shows its clients as one process.
 			if clients, _ := handle.GetMPSComputeRunningProcesses(); len(clients) > len(processes) {
 				processes = clients
 			}

@@ -55,7 +55,8 @@ func TestNoDriverMeansNoGPUs(t *testing.T) {
 }
 
 func TestAnOldDriverAndUnknownReadings(t *testing.T) {
-	expectDevices(t, mockDriver("", mockDevice("a", nvml.SUCCESS, nvml.SUCCESS), mockDevice("b", nvml.ERROR_NO_PERMISSION, nvml.ERROR_NOT_SUPPORTED)),
+	unreadable := mockDevice("b", nvml.ERROR_NO_PERMISSION, nvml.ERROR_NOT_SUPPORTED)
+	expectDevices(t, mockDriver("", mockDevice("a", nvml.SUCCESS, nvml.SUCCESS), unreadable),
 		Device{UUID: "a", TotalBytes: 80, FreeBytes: new(int64(30)), Utilization: new(7), Processes: []int{5}}, Device{UUID: "b"})
 }
 

@@ -85,7 +85,8 @@ func (s Slicing) compile() (func(weights.Tensor) int, error) {
 	patterns := make([]*regexp.Regexp, len(rules))
 	for i, rule := range rules {
 		var err error
-		if patterns[i], err = regexp.Compile(rule.Match); err != nil || rule.Dim < 0 {
+		patterns[i], err = regexp.Compile(rule.Match)
+		if err != nil || rule.Dim < 0 {
 			return nil, &Error{Invalid, fmt.Sprintf("the rule %q needs a valid regular expression, and a dimension from 0", rule.Match)}
 		}
 	}
@@ -107,10 +108,12 @@ type sequential struct {
 }
 
 func (r *sequential) Read(p []byte) (int, error) {
-	if p = p[:min(int64(len(p)), r.Size()-r.off)]; len(p) == 0 {
+	p = p[:min(int64(len(p)), r.Size()-r.off)]
+	if len(p) == 0 {
 		return 0, io.EOF
 	}
-	if r.err = r.ReadAt(r.ctx, p, r.off); r.err != nil {
+	r.err = r.ReadAt(r.ctx, p, r.off)
+	if r.err != nil {
 		return 0, r.err
 	}
 	r.off += int64(len(p))
@@ -201,7 +204,9 @@ func cut(t weights.Tensor, dim int, s Slicing) (part, error) {
 func (p part) chunks(list []chunk, f File) []chunk {
 	for done := int64(0); done < p.Bytes; {
 		at := p.from + done/p.run*p.stride + done%p.run
-		c := chunk{p.Offset + done, min(chunkBytes, p.run-done%p.run), func(ctx context.Context, out []byte, _ *[]byte) error { return f.ReadAt(ctx, out, at) }}
+		c := chunk{p.Offset + done, min(chunkBytes, p.run-done%p.run), func(ctx context.Context, out []byte, _ *[]byte) error {
+			return f.ReadAt(ctx, out, at)
+		}}
 		if rows := min(chunkBytes/p.stride, (p.Bytes-done)/p.run); rows > 1 { // One read for many short rows.
 			c.n = rows * p.run
 			c.read = func(ctx context.Context, out []byte, scratch *[]byte) error {

@@ -1,7 +1,6 @@
 package gpuload
 
 import (
-	"fmt"
 	"regexp"
 	"strings"
 
@@ -24,19 +23,22 @@ func (m *Manager) Publish(req Request, tensors []Tensor) (*Lease, error) {
 	layout := &table{}
 	for _, tensor := range tensors {
 		var ok bool
-		if tensor.Bytes, ok = weights.Bytes(tensor.DType, tensor.Shape); !ok || tensor.Bytes > 1<<44 || layout.size > 1<<44 {
-			return nil, &Error{Invalid, fmt.Sprintf("tensor %q needs a possible shape, and a dtype of whole bytes as safetensors names it", tensor.Name)}
+		tensor.Bytes, ok = weights.Bytes(tensor.DType, tensor.Shape)
+		if !ok || tensor.Bytes > 1<<44 || layout.size > 1<<44 {
+			return nil, errorf(Invalid, "tensor %q needs a possible shape, and a dtype of whole bytes as safetensors names it",
+				tensor.Name)
 		}
 		if _, err := layout.add(tensor); err != nil {
 			return nil, &Error{Invalid, err.Error()}
 		}
 	}
 	m.mu.Lock()
-	if m.find(req.key(), t.name) != nil || m.find(req.key(), "") != nil {
+	if m.findLocked(req.key(), t.name) != nil || m.findLocked(req.key(), "") != nil {
 		m.mu.Unlock()
-		return nil, &Error{Conflict, fmt.Sprintf("%q is already published for %s; attach to it, or unload it first", req.Variant, req.Checkpoint.Model)}
+		return nil, errorf(Conflict, "%q is already published for %s; attach to it, or unload it first",
+			req.Variant, req.Checkpoint.Model)
 	}
-	r := m.begin(req.key(), t, req.priority())
+	r := m.beginLocked(req.key(), t, req.priority())
 	r.table = layout
 	m.mu.Unlock()
 	if err := m.allocate(r, t); err != nil {
@@ -45,7 +47,7 @@ func (m *Manager) Publish(req Request, tensors []Tensor) (*Lease, error) {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.lease(r), nil
+	return m.leaseLocked(r), nil
 }
 
 // Commit makes a published arena one that others can attach to.
@@ -55,7 +57,7 @@ func (l *Lease) Commit() error {
 	}
 	l.m.mu.Lock()
 	defer l.m.mu.Unlock()
-	l.r.endLoading()
+	l.r.endLoadingLocked()
 	l.m.opts.Changed()
 	return nil
 }
@@ -72,8 +74,8 @@ func (m *Manager) Declare(req Request, bytes int64) (*Lease, error) {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	r := m.begin(req.key(), t, req.priority())
+	r := m.beginLocked(req.key(), t, req.priority())
 	r.External, r.Bytes = true, bytes
-	r.endLoading()
-	return m.lease(r), nil
+	r.endLoadingLocked()
+	return m.leaseLocked(r), nil
 }
