@@ -19,8 +19,8 @@ type AmbiguousError struct {
 
 func (e *AmbiguousError) Error() string {
 	if e.aside {
-		return "it has no weights of its own, only adapters, projectors or training checkpoints; name one by adding its file to the model's path: " +
-			listOf(e.Choices)
+		return "it has no weights of its own, only adapters, projectors or training checkpoints; " +
+			"name one by adding its file to the model's path: " + listOf(e.Choices)
 	}
 	return fmt.Sprintf("it holds %d checkpoints; name one by adding its file to the model's path: %s", len(e.Choices), listOf(e.Choices))
 }
@@ -62,7 +62,7 @@ func ambiguous(choices []Checkpoint) *AmbiguousError {
 }
 
 // preferences are what a loader that is told nothing looks for, in order. Each narrows
-// the checkpoints of one folder, unless none has it.
+// the checkpoints of one folder, unless none of them passes.
 var preferences = []func(Checkpoint) bool{
 	func(c Checkpoint) bool { return c.pipeline },
 	func(c Checkpoint) bool { return c.pipeline || !c.sets[0].leftover },
@@ -93,7 +93,10 @@ func (c Checkpoint) hasUsualName() bool {
 
 // isFirstChoice reports whether a loader would prefer no other checkpoint in its folder.
 func (c Checkpoint) isFirstChoice() bool {
-	return !c.IsZero() && !c.pipeline && c.Format == safetensors && c.hasUsualName() && !c.sets[0].inFormatFolder()
+	if c.IsZero() || c.pipeline {
+		return false
+	}
+	return c.Format == safetensors && c.hasUsualName() && !c.sets[0].inFormatFolder()
 }
 
 // keep narrows checkpoints to those that pass, unless none does.
@@ -172,7 +175,9 @@ func (t *Tree) candidatesIn(dir string) (candidates, all []Checkpoint) {
 	}
 	atHome := func(c Checkpoint) bool { return c.home == homeOf(dir, c.Format) }
 	hasOwnAdapter := slices.ContainsFunc(adapters, atHome)
-	if len(models) == 0 || hasOwnAdapter && (!slices.ContainsFunc(models, atHome) || t.isAdaptersOwn(t.folders[dir])) {
+	hasOwnModel := slices.ContainsFunc(models, atHome)
+	isAdapter := hasOwnAdapter && (!hasOwnModel || t.isAdaptersOwn(t.folders[dir]))
+	if len(models) == 0 || isAdapter {
 		models = adapters
 	}
 	return keep(models, atHome), all
@@ -221,9 +226,15 @@ func (t *Tree) IsAlternative(c Checkpoint) bool {
 	usual, err := t.defaultIn(s.folder.version)
 	switch {
 	case err != nil: // Several parts of one model are no alternatives.
-		return !err.parts && c.IsModel() && slices.ContainsFunc(err.rivals, func(other Checkpoint) bool { return c.Name == other.Name || c.rivals(other) })
+		return !err.parts && c.IsModel() && slices.ContainsFunc(err.rivals, func(other Checkpoint) bool {
+			return c.Name == other.Name || c.rivals(other)
+		})
 	case usual.IsZero():
 		return false
 	}
-	return c.Name == usual.Name || s.folder.aside == nil && (c.rivals(usual) || s.plain == usual.sets[0].plain)
+	if c.Name == usual.Name {
+		return true
+	}
+	sameWeights := c.rivals(usual) || s.plain == usual.sets[0].plain
+	return sameWeights && s.folder.aside == nil
 }

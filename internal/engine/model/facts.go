@@ -49,7 +49,8 @@ func (t *Tree) Unread(choice Choice) (unread []File) {
 	// A merged GGUF file often keeps the name of its first part.
 	for _, f := range selection.Files {
 		s := t.setOf[f.Path]
-		if s == nil || s.format != gguf || f != s.weights[0] || shardCount(f.Path) == "" || t.facts.Knows(f.Path) {
+		leadsGGUFSet := s != nil && s.format == gguf && f == s.weights[0]
+		if !leadsGGUFSet || shardCount(f.Path) == "" || t.facts.Knows(f.Path) {
 			continue
 		}
 		if c.Has(f.Path) || len(s.missing) > 0 {

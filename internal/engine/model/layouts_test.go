@@ -35,7 +35,8 @@ var realTrees = map[string]realTree{
 		config.json model.safetensors:2G training_args.bin:5K training>trainer_state.json training>optimizer.pt:4G training>scheduler.pt:1K
 		training>rng_state_0.pth:14K training>runs/May01/events.out.tfevents.1714.host.0:9K
 		training>checkpoint-500/config.json training>checkpoint-500/model.safetensors:2G training>checkpoint-500/optimizer.pt:4G
-		training>global_step10/mp_rank_00_model_states.pt:2G adapter>adapters/a/adapter_config.json adapter>adapters/a/adapter_model.safetensors:80M`},
+		training>global_step10/mp_rank_00_model_states.pt:2G
+			adapter>adapters/a/adapter_config.json adapter>adapters/a/adapter_model.safetensors:80M`},
 	"a speech model with a codec of its own": {layout: "transformers", checkpoint: "model.safetensors", files: `
 		config.json model.safetensors:2G speakers.pt:250K pull>vocoder.pth:300M pull>voices.tar:900M
 		pull>speech_tokenizer/config.json pull>speech_tokenizer/model.safetensors:650M format>speech_tokenizer/pytorch_model.bin:650M`},
@@ -44,7 +45,9 @@ var realTrees = map[string]realTree{
 	"shards beside a single file": {layout: "transformers", checkpoint: "model.safetensors (unindexed)", files: `
 		config.json model.safetensors:2G pull>model-00001-of-00002.safetensors:1G pull>model-00002-of-00002.safetensors:1G
 		pull>model.safetensors.index.json version>model-00001-of-00003.safetensors:1G`,
-		facts: Facts{Indexes: map[string][]string{"model.safetensors.index.json": {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}}}},
+		facts: Facts{
+			Indexes: map[string][]string{"model.safetensors.index.json": {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}},
+		}},
 	"shards that count from zero": {layout: "transformers", checkpoint: "model.safetensors", files: `
 		config.json model-00000-of-00002.safetensors:4G model-00001-of-00002.safetensors:4G model-00002-of-00002.safetensors:4G
 		format>metal/model.bin:13G precision>original/config.json precision>original/model.safetensors:13G`},
@@ -52,7 +55,8 @@ var realTrees = map[string]realTree{
 		model_index.json 01.png:4M scheduler/scheduler_config.json tokenizer/merges.txt:500K format>sd_xl_base_1.0.safetensors:7G
 		text_encoder/config.json text_encoder/model.safetensors:490M precision>text_encoder/model.fp16.safetensors:245M
 		format>text_encoder/model.onnx:490M format>text_encoder/openvino_model.bin:490M text_encoder/openvino_model.xml:1M
-		text_encoder_2/config.json text_encoder_2/model.safetensors:3G format>text_encoder_2/model.onnx:1M format>text_encoder_2/model.onnx_data:3G
+		text_encoder_2/config.json text_encoder_2/model.safetensors:3G
+			format>text_encoder_2/model.onnx:1M format>text_encoder_2/model.onnx_data:3G
 		unet/config.json unet/diffusion_pytorch_model.safetensors:10G precision>unet/diffusion_pytorch_model.fp16.safetensors:5G
 		precision>unet/diffusion_pytorch_model.non_ema.safetensors:10G format>unet/diffusion_flax_model.msgpack:10G
 		safety_checker/config.json safety_checker/pytorch_model.bin:1G vae_decoder/config.json vae_decoder/model.onnx:190M
@@ -95,7 +99,8 @@ var realTrees = map[string]realTree{
 		version>snapshots/aaa/config.json version>snapshots/aaa/model.safetensors:2G
 		snapshots/bbb/config.json snapshots/bbb/model.safetensors:3G format>snapshots/bbb/pytorch_model.bin:3G
 		snapshots/bbb/2_Dense/model.safetensors:2M`, facts: Facts{Refs: map[string]string{"refs/main": "bbb\r\n"}}},
-	"a synced cache of an adapter": {layout: "Hugging Face cache of one commit", checkpoint: "snapshots/aaa/adapter_model.safetensors", files: `
+	"a synced cache of an adapter": {layout: "Hugging Face cache of one commit",
+		checkpoint: "snapshots/aaa/adapter_model.safetensors", files: `
 		duplicate>blobs/5e1f:30M snapshots/aaa/adapter_config.json snapshots/aaa/adapter_model.safetensors:30M`},
 }
 
@@ -182,10 +187,16 @@ func TestChoices(t *testing.T) {
 		{base, Choice{File: "pytorch_model.bin"}, "pytorch_model.bin config.json data/big.parquet data/x.json tokenizer.json"},
 		{base, Choice{File: "optimizer.pt"}, "optimizer.pt config.json data/x.json tokenizer.json"},
 		{base, Choice{File: "adapters/a"}, "adapters/a/adapter_model.safetensors adapters/a/adapter_config.json config.json tokenizer.json"},
-		{base, Choice{File: "checkpoint-5/model.safetensors"}, "checkpoint-5/model.safetensors checkpoint-5/config.json config.json tokenizer.json"},
+		{
+			base, Choice{File: "checkpoint-5/model.safetensors"},
+			"checkpoint-5/model.safetensors checkpoint-5/config.json config.json tokenizer.json",
+		},
 		{base, Choice{File: "checkpoint-5", All: true}, "checkpoint-5/config.json checkpoint-5/model.safetensors checkpoint-5/optimizer.pt"},
 		{base, Choice{Exclude: globs(t, "data/")}, "model.safetensors config.json tokenizer.json"},
-		{base, Choice{Include: globs(t, "adapters/*"), Exclude: globs(t, "b")}, "adapters/a/adapter_model.safetensors adapters/a/adapter_config.json"},
+		{
+			base, Choice{Include: globs(t, "adapters/*"), Exclude: globs(t, "b")},
+			"adapters/a/adapter_model.safetensors adapters/a/adapter_config.json",
+		},
 		{base, Choice{Include: globs(t, "*.bin", "./tok*")}, "pytorch_model.bin tokenizer.json"},
 		{base, Choice{Include: globs(t, "**/{a,data}/*.json")}, "adapters/a/adapter_config.json data/x.json"},
 		{quants, Choice{File: "Q8_0"}, "Q8_0/m-Q8_0.gguf README.md mmproj-F16.gguf"},
@@ -226,7 +237,10 @@ func TestWhatIsIncomplete(t *testing.T) {
 		{"model_index.json vae/model.safetensors t5/model-00001-of-00002.safetensors", Facts{}, "t5/model-00002-of-00002.safetensors"},
 		{"config.json " + index, names("a.safetensors"), "a.safetensors"},
 		{"config.json speaker.pt:70M " + index, names("a.safetensors"), "a.safetensors"},
-		{"model_index.json vae/model.safetensors t5/" + index, Facts{Indexes: map[string][]string{"t5/" + index: {"a.safetensors"}}}, "t5/a.safetensors"},
+		{
+			"model_index.json vae/model.safetensors t5/" + index, Facts{Indexes: map[string][]string{"t5/" + index: {"a.safetensors"}}},
+			"t5/a.safetensors",
+		},
 		{"refs/main snapshots/aaa/model.safetensors", Facts{Refs: map[string]string{"refs/main": "bbb"}}, "snapshots/bbb/"},
 
 		{"model.safetensors " + index, names("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"), ""}, // Stale.
@@ -260,7 +274,9 @@ func TestAFolderWithoutWeightsOfItsOwn(t *testing.T) {
 			t.Errorf("%s is a collection: %v", files, got)
 		}
 	}
-	for _, files := range []string{"config.json checkpoint-5/model.safetensors", "config.json lora/adapter_model.bin", "config.json optimizer.pt:1G"} {
+	for _, files := range []string{
+		"config.json checkpoint-5/model.safetensors", "config.json lora/adapter_model.bin", "config.json optimizer.pt:1G",
+	} {
 		err := Arrange(listing(files), Facts{}).Select(Choice{}).Err()
 		if err == nil || !strings.Contains(err.Error(), "no weights of its own") {
 			t.Errorf("%s gave %v", files, err)

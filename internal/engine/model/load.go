@@ -35,7 +35,7 @@ func (s *selector) isLoaded(f File, dir *folder) bool {
 	case own == nil:
 		return f.Size <= smallFile || dir == lead.folder && isCompanion(lead.format, path.Base(f.Path))
 	case own.role == roleProjector:
-		// A loader takes one. Where there are several, its own read says which.
+		// A loader takes one projector. Where there are several, only its read of one says which.
 		return isCompanion(lead.format, path.Base(f.Path)) && (!s.choice.Load || s.projectorsAt(own.home) == 1)
 	case !s.isLoadable(s.chosen) || own.plain == lead.plain:
 		return false
@@ -62,7 +62,8 @@ func (s *selector) limitSmallFiles(reasons []Reason) {
 	var small []int
 	for i, f := range s.files {
 		isGraphData := s.chosen.Format == onnx && Parent(f.Path) == s.chosen.sets[0].folder.path
-		if reasons[i] == "" && !isGraphData && s.setOf[f.Path] == nil && f.Size <= smallFile && f.Path != s.choice.File {
+		isNeeded := isGraphData || s.setOf[f.Path] != nil || f.Path == s.choice.File
+		if reasons[i] == "" && !isNeeded && f.Size <= smallFile {
 			small = append(small, i)
 		}
 	}

@@ -13,7 +13,7 @@ func (s *selector) missing(c Checkpoint, whole func([]File) bool) (missing []str
 	if s.version != "" && s.folders[s.version] == nil {
 		return []string{s.version + "/"}
 	}
-	// To take all is to take alternatives too, and one that is broken harms no load.
+	// A pull of all files takes the alternatives too, but a broken alternative harms no load.
 	needed := c.sets
 	plainPull := !s.choice.All && !s.choice.Load && s.choice.Include == ""
 	if plainPull && (s.ambiguous == nil || s.ambiguous.parts) {
@@ -30,7 +30,9 @@ func (s *selector) missing(c Checkpoint, whole func([]File) bool) (missing []str
 			continue
 		}
 		dir := s.folders[Parent(index)]
-		isLoaded := plainPull || dir.path == s.base || dir.part && (s.version == "" || dir.version == s.version)
+		inVersion := s.version == "" || dir.version == s.version
+		isLoadedPart := dir.part && inVersion
+		isLoaded := plainPull || dir.path == s.base || isLoadedPart
 		if isLoaded && !s.hasOtherWeights(dir) {
 			for _, shard := range s.facts.Indexes[index] {
 				missing = append(missing, path.Join(dir.path, shard))
@@ -44,11 +46,13 @@ func (s *selector) missing(c Checkpoint, whole func([]File) bool) (missing []str
 const surelyAModel = 1 << 30
 
 // hasOtherWeights reports whether an index with none of its shards is merely stale: its
-// folder has weights that could have replaced them. A speaker's voice or a head could not.
+// folder has weights that could have replaced them. A small file,
+// such as a speaker's voice or a classifier's head, could not.
 func (s *selector) hasOtherWeights(dir *folder) bool {
 	couldReplace := func(other *set) bool {
 		isModel := other.home == dir.path && other.role == roleModel
-		return isModel && (other.isNamedAsModel() || other.format == safetensors || other.format == gguf || other.format == onnx)
+		hasWeightsFormat := other.format == safetensors || other.format == gguf || other.format == onnx
+		return isModel && (other.isNamedAsModel() || hasWeightsFormat)
 	}
 	return slices.ContainsFunc(s.sets, couldReplace) || slices.ContainsFunc(dir.files, func(f File) bool { return f.Size >= surelyAModel })
 }

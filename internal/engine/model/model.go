@@ -1,5 +1,18 @@
 // Package model holds the rules for what a model, a revision and a checkpoint
 // are. Listings go in and names come out; it does no I/O.
+//
+// Its words:
+//
+//   - A tree is all the files under a model's folder.
+//   - A set is the shards of one saving of some weights, with their index.
+//   - A checkpoint is what one load takes: a set, or a set from each component of a pipeline.
+//   - A layout is how one kind of loader expects a folder to look. Its markers are the files
+//     that show it, and its parts are the subfolders that load with the model.
+//   - A format folder, such as onnx or Q4_K_M, holds a copy of the weights of the folder above
+//     it. That folder is the copy's home. Any other set's home is its own folder.
+//   - A family is a set's name without its format and its variant, such as fp16.
+//   - Rivals are sets that hold the same weights in another format, precision or saving.
+//   - A folder is aside if no plain load reads it, as with training state and adapters.
 package model
 
 import (
@@ -86,7 +99,8 @@ func CompareNatural(a, b string) int {
 		} else {
 			nx, ny, order = 1, 1, cmp.Compare(x[0], y[0])
 		}
-		if x, y = x[nx:], y[ny:]; order != 0 || (x == "") != (y == "") {
+		x, y = x[nx:], y[ny:]
+		if order != 0 || (x == "") != (y == "") {
 			return cmp.Or(order, cmp.Compare(len(x), len(y)))
 		}
 	}

@@ -90,7 +90,8 @@ func TestCompareNatural(t *testing.T) {
 	want := []string{"a", "l.01", "l.1", "l.2", "l.2.w", "l.10", "l.a", "m"}
 	got := slices.Clone(want)
 	slices.Reverse(got)
-	if slices.SortFunc(got, CompareNatural); !slices.Equal(got, want) {
+	slices.SortFunc(got, CompareNatural)
+	if !slices.Equal(got, want) {
 		t.Errorf("got %q", got)
 	}
 }
@@ -116,8 +117,9 @@ func TestCheckpoints(t *testing.T) {
 		{name: "the index beats the names", files: "model.safetensors.index.json x.safetensors y.safetensors model-00001-of-00009.safetensors",
 			facts: Facts{Indexes: map[string][]string{"model.safetensors.index.json": {"y.safetensors", "./x.safetensors", "../../etc/passwd"}}},
 			want:  "x.safetensors y.safetensors model.safetensors.index.json"},
-		{name: "shards of an earlier save", files: "model-00001-of-00001.safetensors model-00001-of-00002.safetensors model-00002-of-00002.safetensors",
-			read: "model-00002-of-00002.safetensors", want: "model-00001-of-00002.safetensors model-00002-of-00002.safetensors"},
+		{name: "shards of an earlier save",
+			files: "model-00001-of-00001.safetensors model-00001-of-00002.safetensors model-00002-of-00002.safetensors",
+			read:  "model-00002-of-00002.safetensors", want: "model-00001-of-00002.safetensors model-00002-of-00002.safetensors"},
 		{name: "a merged GGUF", files: "m-00001-of-00002.gguf m-00002-of-00002.gguf", read: "m-00001-of-00002.gguf",
 			facts: Facts{Unsplit: map[string]bool{"m-00001-of-00002.gguf": true}}, want: "m-00001-of-00002.gguf"},
 		{name: "a projector is no choice", files: "m.gguf mmproj-f16.gguf", want: "m.gguf mmproj-f16.gguf"},

@@ -52,7 +52,7 @@ var (
 	adapterName  = regexp.MustCompile(`^(adapter_model|pytorch_adapter|pytorch_lora_weights)\.`)
 	trainingName = regexp.MustCompile(`^((optimizer|rng_state|random_states)(_\d+)?\.(pt|pth|bin|pkl|safetensors)|` +
 		`trainer_state\.json|events\.out\.tfevents\..*|.*_optim_states\.pt)$`)
-	// besideTraining matches what is training state only beside some that surely is.
+	// besideTraining matches files that count as training state only in a folder that surely has some.
 	besideTraining = regexp.MustCompile(`^(scheduler|scaler)(_\d+)?\.(pt|pth|bin|pkl)$`)
 	trainingFolder = regexp.MustCompile(`^((tmp-)?checkpoint-\d+|global_step\d+)$`)
 	sidecarName    = regexp.MustCompile(`^(\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|\..+\.crc|.*_\$folder\$|.*:Zone\.Identifier)$`)

@@ -61,7 +61,7 @@ func (s *selector) findChosen() {
 		s.chosen = c
 		s.version = c.sets[0].folder.version
 		s.base = s.baseOf(c.home)
-		// Where nothing marks the folder as one model, it may be a heap of them.
+		// Where nothing marks the folder as one model, it may hold many unrelated ones.
 		s.loadOnly = s.folders[s.base].layout == unmarked || !s.isLoadable(c)
 	case named != "" && s.folders[named] != nil:
 		s.chosen, s.ambiguous = s.defaultIn(named)
@@ -116,8 +116,9 @@ func (s *selector) isNamed(f File) bool {
 func (s *selector) judge(f File) Reason {
 	dir, name := s.folders[Parent(f.Path)], path.Base(f.Path)
 	own := s.setOf[f.Path]
+	namedByChosenIndex := own != nil && own.indexed && s.chosen.Has(f.Path)
 	switch {
-	case s.inChosen[own] || own != nil && own.indexed && s.chosen.Has(f.Path):
+	case s.inChosen[own] || namedByChosenIndex:
 		return ""
 	case sidecarName.MatchString(name) || dir.asideOf(s.base) == Sidecar:
 		return Sidecar

@@ -206,14 +206,16 @@ func (s *set) isSingleFile() bool { return len(s.weights) == 1 && s.weights[0].P
 // rivals reports whether two sets are known to be the same weights, in another format,
 // precision or saving.
 func (s *set) rivals(other *set) bool {
+	singleBesideIndex := func(a, b *set) bool { return a.plain == b.plain && a.isSingleFile() && b.indexed }
+	ggufOfModel := func(a, b *set) bool { return a.format == gguf && b.isWholeModel() }
 	switch {
 	case s == other || s.home != other.home || s.role != other.role || s.folder.opaque:
 		return false
-	case s.plain == other.plain && (s.isSingleFile() && other.indexed || s.indexed && other.isSingleFile()):
+	case singleBesideIndex(s, other) || singleBesideIndex(other, s):
 		return false // transformers takes the single file, and vLLM the index.
 	case s.family == other.family:
 		return true
-	case s.format == gguf && other.isWholeModel() || other.format == gguf && s.isWholeModel():
+	case ggufOfModel(s, other) || ggufOfModel(other, s):
 		return true
 	}
 	// An export may cut a model into several graphs: onnx/encoder_model.onnx.

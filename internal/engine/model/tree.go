@@ -40,8 +40,9 @@ type folder struct {
 	version     string  // The folder of the model's version that it lies in.
 	// aside is the deepest folder, of itself and those above it, that no plain load reads.
 	aside  *folder
-	reason Reason // Why, on that folder.
-	// nested is the same for folders that hold a model or weights of their own, and are no part.
+	reason Reason // Why this folder is aside, if aside points at it.
+	// nested is the deepest folder, of itself and those above it, that holds a model or weights
+	// of its own and is not one of the root layout's parts.
 	nested *folder
 }
 

@@ -72,7 +72,8 @@ func (r *ggufReader) uint(width uint64) uint64 {
 		return 0
 	}
 	for i := range width {
-		if b[i], r.err = r.in.ReadByte(); r.err != nil {
+		b[i], r.err = r.in.ReadByte()
+		if r.err != nil {
 			return 0
 		}
 	}
@@ -122,7 +123,8 @@ func parseGGUF(in *bufio.Reader, size int64) (*Header, error) {
 	r := &ggufReader{in: in, limit: min(size, MaxHeaderBytes)}
 	r.uint(4)
 	version := uint32(r.uint(4))
-	if r.bigEndian = version&0xffff == 0; r.bigEndian {
+	r.bigEndian = version&0xffff == 0
+	if r.bigEndian {
 		version = bits.ReverseBytes32(version)
 	}
 	if version != 2 && version != 3 {
@@ -140,7 +142,8 @@ func parseGGUF(in *bufio.Reader, size int64) (*Header, error) {
 		case kind == ggufArray:
 			r.skip(r.uint(4), r.uint(8))
 		case key == "general.alignment" && kind == 4:
-			if alignment = r.uint(4); bits.OnesCount64(alignment) != 1 {
+			alignment = r.uint(4)
+			if bits.OnesCount64(alignment) != 1 {
 				r.fail("the alignment %d is not a power of two", alignment)
 			}
 		case key == "split.count" && ggufWidths[kind] > 0:
@@ -149,7 +152,7 @@ func parseGGUF(in *bufio.Reader, size int64) (*Header, error) {
 			r.skip(kind, 1)
 		}
 	}
-	var names roster
+	var names nameSet
 	for ; tensors > 0 && r.err == nil; tensors-- {
 		t := r.tensor()
 		r.err = cmp.Or(r.err, names.add(t.Name))
@@ -200,7 +203,8 @@ func placeGGUF(h *Header, size int64) error {
 	next := size
 	for i := len(h.Tensors) - 1; i >= 0; i-- {
 		t := &h.Tensors[i]
-		if t.Offset += h.DataStart; t.Size == sizeUnsaid {
+		t.Offset += h.DataStart
+		if t.Size == sizeUnsaid {
 			t.Size = max(0, next-t.Offset)
 		}
 		if t.Offset+t.Size > size {

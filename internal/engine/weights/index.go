@@ -30,7 +30,8 @@ func ParseIndex(r io.Reader) ([]string, error) {
 			if err := s.Decode(&file); err != nil {
 				return err
 			}
-			if files[file] = true; len(files) > maxShards || len(file) > MaxNameBytes {
+			files[file] = true
+			if len(files) > maxShards || len(file) > MaxNameBytes {
 				return fmt.Errorf("it is over the limit of %d files or %d bytes a name", maxShards, MaxNameBytes)
 			}
 			return nil

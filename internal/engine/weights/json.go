@@ -71,7 +71,8 @@ func (s *jsonStream) skip() error {
 		case err != nil:
 			return err
 		case t == json.Delim('{') || t == json.Delim('['):
-			if depth++; depth > maxDepth {
+			depth++
+			if depth > maxDepth {
 				return fmt.Errorf("values are nested deeper than the limit of %d", maxDepth)
 			}
 		case t == json.Delim('}') || t == json.Delim(']'):
@@ -94,7 +95,8 @@ func (s *jsonStream) integers() ([]int64, error) {
 		if err := s.Decode(&n); err != nil {
 			return nil, err
 		}
-		if list = append(list, n); n < 0 || len(list) > MaxDims {
+		list = append(list, n)
+		if n < 0 || len(list) > MaxDims {
 			return nil, fmt.Errorf("expected at most %d numbers, none negative", MaxDims)
 		}
 	}

@@ -27,13 +27,13 @@ var dtypeBits = map[string]int64{
 // maxNamesBytes bounds all of a header's names together.
 const maxNamesBytes = 24 << 20
 
-// A roster admits the tensor names of one file.
-type roster struct {
+// A nameSet has the tensor names of one file so far, to refuse repeats and too many.
+type nameSet struct {
 	seen  map[string]bool
 	bytes int
 }
 
-func (r *roster) add(name string) error {
+func (r *nameSet) add(name string) error {
 	if r.seen == nil {
 		r.seen = map[string]bool{}
 	}
@@ -41,7 +41,8 @@ func (r *roster) add(name string) error {
 		return fmt.Errorf("tensor %q appears twice", name)
 	}
 	r.seen[name] = true
-	if r.bytes += len(name); len(r.seen) > MaxTensors || r.bytes > maxNamesBytes {
+	r.bytes += len(name)
+	if len(r.seen) > MaxTensors || r.bytes > maxNamesBytes {
 		return fmt.Errorf("it is over the limit of %d tensors or %d bytes of names", MaxTensors, maxNamesBytes)
 	}
 	return nil
@@ -56,11 +57,12 @@ func parseSafetensors(in io.Reader, size int64) (*Header, error) {
 		return nil, err
 	}
 	if length > MaxHeaderBytes || int64(length) > size-8 {
-		return nil, fmt.Errorf("it claims a header of %d bytes, in a file of %d and with a limit of %d; it is not safetensors, or is damaged", length, size, MaxHeaderBytes)
+		return nil, fmt.Errorf("it claims a header of %d bytes, in a file of %d and with a limit of %d; it is not safetensors, or is damaged",
+			length, size, MaxHeaderBytes)
 	}
 	h := &Header{Format: Safetensors, DataStart: 8 + int64(length)}
 	s := newJSONStream(io.LimitReader(in, int64(length)))
-	var names roster
+	var names nameSet
 	err := s.object(func(name string) error {
 		if name == "__metadata__" {
 			return s.skip()
@@ -107,7 +109,9 @@ func readTensor(s *jsonStream) (Tensor, error) {
 	if err != nil {
 		return t, err
 	}
-	if t.DType == "" || len(t.DType) > 32 || t.Shape == nil || len(span) != 2 || span[0] > span[1] || span[1] >= 1<<62 {
+	hasDType := t.DType != "" && len(t.DType) <= 32
+	hasSpan := len(span) == 2 && span[0] <= span[1] && span[1] < 1<<62
+	if !hasDType || t.Shape == nil || !hasSpan {
 		return t, errors.New("it needs a dtype, a shape and two rising data_offsets")
 	}
 	t.Offset, t.Size = span[0], span[1]-span[0]
@@ -132,7 +136,8 @@ func checkCover(h *Header, size int64) error {
 		case t.Offset > at:
 			return fmt.Errorf("there is a gap before tensor %q", t.Name)
 		}
-		if at += t.Size; at > size {
+		at += t.Size
+		if at > size {
 			return errCut(t, size)
 		}
 	}

@@ -102,7 +102,8 @@ func TestGGUF(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			if got, want := fmt.Sprint(h.Parts, h.Tensors), fmt.Sprintf("3 [{q Q4_0 [2 32] %d 36} {new type 200 [7] %d 36}]", start, start+64); got != want {
+			got, want := fmt.Sprint(h.Parts, h.Tensors), fmt.Sprintf("3 [{q Q4_0 [2 32] %d 36} {new type 200 [7] %d 36}]", start, start+64)
+			if got != want {
 				t.Fatalf("got %s; want %s", got, want)
 			}
 		}
@@ -129,7 +130,8 @@ func TestBadGGUF(t *testing.T) {
 }
 
 func TestIndex(t *testing.T) {
-	got, err := ParseIndex(strings.NewReader("\uFEFF{\"metadata\": {\"n\": [1]},\r\n\"weight_map\": {\"a\": \"y\", \"b\": \"x\", \"c\": \"y\"}}"))
+	got, err := ParseIndex(
+		strings.NewReader("\uFEFF{\"metadata\": {\"n\": [1]},\r\n\"weight_map\": {\"a\": \"y\", \"b\": \"x\", \"c\": \"y\"}}"))
 	if err != nil || !slices.Equal(got, []string{"x", "y"}) {
 		t.Errorf("got %q, %v", got, err)
 	}
@@ -143,7 +145,9 @@ func TestIndex(t *testing.T) {
 // Whatever parses has its tensors in order, inside the file.
 func FuzzParse(f *testing.F) {
 	tensors := []synth.Tensor{{Name: "a", Shape: []int64{2, 3}}, {Name: "b", Shape: []int64{32}}}
-	for _, c := range []synth.Content{synth.Safetensors(tensors, 1), synth.GGUF(tensors, 3, 0, 2, 1), synth.Bytes([]byte(`{"weight_map":{"a":"b"}}`))} {
+	for _, c := range []synth.Content{
+		synth.Safetensors(tensors, 1), synth.GGUF(tensors, 3, 0, 2, 1), synth.Bytes([]byte(`{"weight_map":{"a":"b"}}`)),
+	} {
 		file, _ := io.ReadAll(c.Reader())
 		f.Add(file)
 	}
