@@ -80,7 +80,8 @@ func Compare(ctx context.Context, setup Setup, opts Options) (_ *Report, err err
 	if setup.Keeper {
 		c.tools[0].Mount = "{stoke} keep --mount {mount} --keeper {socket}.keeper & " + c.tools[0].Mount + " --keeper {socket}.keeper"
 	}
-	if c.origin, err = s3stub.Start(); err != nil {
+	c.origin, err = s3stub.Start()
+	if err != nil {
 		return nil, err
 	}
 	defer c.origin.Close()
@@ -94,7 +95,9 @@ func Compare(ctx context.Context, setup Setup, opts Options) (_ *Report, err err
 	c.report = newReport(opts, modelName, c.workload)
 	c.report.Setup = &setup
 	for _, p := range c.tools {
-		c.report.Subjects = append(c.report.Subjects, Subject{p.Name, strings.TrimSpace(strings.Join(p.Env, " ") + " " + strings.ReplaceAll(p.command(), "{stoke}", stokeName))})
+		command := strings.ReplaceAll(p.command(), "{stoke}", stokeName)
+		settings := strings.TrimSpace(strings.Join(p.Env, " ") + " " + command)
+		c.report.Subjects = append(c.report.Subjects, Subject{p.Name, settings})
 	}
 	if opts.wants(Cold) {
 		err = c.cold(ctx)
@@ -102,7 +105,8 @@ func Compare(ctx context.Context, setup Setup, opts Options) (_ *Report, err err
 	if err == nil && (opts.wants(Disk) || opts.wants(PageCache)) {
 		err = c.warm(ctx)
 	}
-	if err = cmp.Or(ctx.Err(), err); err != nil {
+	err = cmp.Or(ctx.Err(), err)
+	if err != nil {
 		return nil, err
 	}
 	c.report.finish(reference)
@@ -114,7 +118,8 @@ func (c *comparison) generate() (reference uint64) {
 	spec := synth.Spec{Size: c.Size, Shards: c.Shards, GGUF: c.Format == "gguf"}
 	c.files = synth.Llama(spec)
 	c.origin.PutModel(modelName, c.files)
-	if spec.Seed++; c.WhilePulling {
+	spec.Seed++
+	if c.WhilePulling {
 		c.origin.PutModel(otherName, synth.Llama(spec))
 	}
 	for i := range c.Objects {
@@ -144,7 +149,8 @@ func (c *comparison) makeFolders() (err error) {
 		return fmt.Errorf("%s: %w; choose another --dir", c.Dir, err)
 	}
 	if need, free := copies*c.bytes()*11/10, int64(st.Bavail)*st.Bsize; need > free {
-		return fmt.Errorf("this needs %s in %s, which has %s free; choose another --dir, or a smaller --size", units.Size(need), c.Dir, units.Size(free))
+		return fmt.Errorf("this needs %s in %s, which has %s free; choose another --dir, or a smaller --size",
+			units.Size(need), c.Dir, units.Size(free))
 	}
 	dir, err := filepath.Abs(c.Dir)
 	if err == nil {
@@ -225,7 +231,8 @@ func (c *comparison) timeWire(ctx context.Context) (float64, error) {
 	for _, s := range c.shards {
 		for off, step := int64(0), s.Size/parts+1; off < s.Size; off += step {
 			group.Go(func() error {
-				req, _ := http.NewRequestWithContext(ctx, http.MethodGet, strings.Join([]string{c.origin.URL, s3stub.Bucket, modelName, s.Name}, "/"), nil)
+				url := strings.Join([]string{c.origin.URL, s3stub.Bucket, modelName, s.Name}, "/")
+				req, _ := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 				req.Header.Set("Range", fmt.Sprintf("bytes=%d-%d", off, off+step-1))
 				resp, err := transport.RoundTrip(req)
 				if err != nil {
@@ -255,10 +262,12 @@ func (c *comparison) warm(ctx context.Context) (err error) {
 	for _, p := range append([]Peer{{Name: localName}}, c.tools...) {
 		limited, cancel := c.limit(ctx)
 		s, err := c.start(limited, p)
-		if sessions = append(sessions, s); err == nil {
+		sessions = append(sessions, s)
+		if err == nil {
 			err = s.prime(limited)
 		}
-		if cancel(); err != nil && p.Name == localName {
+		cancel()
+		if err != nil && p.Name == localName {
 			return err
 		}
 		broken[s] = err

@@ -56,7 +56,13 @@ type (
 	}
 )
 
-var stateTitles = map[string]string{Cold: "Cold start", Disk: "From disk", PageCache: "From the page cache", Memory: "Resident in RAM", GPU: "Resident on a GPU"}
+var stateTitles = map[string]string{
+	Cold:      "Cold start",
+	Disk:      "From disk",
+	PageCache: "From the page cache",
+	Memory:    "Resident in RAM",
+	GPU:       "Resident on a GPU",
+}
 
 // WriteHTML writes the report as one page that needs nothing else.
 func (r *Report) WriteHTML(w io.Writer) error {
@@ -69,7 +75,8 @@ func (r *Report) WriteHTML(w io.Writer) error {
 			n++
 		}
 		group, title := rest[:n], stateTitles[rest[0].State]
-		if rest = rest[n:]; len(sections) == 0 || sections[len(sections)-1].Title != title {
+		rest = rest[n:]
+		if len(sections) == 0 || sections[len(sections)-1].Title != title {
 			sections = append(sections, section{Title: title})
 		}
 		last := &sections[len(sections)-1]
@@ -88,7 +95,8 @@ func (r *Report) WriteHTML(w io.Writer) error {
 
 func (r *Report) chart(group []*Result) chart {
 	pattern, _ := loader.Find(group[0].Pattern)
-	c := chart{Pattern: group[0].Pattern, Does: cmp.Or(pattern.Does, map[string]string{execPattern: "your own command", attachPattern: "attach to the daemon's copy"}[group[0].Pattern])}
+	others := map[string]string{execPattern: "your own command", attachPattern: "attach to the daemon's copy"}
+	c := chart{Pattern: group[0].Pattern, Does: cmp.Or(pattern.Does, others[group[0].Pattern])}
 	var limit float64
 	switch group[0].State {
 	case Cold:
@@ -104,7 +112,9 @@ func (r *Report) chart(group []*Result) chart {
 	c.Limit = share(limit)
 	for _, result := range group {
 		s := result.Seconds
-		b := bar{result.Subject, duration(s.Median), result.Error, result.Subject == stokeName, share(s.Median), share(s.Min), share(s.Max - s.Min)}
+		b := bar{
+			result.Subject, duration(s.Median), result.Error, result.Subject == stokeName, share(s.Median), share(s.Min), share(s.Max - s.Min),
+		}
 		if result.Ratio > 0 {
 			b.Label += fmt.Sprintf(" · %.2f×", result.Ratio)
 		}
@@ -129,7 +139,13 @@ func (r *Report) timeline(group []*Result) timeline {
 		}
 		runs := slices.SortedFunc(slices.Values(result.samples), func(a, b *sample) int { return cmp.Compare(a.Seconds, b.Seconds) })
 		s := runs[len(runs)/2]
-		p := plot{Name: result.Subject, Caption: s.story(), Size: units.Size(r.Bytes), Fetches: r.draw(s.fetches, longest), Reads: r.draw(s.reads, longest)}
+		p := plot{
+			Name:    result.Subject,
+			Caption: s.story(),
+			Size:    units.Size(r.Bytes),
+			Fetches: r.draw(s.fetches, longest),
+			Reads:   r.draw(s.reads, longest),
+		}
 		step := math.Pow(10, math.Floor(math.Log10(longest/2)))
 		for _, factor := range []float64{2, 2.5} {
 			if longest/step > 8 {
@@ -164,6 +180,7 @@ func (s *sample) story() string {
 	for _, f := range fetches {
 		idle, last = idle+max(0, f.start-last), max(last, f.end)
 	}
-	return fmt.Sprintf("%.2f s before the first fetch, %.2f s fetching, %.2f s with the wire idle, and %.2f s of reading after the last fetch.",
+	return fmt.Sprintf("%.2f s before the first fetch, %.2f s fetching, %.2f s with the wire idle, "+
+		"and %.2f s of reading after the last fetch.",
 		first, last-first-idle, idle, s.Seconds-last)
 }

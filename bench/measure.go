@@ -49,7 +49,8 @@ func (w workload) sum(ctx context.Context, dir string) (total uint64, err error)
 		stop := context.AfterFunc(ctx, func() { f.Close() })
 		sum, err := loader.SumAll(i, f)
 		stop()
-		if f.Close(); err != nil {
+		f.Close()
+		if err != nil {
 			return 0, cmp.Or(context.Cause(ctx), err)
 		}
 		total += sum
@@ -117,7 +118,8 @@ func (o Options) startRank(ctx context.Context, job loader.Job) (*rank, func(), 
 	unwatch := context.AfterFunc(ctx, func() { out.Close() })
 	r := &rank{process, in, bufio.NewReader(out)}
 	stop := func() { unwatch(); process.Kill(); out.Close() }
-	if err = json.NewEncoder(in).Encode(job); err == nil {
+	err = json.NewEncoder(in).Encode(job)
+	if err == nil {
 		_, err = r.out.ReadString('\n')
 	}
 	if err != nil {

@@ -47,8 +47,11 @@ func Mount(ctx context.Context, node *client.Node, name string, opts Options) (*
 		return nil, err
 	}
 	report := newReport(opts, files.Model.Model, m.workload)
-	report.Subjects = []Subject{{Name: stokeName, Settings: fmt.Sprintf("the running daemon at %s, in %s mode", status.Mount.Path, status.Mount.Mode)}}
-	if m.pid = visiblePID(status.PID, opts.Stoke); m.pid == 0 {
+	report.Subjects = []Subject{
+		{Name: stokeName, Settings: fmt.Sprintf("the running daemon at %s, in %s mode", status.Mount.Path, status.Mount.Mode)},
+	}
+	m.pid = visiblePID(status.PID, opts.Stoke)
+	if m.pid == 0 {
 		report.note("The daemon's process cannot be seen from here, so its CPU and memory are not measured.")
 	}
 
@@ -111,14 +114,16 @@ func (m *mounted) measureState(ctx context.Context, report *Report, state string
 	for run := range m.Runs {
 		for i, pattern := range m.patterns() {
 			err := m.enter(ctx, state, run+i == 0)
-			if refusal, ok := errors.AsType[*api.Error](err); ok && (refusal.Status == http.StatusConflict || refusal.Status == http.StatusInsufficientStorage) {
+			refusal, ok := errors.AsType[*api.Error](err)
+			if ok && (refusal.Status == http.StatusConflict || refusal.Status == http.StatusInsufficientStorage) {
 				report.note("The %s state is skipped: %v.", state, err)
 				return nil
 			} else if err != nil {
 				return err
 			}
 			s, err := m.measure(ctx, pattern)
-			if report.record(stokeName, pattern, state, s, err); ctx.Err() != nil {
+			report.record(stokeName, pattern, state, s, err)
+			if ctx.Err() != nil {
 				return ctx.Err()
 			}
 		}

@@ -59,7 +59,8 @@ func Presets(names ...string) (peers []Peer, err error) {
 			peers = append(peers, slices.DeleteFunc(slices.Clone(presets), func(p Peer) bool { return p.missing() != nil })...)
 		case name == "none":
 		case i < 0:
-			return nil, fmt.Errorf("there is no preset %q; choose from rclone, s3fs, geesefs, mountpoint and s5cmd, or give the peer a mount or download command", name)
+			return nil, fmt.Errorf("there is no preset %q; choose from rclone, s3fs, geesefs, mountpoint and s5cmd, or give the peer a mount "+
+				"or download command", name)
 		case presets[i].missing() != nil:
 			return nil, fmt.Errorf("%w; install it, or leave %s out", presets[i].missing(), name)
 		default:
@@ -101,7 +102,8 @@ func ReadPeers(path string) (peers []Peer, err error) {
 func readPeer(item config.Node) ([]Peer, error) {
 	var p Peer
 	var err error
-	if p.Name, err = item.Text(); err != nil {
+	p.Name, err = item.Text()
+	if err != nil {
 		fields := map[string]*string{"name": &p.Name, "mount": &p.Mount, "download": &p.Download}
 		err = item.Each([]string{"name", "mount", "download", "env"}, func(key string, value config.Node) (err error) {
 			if key != "env" {

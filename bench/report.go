@@ -109,7 +109,8 @@ func describeMachine() string {
 	_, cpu, _ := strings.Cut(string(info), "model name")
 	cpu, _, _ = strings.Cut(strings.TrimLeft(cpu, "\t :"), "\n")
 	release, _, _ := strings.Cut(unix.ByteSliceToString(uname.Release[:]), "-")
-	return fmt.Sprintf("%d cores of %s, %.0f GiB, Linux %s", runtime.NumCPU(), cmp.Or(cpu, runtime.GOARCH), float64(system.Totalram)*float64(system.Unit)/(1<<30), release)
+	return fmt.Sprintf("%d cores of %s, %.0f GiB, Linux %s",
+		runtime.NumCPU(), cmp.Or(cpu, runtime.GOARCH), float64(system.Totalram)*float64(system.Unit)/(1<<30), release)
 }
 
 func (r *Report) note(format string, args ...any) {

@@ -16,6 +16,7 @@ import (
 	"stoke.dev/stoke/bench/internal/loader"
 	"stoke.dev/stoke/client"
 	"stoke.dev/stoke/internal/engine/weights"
+	"stoke.dev/stoke/internal/util/backoff"
 )
 
 const attachPattern = "attach"
@@ -41,14 +42,21 @@ func (m *mounted) measureResident(ctx context.Context, report *Report, state str
 		report.note("The gpu state is timed up to the handle, and its bytes are not checked; `make gpu-check` does both.")
 	}
 	if !slices.ContainsFunc(before.Residents, func(r api.Resident) bool { return r.Model == loaded.Model && r.Device == loaded.Device }) {
-		for range 50 { // The last lease ends a moment after its close.
-			if _, err := m.node.Unload(ctx, req); err == nil {
-				break
-			}
-			time.Sleep(10 * time.Millisecond)
-		}
+		m.unload(ctx, req)
 	}
 	return nil
+}
+
+// unload tries for about half a second, since the last lease ends a moment after its close.
+func (m *mounted) unload(ctx context.Context, req api.ResidentRequest) {
+	const tries = 10
+	pauses := backoff.Policy{First: 10 * time.Millisecond, Most: 100 * time.Millisecond}
+	for failures := 1; failures <= tries; failures++ {
+		_, err := m.node.Unload(ctx, req)
+		if err == nil || !backoff.Sleep(ctx, pauses.Pause(failures)) {
+			return
+		}
+	}
 }
 
 func (m *mounted) attach(ctx context.Context, req api.ResidentRequest) (*sample, error) {
@@ -60,7 +68,8 @@ func (m *mounted) attach(ctx context.Context, req api.ResidentRequest) (*sample,
 		return nil, err
 	}
 	defer a.Close()
-	if s.Seconds = s.since(time.Now()); req.Device != api.DeviceHost {
+	s.Seconds = s.since(time.Now())
+	if req.Device != api.DeviceHost {
 		return s, nil
 	}
 	data, err := unix.Mmap(int(a.File.Fd()), 0, int(a.MapBytes), unix.PROT_READ, unix.MAP_PRIVATE)

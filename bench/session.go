@@ -14,6 +14,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"stoke.dev/stoke/api"
@@ -39,17 +40,20 @@ func (s *session) cacheDir() string { return filepath.Join(s.root, "cache") }
 // start gives a session that needs its close even after an error.
 func (c *comparison) start(ctx context.Context, p Peer) (s *session, err error) {
 	s = &session{Peer: p, c: c}
-	if s.root, err = os.MkdirTemp(c.work, ""); err != nil {
+	s.root, err = os.MkdirTemp(c.work, "")
+	if err != nil {
 		return s, err
 	}
 	if err := errors.Join(os.Mkdir(s.mountDir(), 0o755), os.Mkdir(s.cacheDir(), 0o700)); err != nil {
 		return s, err
 	}
-	if s.dir = s.cacheDir(); p.Mount == "" {
+	s.dir = s.cacheDir()
+	if p.Mount == "" {
 		return s, nil
 	}
 	s.dir = filepath.Join(s.mountDir(), modelName)
-	if s.server, err = child.Start(s.command()); err != nil {
+	s.server, err = child.Start(s.command())
+	if err != nil {
 		return s, err
 	}
 	if err := s.server.Ready(ctx, s.isMounted); err != nil {
@@ -102,8 +106,8 @@ func shellQuote(value string) string {
 
 // isMounted never asks the mount itself, which may be hung.
 func (s *session) isMounted() bool {
-	table, _ := os.ReadFile("/proc/self/mountinfo")
-	return strings.Contains(string(table), " "+strings.ReplaceAll(s.mountDir(), " ", `\040`)+" ")
+	mounts, _ := mountinfo.GetMounts(mountinfo.SingleEntryFilter(s.mountDir())) // With no table, none is known.
+	return len(mounts) > 0
 }
 
 // measure runs one load. A download tool's first load begins with its download.
@@ -149,7 +153,8 @@ func (s *session) download(ctx context.Context, usage *Run) error {
 	}
 	stop := watch(process.PID())
 	err = process.Wait(ctx)
-	if _, usage.PeakMemoryBytes = stop(); err == nil {
+	_, usage.PeakMemoryBytes = stop()
+	if err == nil {
 		usage.CPUSeconds = process.CPU().Seconds()
 	}
 	return err

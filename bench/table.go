@@ -8,7 +8,10 @@ import (
 	"stoke.dev/stoke/internal/util/units"
 )
 
-var columns = []string{"State", "Pattern", "Tool", "First byte", "First tensor", "Last byte", "Range", "Speed", "Ratio", "CPU s/GiB", "Memory", "Requests", "Fetched"}
+var columns = []string{
+	"State", "Pattern", "Tool", "First byte", "First tensor", "Last byte", "Range", "Speed", "Ratio", "CPU s/GiB", "Memory",
+	"Requests", "Fetched",
+}
 
 func duration(seconds float64) string {
 	switch {
@@ -73,7 +76,8 @@ func (r *Report) facts() [][2]string {
 		seconds float64
 	}{{"Wire", r.Limits.WireSeconds}, {"Disk", r.Limits.DiskSeconds}} {
 		if limit.seconds > 0 {
-			facts = append(facts, [2]string{limit.name, fmt.Sprintf("%s for the model, %s, as measured", duration(limit.seconds), units.Speed(float64(r.Bytes)/limit.seconds))})
+			speed := units.Speed(float64(r.Bytes) / limit.seconds)
+			facts = append(facts, [2]string{limit.name, fmt.Sprintf("%s for the model, %s, as measured", duration(limit.seconds), speed)})
 		}
 	}
 	return facts

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -30,13 +31,14 @@ func family(pid int) []int {
 func cpuSeconds(pids []int) (seconds float64) {
 	const ticksPerSecond = 100 // Fixed in the kernel's interface.
 	for _, pid := range pids {
-		stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-		if fields := strings.Fields(string(stat[strings.LastIndex(string(stat), ")")+1:])); len(fields) > 14 {
-			for _, field := range fields[11:15] { // Its own time, and that of children it has waited for.
-				ticks, _ := strconv.ParseFloat(field, 64)
-				seconds += ticks / ticksPerSecond
-			}
+		process, err := procfs.NewProc(pid)
+		if err != nil { // It has ended.
+			continue
 		}
+		stat, _ := process.Stat() // Likewise, and then it is zero.
+		own := float64(stat.UTime + stat.STime)
+		ofEndedChildren := float64(stat.CUTime + stat.CSTime)
+		seconds += (own + ofEndedChildren) / ticksPerSecond
 	}
 	return seconds
 }
@@ -44,11 +46,12 @@ func cpuSeconds(pids []int) (seconds float64) {
 // anonymousBytes leaves out the page cache, which the kernel takes back when it needs to.
 func anonymousBytes(pids []int) (n int64) {
 	for _, pid := range pids {
-		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-		_, rest, _ := strings.Cut(string(status), "RssAnon:")
-		var kib int64
-		_, _ = fmt.Sscan(rest, &kib) // A process that has ended has none.
-		n += kib << 10
+		process, err := procfs.NewProc(pid)
+		if err != nil { // It has ended.
+			continue
+		}
+		status, _ := process.NewStatus() // Likewise, and then it is zero.
+		n += int64(status.RssAnon)
 	}
 	return n
 }
@@ -62,7 +65,8 @@ func watch(pid int) (stop func() (cpu float64, peak int64)) {
 	var sampler sync.WaitGroup
 	sampler.Go(func() {
 		for n := 1; ; n++ {
-			if peak = max(peak, anonymousBytes(pids)); n%10 == 0 {
+			peak = max(peak, anonymousBytes(pids))
+			if n%10 == 0 {
 				pids = family(pid)
 			}
 			select {
@@ -84,7 +88,8 @@ func dropFile(path string) error {
 	// With O_DIRECT, Stoke does not take the open for the start of a load.
 	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECT, 0)
 	if err != nil {
-		if f, err = os.Open(path); err != nil {
+		f, err = os.Open(path)
+		if err != nil {
 			return err
 		}
 	}

@@ -71,7 +71,9 @@ func Serve(in io.Reader, out io.Writer) error {
 	debug.SetGCPercent(-1)
 	runtime.GOMAXPROCS(max(runtime.NumCPU(), 2*threadsPerRank)) // A thread in a page fault keeps its processor.
 	if pattern.buffer != nil {
-		if l.buffer, err = unix.Mmap(-1, 0, int(pattern.buffer(l.Shards)), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE|unix.MAP_POPULATE); err != nil {
+		const flags = unix.MAP_ANON | unix.MAP_PRIVATE | unix.MAP_POPULATE
+		l.buffer, err = unix.Mmap(-1, 0, int(pattern.buffer(l.Shards)), unix.PROT_READ|unix.PROT_WRITE, flags)
+		if err != nil {
 			return fmt.Errorf("make the read buffer: %w", err)
 		}
 	}

@@ -40,7 +40,9 @@ var Patterns = []Pattern{
 	{"safetensors", "two opens and a private mapping of each shard, then faults in file order", 1, 1, inOrder, nil},
 	{"transformers", "all headers first, then 4 threads fault tensors in name order", 1, 1, byName, nil},
 	{"tensor-parallel", "8 processes of 4 threads each take contiguous and strided slices of every tensor", ranks, 1, sliced, nil},
-	{"vllm-prefetch", "64 streams of 16 MiB reads beside the safetensors pattern", 1, 2, prefetching, func([]Shard) int64 { return streams * streamRead }},
+	{"vllm-prefetch", "64 streams of 16 MiB reads beside the safetensors pattern", 1, 2, prefetching, func([]Shard) int64 {
+		return streams * streamRead
+	}},
 	{"llama.cpp", "a shared mapping with MAP_POPULATE", 1, 1, populated, nil},
 	{"llama.cpp-numa", "a shared mapping with MADV_RANDOM, then faults in file order", 1, 1, unadvised, nil},
 	{"direct-io", "O_DIRECT, 32 reads of 4 MiB in flight", 1, 1, direct, func([]Shard) int64 { return directDepth * directRead }},
@@ -61,7 +63,8 @@ func eager(l *load) error {
 		for off := int64(0); off < s.Size && err == nil; off += int64(len(l.buffer)) {
 			err = l.read(f, shard, off, l.buffer[:min(int64(len(l.buffer)), s.Size-off)])
 		}
-		if f.Close(); err != nil {
+		f.Close()
+		if err != nil {
 			return err
 		}
 	}
@@ -151,7 +154,8 @@ func sliced(l *load) error {
 		from, to := part(row)
 		var sum uint64
 		for off := t.Offset; off < t.Offset+t.Size; off += row {
-			if sum += Sum(t.shard, off+from, t.data[off+from:off+to]); off == t.Offset {
+			sum += Sum(t.shard, off+from, t.data[off+from:off+to])
+			if off == t.Offset {
 				l.mark(&l.FirstTensor)
 			}
 		}
