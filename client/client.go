@@ -27,7 +27,8 @@ func (c *conn) send(ctx context.Context, route string, in any) (io.ReadCloser, e
 	method, body := http.MethodGet, []byte(nil)
 	if in != nil {
 		var err error
-		if body, err = json.Marshal(in); err != nil {
+		body, err = json.Marshal(in)
+		if err != nil {
 			return nil, err
 		}
 		method = http.MethodPost

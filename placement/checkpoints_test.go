@@ -23,7 +23,14 @@ func (f *reporting) report(node, model string, revision int, checkpoints ...stri
 	for i, c := range checkpoints {
 		c, cached := strings.CutSuffix(c, "+")
 		name, weights, _ := strings.Cut(c, "=")
-		h := api.Holding{Model: model, Revision: fmt.Sprintf("%040x", revision), Tier: api.TierNone, TotalBytes: 1e9, Checkpoint: name, Weights: weights}
+		h := api.Holding{
+			Model:      model,
+			Revision:   fmt.Sprintf("%040x", revision),
+			Tier:       api.TierNone,
+			TotalBytes: 1e9,
+			Checkpoint: name,
+			Weights:    weights,
+		}
 		if cached {
 			h.Tier, h.CachedBytes = api.TierDisk, h.TotalBytes
 		}
@@ -78,7 +85,8 @@ func TestANewRevisionKeepsTheNodesThatHaveItsWeights(t *testing.T) {
 	f.report("a", "m", 1, "model.safetensors=w1+")
 	f.report("b", "m", 2, "model.safetensors=w1", "lora/adapter_model.safetensors=l+")
 	f.expect(t, map[string]string{"m": "a", "m/model.safetensors": "a", "m/lora": "b", fmt.Sprintf("m@%040x", 2): ""})
-	if labels, row := f.Complete("a", f.now), f.Overview("", "", 10, f.now).Models[0]; len(labels) != 1 || row.Holders != 1 || row.Tiers[0] != api.TierDisk {
+	labels, row := f.Complete("a", f.now), f.Overview("", "", 10, f.now).Models[0]
+	if len(labels) != 1 || row.Holders != 1 || row.Tiers[0] != api.TierDisk {
 		t.Errorf("the node has %+v, and the fleet %+v", labels, row)
 	}
 

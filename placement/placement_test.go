@@ -23,7 +23,12 @@ func has(tier api.Tier, cached int64) api.Holding {
 }
 
 func report(name string, models ...api.Holding) api.Report {
-	return api.Report{Node: name, Models: append([]api.Holding{}, models...), RoomBytes: 100 * gb, Speeds: api.Speeds{Network: gb, Disk: 5 * gb, Device: 10 * gb}}
+	return api.Report{
+		Node:      name,
+		Models:    append([]api.Holding{}, models...),
+		RoomBytes: 100 * gb,
+		Speeds:    api.Speeds{Network: gb, Disk: 5 * gb, Device: 10 * gb},
+	}
 }
 
 func fleetOf(reports ...api.Report) *Fleet {
@@ -55,7 +60,8 @@ func TestSecondsUntilReady(t *testing.T) {
 	f := fleetOf(report("cold"), queued, report("half", has(api.TierPartial, 5)), report("disk", has(api.TierDisk, 10)),
 		report("ram", has(api.TierMemory, 10)), report("gpu", has(api.TierGPU, 10)))
 	for _, name := range []string{"m", "/models/m/", "m@" + rev1, "m/w.gguf"} {
-		expect(t, ranking(f.Locality(name, 0, now)), "gpu gpu 0.01, ram memory 1.01, disk disk 2.01, half partial 5.5, cold none 10.5, queued none 30.5")
+		expect(t, ranking(f.Locality(name, 0, now)),
+			"gpu gpu 0.01, ram memory 1.01, disk disk 2.01, half partial 5.5, cold none 10.5, queued none 30.5")
 	}
 	expect(t, len(f.Locality("m", 0, now.Add(Silence)).Nodes), "0")
 	expect(t, f.Preferences([]string{"m"}, []string{"disk", "cold", "stranger"}, now), "[1 0 0]")
@@ -79,7 +85,9 @@ func TestAHeartbeatNeedsAKnownDigest(t *testing.T) {
 	full := report("a", has(api.TierDisk, 10))
 	full.Digest = "x"
 	f, beat := NewFleet(), api.Report{Node: "a", Digest: "x"}
-	expect(t, []bool{f.Apply(beat, now), f.Apply(full, now), f.Apply(beat, now), f.Apply(api.Report{Node: "a", Digest: "y"}, now)}, "[false true true false]")
+	expect(t, []bool{
+		f.Apply(beat, now), f.Apply(full, now), f.Apply(beat, now), f.Apply(api.Report{Node: "a", Digest: "y"}, now),
+	}, "[false true true false]")
 	expect(t, f.Locality("m", 1, now).Nodes[0].Tier, "disk")
 }
 
@@ -114,8 +122,10 @@ func placed(p api.Placements) string {
 }
 
 func TestPlaceRespectsEachKindOfGPU(t *testing.T) {
-	f := fleetOf(withGPUs(report("a"), device("whole", api.GPUWhole, 80, 0), device("busy", api.GPUWhole, 70, 1), device("slice", api.GPUSlice, 20, 0),
-		device("small", api.GPUSlice, 10, 0), device("shared", api.GPUShared, 70, 1), api.GPU{UUID: "unknown", Kind: api.GPUWhole}))
+	f := fleetOf(withGPUs(report("a"),
+		device("whole", api.GPUWhole, 80, 0), device("busy", api.GPUWhole, 70, 1),
+		device("slice", api.GPUSlice, 20, 0), device("small", api.GPUSlice, 10, 0),
+		device("shared", api.GPUShared, 70, 1), api.GPU{UUID: "unknown", Kind: api.GPUWhole}))
 	ask := api.PlaceRequest{Model: "m", Replicas: 9, GPUMemoryBytes: 15 * gb, DryRun: true}
 	expect(t, placed(f.Place(ask, now)), "[slice whole shared shared] 5")
 	ask.GPUMemoryBytes = 40 * gb
@@ -136,7 +146,8 @@ func TestStrategies(t *testing.T) {
 
 func TestRecentAnswersCountAsLoad(t *testing.T) {
 	a := withGPUs(report("a", has(api.TierDisk, 10)), device("a0", api.GPUWhole, 80, 0))
-	f, ask := fleetOf(a, withGPUs(report("b"), device("b0", api.GPUWhole, 80, 0))), api.PlaceRequest{Model: "m", Replicas: 1, GPUMemoryBytes: gb}
+	f := fleetOf(a, withGPUs(report("b"), device("b0", api.GPUWhole, 80, 0)))
+	ask := api.PlaceRequest{Model: "m", Replicas: 1, GPUMemoryBytes: gb}
 	for _, want := range []string{"[a0] 0", "[b0] 0", "[] 1"} {
 		expect(t, placed(f.Place(ask, now)), want)
 	}

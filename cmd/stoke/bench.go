@@ -59,7 +59,8 @@ func newBenchFlags(cmd *cobra.Command, r *reporter, patterns string) *benchFlags
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	config.Var(flags, &b.opts.Patterns, "pattern", "names", patterns, someOf(bench.Patterns()), "ways of reading, separated by commas, or all")
-	config.Var(flags, &b.opts.States, "state", "names", "cold,disk,page-cache", someOf(bench.States()), "cold, disk, page-cache, memory or gpu, separated by commas, or all")
+	config.Var(flags, &b.opts.States, "state", "names", "cold,disk,page-cache", someOf(bench.States()),
+		"cold, disk, page-cache, memory or gpu, separated by commas, or all")
 	config.Var(flags, &b.opts.Runs, "runs", "count", "3", config.Count(1, 1000), "how often to run each")
 	config.Var(flags, &b.opts.Timeout, "timeout", "duration", "10m", parseTimeout, "the limit on each run")
 	flags.StringVar(&b.opts.Exec, "exec", "", "time this shell command in place of the patterns; {} is the model's folder")
@@ -72,7 +73,8 @@ func newBenchFlags(cmd *cobra.Command, r *reporter, patterns string) *benchFlags
 func someOf(all []string) func(string) ([]string, error) {
 	return func(text string) (chosen []string, err error) {
 		for word := range strings.SplitSeq(text, ",") {
-			if word, err = config.OneOf(append(slices.Clone(all), "all")...)(word); err != nil {
+			word, err = config.OneOf(append(slices.Clone(all), "all")...)(word)
+			if err != nil {
 				return nil, err
 			} else if word == "all" {
 				return all, nil
@@ -97,7 +99,8 @@ func parsePercent(text string) (float64, error) {
 func (b *benchFlags) run(measure func(bench.Options) (*bench.Report, error)) (err error) {
 	var old *bench.Report
 	if b.baseline != "" {
-		if old, err = bench.ReadReport(b.baseline); err != nil {
+		old, err = bench.ReadReport(b.baseline)
+		if err != nil {
 			return err
 		}
 	}
@@ -106,7 +109,8 @@ func (b *benchFlags) run(measure func(bench.Options) (*bench.Report, error)) (er
 			return fmt.Errorf("cannot write %s: %w; choose another --html", b.html, err)
 		}
 	}
-	if b.opts.Stoke, err = os.Executable(); err != nil {
+	b.opts.Stoke, err = os.Executable()
+	if err != nil {
 		return err
 	}
 	b.opts.Version, b.opts.Progress = version(), os.Stderr
@@ -114,11 +118,13 @@ func (b *benchFlags) run(measure func(bench.Options) (*bench.Report, error)) (er
 	if err != nil {
 		return err
 	}
-	if err = b.print(report, report.WriteTable); b.html != "" {
+	err = b.print(report, report.WriteTable)
+	if b.html != "" {
 		var page bytes.Buffer
 		err = errors.Join(err, report.WriteHTML(&page), os.WriteFile(b.html, page.Bytes(), 0o644))
 	}
-	if err = cmp.Or(err, report.Err()); err == nil && old != nil {
+	err = cmp.Or(err, report.Err())
+	if err == nil && old != nil {
 		return report.Regressions(old, b.tolerance)
 	}
 	return err

@@ -43,7 +43,8 @@ Name any other tool in a --peers-file:
 	config.Var(flags, &setup.Format, "format", "name", "safetensors", config.OneOf("safetensors", "gguf"), "safetensors or gguf")
 	config.Var(flags, &setup.Objects, "objects", "count", "0", config.Count(0, 900_000), "other objects in the bucket")
 	config.Var(flags, &setup.FirstByte, "first-byte", "duration", "30ms", units.ParseDuration, "the origin's delay before each answer")
-	config.Var(flags, &setup.PerConnection, "connection-speed", "speed", "80MB/s", units.ParseSpeed, "its speed for each connection; 0 is no limit")
+	config.Var(flags, &setup.PerConnection, "connection-speed", "speed", "80MB/s", units.ParseSpeed,
+		"its speed for each connection; 0 is no limit")
 	config.Var(flags, &setup.Total, "total-speed", "speed", "400MB/s", units.ParseSpeed, "its speed in all; 0 is no limit")
 	config.Var(flags, &setup.StallEvery, "stall-every", "count", "0", config.Count(0, 1e9), "stall one request in this many")
 	config.Var(flags, &setup.StallFor, "stall-for", "duration", "2s", units.ParseDuration, "how long a stall lasts")
@@ -55,7 +56,8 @@ Name any other tool in a --peers-file:
 		if *file != "" {
 			setup.Peers, err = bench.ReadPeers(*file)
 		} else {
-			setup.Peers, err = bench.Presets(slices.Compact(slices.Sorted(strings.FieldsSeq(strings.ToLower(strings.ReplaceAll(*presets, ",", " ")))))...)
+			names := strings.FieldsSeq(strings.ToLower(strings.ReplaceAll(*presets, ",", " ")))
+			setup.Peers, err = bench.Presets(slices.Compact(slices.Sorted(names))...)
 		}
 		if err != nil {
 			return usageError{err}

@@ -51,7 +51,9 @@ The trace is generated, or a CSV file of your own:
 	config.Var(flags, &load, "load", "percent", "60%", parsePercent, "the share of GPUs that the generated trace keeps busy")
 	config.Var(flags, &seed, "seed", "number", "1", config.Count(0, 1<<30), "of the generated trace")
 	cmd.RunE = func(*cobra.Command, []string) error {
-		if out.Fleet.NetworkSpeed < 1e6 || out.Fleet.DiskSpeed < 1e6 || load < 0.01 || !(out.Fleet.GPUHourCost >= 0 && out.Fleet.GPUHourCost < 1e12) {
+		tooSlow := min(out.Fleet.NetworkSpeed, out.Fleet.DiskSpeed) < 1e6
+		isPrice := out.Fleet.GPUHourCost >= 0 && out.Fleet.GPUHourCost < 1e12 // NaN is not.
+		if tooSlow || load < 0.01 || !isPrice {
 			return usagef("speeds must be at least 1MB/s, --load at least 1%%, and --gpu-hour-cost a price")
 		}
 		trace := fleetsim.Generate(requests, models, out.Fleet.Nodes*out.Fleet.GPUs, load, uint64(seed))
@@ -60,7 +62,8 @@ The trace is generated, or a CSV file of your own:
 			if err != nil {
 				return err
 			}
-			if trace, err = fleetsim.ReadCSV(text); err != nil {
+			trace, err = fleetsim.ReadCSV(text)
+			if err != nil {
 				return fmt.Errorf("%s: %w", *file, err)
 			}
 		}
@@ -75,10 +78,13 @@ The trace is generated, or a CSV file of your own:
 
 func (s simulation) print(w io.Writer) {
 	f := s.Fleet
-	fmt.Fprintf(w, "This is a simulation, not a measurement: %s on %s of %s.\nEach node has %s of cache, %s from the origin and %s from disk.\n\n",
-		count(s.Requests, "replica"), count(f.Nodes, "node"), count(f.GPUs, "GPU"), units.Size(f.CacheBytes), units.Speed(float64(f.NetworkSpeed)), units.Speed(float64(f.DiskSpeed)))
+	fmt.Fprintf(w, "This is a simulation, not a measurement: %s on %s of %s.\n"+
+		"Each node has %s of cache, %s from the origin and %s from disk.\n\n",
+		count(s.Requests, "replica"), count(f.Nodes, "node"), count(f.GPUs, "GPU"), units.Size(f.CacheBytes),
+		units.Speed(float64(f.NetworkSpeed)), units.Speed(float64(f.DiskSpeed)))
 	fmt.Fprintln(w, "POLICY\tSTART P50\tSTART P99\tFROM ORIGIN\tGPU UTILISATION\tIDLE GPU HOURS\tIDLE COST")
 	for _, o := range s.Outcomes {
-		fmt.Fprintf(w, "%s\t%.1f s\t%.1f s\t%s\t%.1f%%\t%.1f\t%.2f\n", o.Policy, o.P50Seconds, o.P99Seconds, units.Size(o.OriginBytes), 100*o.Utilisation, o.IdleHours, o.IdleCost)
+		fmt.Fprintf(w, "%s\t%.1f s\t%.1f s\t%s\t%.1f%%\t%.1f\t%.2f\n",
+			o.Policy, o.P50Seconds, o.P99Seconds, units.Size(o.OriginBytes), 100*o.Utilisation, o.IdleHours, o.IdleCost)
 	}
 }

@@ -56,7 +56,8 @@ func newRemote(cmd *cobra.Command) *remote {
 	tokenFile := cmd.Flags().String("token-file", "", "call with the token in this file, and not as your user")
 	cmd.PreRunE = func(*cobra.Command, []string) (err error) {
 		if *tokenFile != "" {
-			if r.token, err = secure.ReadToken(*tokenFile); err != nil {
+			r.token, err = secure.ReadToken(*tokenFile)
+			if err != nil {
 				return usagef("--token-file: %w", err)
 			}
 		}

@@ -39,8 +39,9 @@ func demoCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Show a cold and a warm start, with nothing else installed",
-		Long:  "Serve a generated model from an embedded S3 store as slow as a real one, mount it, and\nread it twice, checking every byte. It cleans up after itself.",
-		Args:  takes(),
+		Long: "Serve a generated model from an embedded S3 store as slow as a real one, mount it, and\n" +
+			"read it twice, checking every byte. It cleans up after itself.",
+		Args: takes(),
 	}
 	r := newReporter(cmd)
 	var size int64
@@ -50,7 +51,8 @@ func demoCommand() *cobra.Command {
 		return runDemo(cmd.Context(), size, func(result demoResult, status api.Status, socket string) error {
 			err := r.print(result, result.print)
 			if *stay {
-				fmt.Fprintf(os.Stderr, "\nTry these, then press Ctrl-C:\n  ls -l %s/%s\n  stoke status --socket %s\n", status.Mount.Path, demoModel, socket)
+				fmt.Fprintf(os.Stderr, "\nTry these, then press Ctrl-C:\n  ls -l %s/%s\n  stoke status --socket %s\n",
+					status.Mount.Path, demoModel, socket)
 				<-cmd.Context().Done()
 			}
 			return err
@@ -69,7 +71,8 @@ func parseModelSize(text string) (int64, error) {
 
 func (r demoResult) print(w io.Writer) {
 	speed := func(seconds float64) string { return units.Speed(float64(r.TotalBytes) / seconds) }
-	fmt.Fprintf(w, "Cold start\t%.2f s\t%s\t%.2f times what the wire alone takes\n", r.ColdSeconds, speed(r.ColdSeconds), r.ColdSeconds/r.WireSeconds)
+	fmt.Fprintf(w, "Cold start\t%.2f s\t%s\t%.2f times what the wire alone takes\n",
+		r.ColdSeconds, speed(r.ColdSeconds), r.ColdSeconds/r.WireSeconds)
 	fmt.Fprintf(w, "Warm start\t%.2f s\t%s\tfrom the cache, in %s mode\n", r.WarmSeconds, speed(r.WarmSeconds), r.Mode)
 	fmt.Fprintf(w, "\nEvery byte was right, and the store sent %s in all.\n", units.Size(r.OriginBytes))
 }
@@ -84,8 +87,10 @@ func runDemo(ctx context.Context, size int64, report func(demoResult, api.Status
 	files, shape := synth.Llama(synth.Spec{Size: size, Shards: 4}), s3stub.Typical
 	store.PutModel(demoModel, files)
 	store.SetShape(shape)
-	fmt.Fprintf(os.Stderr, "An embedded S3 store holds %s, %s in %d files.\nIt takes %v to answer, and sends %s a connection and %s in all.\n\n",
-		demoModel, units.Size(files.Size()), len(files), shape.FirstByte, units.Speed(float64(shape.PerConnection)), units.Speed(float64(shape.Total)))
+	fmt.Fprintf(os.Stderr, "An embedded S3 store holds %s, %s in %d files.\n"+
+		"It takes %v to answer, and sends %s a connection and %s in all.\n\n",
+		demoModel, units.Size(files.Size()), len(files), shape.FirstByte, units.Speed(float64(shape.PerConnection)),
+		units.Speed(float64(shape.Total)))
 
 	dir, err := os.MkdirTemp("", "stoke-demo-")
 	if err != nil {

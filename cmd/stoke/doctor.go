@@ -15,8 +15,9 @@ func doctorCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check what this host supports, with the fix for each lack",
-		Long:  "Try a real mount and the cache's filesystem. Exit 1 only if Stoke cannot run here; a\nwarning means that it runs slower or with less.",
-		Args:  takes(),
+		Long: "Try a real mount and the cache's filesystem. Exit 1 only if Stoke cannot run here; a\n" +
+			"warning means that it runs slower or with less.",
+		Args: takes(),
 	}
 	r := newRemote(cmd)
 	cacheDir := cmd.Flags().String("cache-dir", defaultCacheDir(), "the cache folder to check")

@@ -13,8 +13,9 @@ func evictCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "evict MODEL",
 		Short: "Remove a model from the cache",
-		Long:  "Remove every revision and checkpoint of a model from the cache, with all that is nested\nin its folder, or only the one named.\nA model that is pinned, open or mapped is refused. The source is not touched.",
-		Args:  takes("MODEL"),
+		Long: "Remove every revision and checkpoint of a model from the cache, with all that is nested\n" +
+			"in its folder, or only the one named.\nA model that is pinned, open or mapped is refused. The source is not touched.",
+		Args: takes("MODEL"),
 	}
 	r := newRemote(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {

@@ -31,7 +31,8 @@ func gpuLsCommand() *cobra.Command {
 			return err
 		}
 		return r.print(list, func(w io.Writer) {
-			if printGPUs(w, list.GPUs); len(list.GPUs) == 0 {
+			printGPUs(w, list.GPUs)
+			if len(list.GPUs) == 0 {
 				fmt.Fprintln(w, "This node has no GPUs.")
 			}
 			fmt.Fprintln(w)
@@ -69,7 +70,8 @@ func printResidents(w io.Writer, list ...api.Resident) {
 		} else if r.Condemned {
 			state = "damaged; restart its " + count(r.Leases, "reader")
 		}
-		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%d\t%s\n", plain(r.Model), shortRevision(r.Revision), cmp.Or(r.Variant, "-"), r.Device, units.Size(r.Bytes), r.Priority, state)
+		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%d\t%s\n", plain(r.Model), shortRevision(r.Revision), cmp.Or(r.Variant, "-"),
+			r.Device, units.Size(r.Bytes), r.Priority, state)
 	}
 }
 
@@ -82,7 +84,8 @@ func gpuLoadCommand() *cobra.Command {
 	cmd.Flags().IntVar(&req.Ranks, "ranks", 1, "how many ranks there are")
 	priority := cmd.Flags().Int("priority", 0, "idle models with a lower one are evicted first")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if req.Model = args[0]; cmd.Flags().Changed("priority") {
+		req.Model = args[0]
+		if cmd.Flags().Changed("priority") {
 			req.Priority = priority
 		}
 		resident, err := r.node().Load(cmd.Context(), req)
@@ -116,13 +119,18 @@ func gpuUnloadCommand() *cobra.Command {
 }
 
 func gpuDeclareCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "declare MODEL --pid PID", Short: "Count a model that another process loaded as resident, while that lives", Args: takes("MODEL")}
+	cmd := &cobra.Command{
+		Use:   "declare MODEL --pid PID",
+		Short: "Count a model that another process loaded as resident, while that lives",
+		Args:  takes("MODEL"),
+	}
 	r := newRemote(cmd)
 	var req api.ResidentRequest
 	cmd.Flags().StringVar(&req.Device, "device", "cuda:0", deviceHelp)
 	cmd.Flags().IntVar(&req.PID, "pid", 0, "the process")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if req.Model = args[0]; req.PID <= 0 {
+		req.Model = args[0]
+		if req.PID <= 0 {
 			return usagef("--pid is missing")
 		}
 		resident, err := r.node().Declare(cmd.Context(), req)

@@ -18,9 +18,10 @@ import (
 func hintsCommand() *cobra.Command {
 	var cfg node.HintsConfig
 	cmd := &cobra.Command{
-		Use:     "hints --listen ADDR",
-		Short:   "Run the placement hint service",
-		Long:    "Rank nodes by how soon each could have a model ready. It stores nothing: run as many\ncopies as you like, and give each daemon all of their URLs.",
+		Use:   "hints --listen ADDR",
+		Short: "Run the placement hint service",
+		Long: "Rank nodes by how soon each could have a model ready. It stores nothing: run as many\n" +
+			"copies as you like, and give each daemon all of their URLs.",
 		Example: "  stoke hints --listen :7070 --token-file /etc/stoke/token",
 		Args:    takes(),
 	}
@@ -30,7 +31,8 @@ func hintsCommand() *cobra.Command {
 	serverSecretFlags(flags, &cfg.Secrets)
 	flags.BoolVar(&cfg.Kubernetes, "kubernetes", false, "label nodes, and start the prefetch of bound pods, as this pod's service account")
 	flags.StringVar(&cfg.Kubeconfig, "kubeconfig", "", "do the same from outside the cluster")
-	config.Var(flags, &cfg.Labels, "labels", "auto|off", "auto", config.AutoOrOff, "off leaves nodes unlabelled, for use with the extender alone")
+	config.Var(flags, &cfg.Labels, "labels", "auto|off", "auto", config.AutoOrOff,
+		"off leaves nodes unlabelled, for use with the extender alone")
 	flags.StringVar(&cfg.WebhookListen, "webhook-listen", "", "the address of the admission webhook, which adds node affinity to pods")
 	flags.StringVar(&cfg.WebhookSecrets.Cert, "webhook-cert", "", "its TLS certificate")
 	flags.StringVar(&cfg.WebhookSecrets.Key, "webhook-key", "", "its TLS key")
@@ -83,7 +85,8 @@ func parseURL(text string) (string, error) {
 		text = "http://" + text
 	}
 	u, err := url.Parse(text)
-	if err != nil || u.Hostname() == "" || u.User != nil || u.Scheme != "http" && u.Scheme != "https" {
+	isHTTP := err == nil && (u.Scheme == "http" || u.Scheme == "https")
+	if !isHTTP || u.Hostname() == "" || u.User != nil {
 		return "", fmt.Errorf("it is not a plain http or https URL; write it like http://hints.example:7070")
 	}
 	return strings.TrimRight(text, "/"), nil

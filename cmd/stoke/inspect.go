@@ -96,7 +96,8 @@ func weightsUnder(root string) (paths []string, err error) {
 func inspectFile(path string) (inspectedFile, error) {
 	out := inspectedFile{File: path, Tensors: []inspectedTensor{}}
 	h, size, err := weights.ParseFile(path)
-	if out.Bytes = size; err != nil {
+	out.Bytes = size
+	if err != nil {
 		out.Error = err.Error()
 		return out, err
 	}
@@ -116,7 +117,8 @@ func (in inspection) print(w io.Writer) {
 		}
 		fmt.Fprintf(w, "%s: %s, %s, %s\n", plain(f.File), f.Format, count(len(f.Tensors), "tensor"), units.Size(f.Bytes))
 		for _, t := range f.Tensors {
-			fmt.Fprintf(w, "  %s\t%s\t%s\t%s\n", plain(t.Name), plain(t.DType), strings.ReplaceAll(fmt.Sprint(t.Shape), " ", ", "), units.Size(t.Size))
+			fmt.Fprintf(w, "  %s\t%s\t%s\t%s\n", plain(t.Name), plain(t.DType), strings.ReplaceAll(fmt.Sprint(t.Shape), " ", ", "),
+				units.Size(t.Size))
 			byType[t.DType] += t.Size
 		}
 		fmt.Fprintln(w)

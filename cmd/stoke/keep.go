@@ -26,7 +26,8 @@ Stopping the keeper ends the mount.`,
 	flags.SortFlags = false
 	flags.StringVar(&cfg.Mount, "mount", defaultMount, "where to show the models; made if missing")
 	flags.StringVar(&cfg.Socket, "keeper", "", "the socket to make for the daemon")
-	config.Var(flags, &cfg.DaemonTimeout, "daemon-timeout", "duration", "5m", parseTimeout, "how long readers wait for a daemon before they get errors")
+	config.Var(flags, &cfg.DaemonTimeout, "daemon-timeout", "duration", "5m", parseTimeout,
+		"how long readers wait for a daemon before they get errors")
 	logger := logFlags(flags)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if cfg.Socket == "" || cfg.Mount == "" {

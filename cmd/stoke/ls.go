@@ -16,8 +16,9 @@ func lsCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "ls [MODEL]",
 		Short: "List what is cached, per model",
-		Long:  "List the models that are cached or pinned. With MODEL, show that one even if it is not\ncached, or the cached ones under that folder.",
-		Args:  takes("[MODEL]"),
+		Long: "List the models that are cached or pinned. With MODEL, show that one even if it is not\n" +
+			"cached, or the cached ones under that folder.",
+		Args: takes("[MODEL]"),
 	}
 	r := newRemote(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -46,7 +47,8 @@ func stateOf(m api.Model) string {
 		is   bool
 		word string
 	}{
-		{m.Pinned, "pinned"}, {m.Volumes > 0, count(m.Volumes, "volume")}, {m.OpenFiles > 0, "open"}, {m.Fetching, "fetching"}, {m.Outdated, "outdated"},
+		{m.Pinned, "pinned"}, {m.Volumes > 0, count(m.Volumes, "volume")}, {m.OpenFiles > 0, "open"}, {m.Fetching, "fetching"},
+		{m.Outdated, "outdated"},
 		{m.Missing != "", "incomplete: the source lacks " + plain(m.Missing)},
 	} {
 		if s.is {

@@ -25,7 +25,8 @@ func pinCommand() *cobra.Command {
 			return err
 		}
 		return r.print(m, func(w io.Writer) {
-			fmt.Fprintf(w, "%s is pinned; %d%% of its %s is cached\n", plain(m.Model), percent(m.CachedBytes, m.TotalBytes), units.Size(m.TotalBytes))
+			fmt.Fprintf(w, "%s is pinned; %d%% of its %s is cached\n",
+				plain(m.Model), percent(m.CachedBytes, m.TotalBytes), units.Size(m.TotalBytes))
 		})
 	}
 	return cmd

@@ -20,7 +20,8 @@ func prewarmCommand() *cobra.Command {
 	}
 	a := newAsker(cmd)
 	var req api.PrewarmRequest
-	config.Var(cmd.Flags(), &req.Count, "count", "count", "1", config.Count(1, 100_000), "how many nodes should have it, counting those that do")
+	config.Var(cmd.Flags(), &req.Count, "count", "count", "1", config.Count(1, 100_000),
+		"how many nodes should have it, counting those that do")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		req.Model = args[0]
 		chosen, err := a.ask(cmd.Context(), func(h *client.Hints) (api.Locality, error) { return h.Prewarm(cmd.Context(), req) })

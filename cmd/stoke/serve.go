@@ -70,10 +70,12 @@ A flag beats the environment, which beats the file.`,
 func serveFlags(flags *pflag.FlagSet, cfg *node.Config) (logger func() *slog.Logger) {
 	flags.SortFlags = false
 	host, _ := os.Hostname()
-	config.ListVar(flags, &cfg.Sources, "source", "[NAME=]URL", node.ParseSource, "s3://bucket/prefix, hf://, hf://ORG or file:///folder; named sources repeat, each a folder NAME")
+	config.ListVar(flags, &cfg.Sources, "source", "[NAME=]URL", node.ParseSource,
+		"s3://bucket/prefix, hf://, hf://ORG or file:///folder; named sources repeat, each a folder NAME")
 	flags.StringVar(&cfg.Mount, "mount", defaultMount, "where to show the models; made if missing")
 	flags.StringVar(&cfg.CacheDir, "cache-dir", defaultCacheDir(), "where to keep their bytes")
-	config.Var(flags, &cfg.CacheSize, "cache-size", "size", "80%", parseCacheSize, "the most disk to use, like 500GiB, or a share of the filesystem")
+	config.Var(flags, &cfg.CacheSize, "cache-size", "size", "80%", parseCacheSize,
+		"the most disk to use, like 500GiB, or a share of the filesystem")
 	flags.StringVar(&cfg.Socket, "socket", defaultSocket(), "the control socket")
 	flags.StringVar(&cfg.S3.Endpoint, "s3-endpoint", "", "URL of an S3-compatible server (default: the AWS SDK's setting)")
 	flags.StringVar(&cfg.S3.Region, "s3-region", "", "the bucket's region (default: the AWS SDK's setting, else us-east-1)")
@@ -81,28 +83,39 @@ func serveFlags(flags *pflag.FlagSet, cfg *node.Config) (logger func() *slog.Log
 	flags.BoolVar(&cfg.S3.VirtualHost, "s3-virtual-host", false, "address a custom endpoint as bucket.host, not host/bucket")
 	flags.StringVar(&cfg.HFEndpoint, "hf-endpoint", "", "the Hugging Face Hub, or a mirror (default: HF_ENDPOINT, else the public Hub)")
 	flags.StringVar(&cfg.Keeper, "keeper", "", "serve the mount of the \"stoke keep\" at this socket, so that it outlives the daemon")
-	config.NamesVar(flags, &cfg.Models, "models", "MODEL", parseModel, "keep a model mirrored and pinned, following its revisions; it repeats, and SIGHUP reloads it")
+	config.NamesVar(flags, &cfg.Models, "models", "MODEL", parseModel,
+		"keep a model mirrored and pinned, following its revisions; it repeats, and SIGHUP reloads it")
 	config.TreeVar(flags, &cfg.Tenants, "tenants", tenant.Read, "a YAML file of tenants, with their quotas and roles; SIGHUP reloads it")
 	config.Var(flags, &cfg.MetadataTTL, "metadata-ttl", "duration", "60s", units.ParseDuration, "how long a listing is trusted")
-	config.Var(flags, &cfg.ReadTimeout, "read-timeout", "duration", "30s", parseTimeout, "how long a read waits on a source that sends nothing")
+	config.Var(flags, &cfg.ReadTimeout, "read-timeout", "duration", "30s", parseTimeout,
+		"how long a read waits on a source that sends nothing")
 	config.Var(flags, &cfg.Prefetch, "prefetch", "auto|off", "auto", config.AutoOrOff, "fetch the rest of a checkpoint that is being loaded")
 	config.Var(flags, &cfg.Passthrough, "passthrough", "auto|off", "auto", config.AutoOrOff, "let the kernel read complete files by itself")
-	config.Var(flags, &cfg.MaxConnections, "max-connections", "count", "128", config.Count(1, 512), "the most requests in flight; the number used adapts to the wire")
-	config.Var(flags, &cfg.MaxBandwidth, "max-bandwidth", "speed", "", units.ParseSpeed, "cap on pulls and prefetch, like 200MB/s; waiting readers are never capped")
-	config.Var(flags, &cfg.Scrub.Every, "scrub-interval", "duration", "7d", parseInterval, "how often each cached byte is read back to find rot, or off")
+	config.Var(flags, &cfg.MaxConnections, "max-connections", "count", "128", config.Count(1, 512),
+		"the most requests in flight; the number used adapts to the wire")
+	config.Var(flags, &cfg.MaxBandwidth, "max-bandwidth", "speed", "", units.ParseSpeed,
+		"cap on pulls and prefetch, like 200MB/s; waiting readers are never capped")
+	config.Var(flags, &cfg.Scrub.Every, "scrub-interval", "duration", "7d", parseInterval,
+		"how often each cached byte is read back to find rot, or off")
 	config.Var(flags, &cfg.Scrub.Speed, "scrub-speed", "speed", "50MB/s", parseScrubSpeed, "how fast the scrub reads")
 	flags.StringVar(&cfg.Name, "node", host, "this node's name")
 	config.ListVar(flags, &cfg.Hints, "hints", "URL", parseURL, "a hint service to report to; it repeats")
-	flags.StringVar(&cfg.Listen, "listen", "", "a TCP address for the status page, metrics, peers and Hub clients; any but loopback needs --token-file")
-	config.Var(flags, &cfg.Advertise, "advertise", "URL", "", parseURL, "where peers reach --listen (default: the address that reports come from)")
+	flags.StringVar(&cfg.Listen, "listen", "",
+		"a TCP address for the status page, metrics, peers and Hub clients; any but loopback needs --token-file")
+	config.Var(flags, &cfg.Advertise, "advertise", "URL", "", parseURL,
+		"where peers reach --listen (default: the address that reports come from)")
 	config.Var(flags, &cfg.Peers, "peers", "auto|off", "auto", config.AutoOrOff, "fill from other nodes before the source, and serve them")
 	serverSecretFlags(flags, &cfg.Secrets)
-	flags.StringVar(&cfg.ReaderTokenFile, "reader-token-file", "", "a file with a token that can only read, for Hub clients and the status page")
-	config.ListVar(flags, &cfg.HubAliases, "hub-alias", "ID=PATH", hubserver.ParseAlias, "the path under the mount that Hub clients get for a repo, an organisation or *; it repeats")
+	flags.StringVar(&cfg.ReaderTokenFile, "reader-token-file", "",
+		"a file with a token that can only read, for Hub clients and the status page")
+	config.ListVar(flags, &cfg.HubAliases, "hub-alias", "ID=PATH", hubserver.ParseAlias,
+		"the path under the mount that Hub clients get for a repo, an organisation or *; it repeats")
 	config.Var(flags, &cfg.MemorySize, "memory-size", "size", "25%", units.ParseShare, "the most RAM for resident models, or a share of it")
-	config.Var(flags, &cfg.GPUMemory, "gpu-memory", "size", "80%", units.ParseShare, "the most of each GPU for resident models, or a share of it")
+	config.Var(flags, &cfg.GPUMemory, "gpu-memory", "size", "80%", units.ParseShare,
+		"the most of each GPU for resident models, or a share of it")
 	flags.BoolVar(&cfg.NoMount, "no-mount", false, "mount nothing; serve only pulls, peers and attaches")
-	config.Var(flags, &cfg.GPUSlots, "gpu-slots", "count", "1", config.Count(1, 1000), "replicas that may share each whole GPU, by time-slicing or MPS")
+	config.Var(flags, &cfg.GPUSlots, "gpu-slots", "count", "1", config.Count(1, 1000),
+		"replicas that may share each whole GPU, by time-slicing or MPS")
 	flags.StringVar(&cfg.CSISocket, "csi-socket", "", "serve the CSI driver on this socket")
 	logger = logFlags(flags)
 	flags.String(config.FileFlag, "", "a YAML file with these names as its keys")
@@ -126,7 +139,10 @@ func reread() (node.Reloadable, error) {
 }
 
 func parseModel(text string) (string, error) {
-	if name := path.Clean("/" + text); name == "/" || strings.Contains(text, "*") || slices.Contains(strings.Split(text, "/"), "..") || strings.Contains(text, "://") {
+	name := path.Clean("/" + text)
+	leavesMount := slices.Contains(strings.Split(text, "/"), "..")
+	isPatternOrURL := strings.Contains(text, "*") || strings.Contains(text, "://")
+	if name == "/" || leavesMount || isPatternOrURL {
 		return "", fmt.Errorf("%q is not a model; list each by its path under the mount, like llama/3.1-8b", text)
 	}
 	return text, nil

@@ -13,6 +13,7 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
+	"stoke.dev/stoke/internal/util/backoff"
 	"stoke.dev/stoke/internal/util/config"
 	"stoke.dev/stoke/internal/util/units"
 )
@@ -27,7 +28,8 @@ func statusCommand() *cobra.Command {
 	}
 	r := newRemote(cmd)
 	var wait time.Duration
-	config.Var(cmd.Flags(), &wait, "wait", "duration", "", units.ParseDuration, "first wait up to this long for the daemon to answer and serve its mount")
+	config.Var(cmd.Flags(), &wait, "wait", "duration", "", units.ParseDuration,
+		"first wait up to this long for the daemon to answer and serve its mount")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		var s api.Status
 		var err error
@@ -49,7 +51,8 @@ func awaitReady(cmd *cobra.Command, r *remote, limit time.Duration) (api.Status,
 	ctx, cancel := context.WithTimeout(cmd.Context(), limit)
 	defer cancel()
 	cause := fmt.Errorf("the daemon at %s does not answer; see its log", r.socket)
-	for ctx.Err() == nil {
+	pauses := backoff.Policy{First: 20 * time.Millisecond, Most: 100 * time.Millisecond}
+	for failures := 1; ctx.Err() == nil; failures++ {
 		if !cmd.Flags().Changed("socket") {
 			r.socket = findSocket() // A daemon that is starting has not made its socket yet.
 		}
@@ -61,7 +64,7 @@ func awaitReady(cmd *cobra.Command, r *remote, limit time.Duration) (api.Status,
 		if ctx.Err() == nil {
 			cause = err
 		}
-		time.Sleep(50 * time.Millisecond)
+		backoff.Sleep(ctx, pauses.Pause(failures))
 	}
 	return api.Status{}, cmp.Or(cmd.Context().Err(), fmt.Errorf("not ready after %v: %w", limit, cause))
 }

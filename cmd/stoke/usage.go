@@ -63,7 +63,8 @@ func printUsage(w io.Writer, u api.Usage) {
 		if t.Day == "" && u.Until != u.Since {
 			days += " to " + u.Until
 		}
-		fmt.Fprintf(w, "%s\t%s\t%s\t%d\t%.2f\t%.2f\n", plain(t.Tenant), days, units.Size(t.FetchedBytes), t.Starts, t.CacheByteHours/float64(units.GiB), t.GPUByteHours/float64(units.GiB))
+		fmt.Fprintf(w, "%s\t%s\t%s\t%d\t%.2f\t%.2f\n", plain(t.Tenant), days, units.Size(t.FetchedBytes), t.Starts,
+			t.CacheByteHours/float64(units.GiB), t.GPUByteHours/float64(units.GiB))
 	}
 }
 
@@ -71,7 +72,8 @@ func writeUsageCSV(w io.Writer, u api.Usage) error {
 	rows := [][]string{{"tenant", "node", "since", "until", "fetched_bytes", "peer_bytes", "starts", "cache_byte_hours", "gpu_byte_hours"}}
 	for _, t := range u.Tenants {
 		rows = append(rows, []string{
-			asText(t.Tenant), asText(u.Node), cmp.Or(t.Day, u.Since), cmp.Or(t.Day, u.Until), fmt.Sprint(t.FetchedBytes), fmt.Sprint(t.PeerBytes), fmt.Sprint(t.Starts),
+			asText(t.Tenant), asText(u.Node), cmp.Or(t.Day, u.Since), cmp.Or(t.Day, u.Until), fmt.Sprint(t.FetchedBytes), fmt.Sprint(t.PeerBytes),
+			fmt.Sprint(t.Starts),
 			fmt.Sprintf("%.0f", t.CacheByteHours), fmt.Sprintf("%.0f", t.GPUByteHours),
 		})
 	}

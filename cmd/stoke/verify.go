@@ -14,8 +14,9 @@ func verifyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "verify [MODEL]",
 		Short: "Hash cached bytes again, and repair what differs",
-		Long:  "Read a model's cached bytes, or every model's, from the disk and compare each block with\nthe hash taken when it arrived. Exit 0 if all is sound afterwards.",
-		Args:  takes("[MODEL]"),
+		Long: "Read a model's cached bytes, or every model's, from the disk and compare each block with\n" +
+			"the hash taken when it arrived. Exit 0 if all is sound afterwards.",
+		Args: takes("[MODEL]"),
 	}
 	r := newRemote(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {

@@ -74,7 +74,9 @@ func whereCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		found.Nodes = slices.DeleteFunc(found.Nodes, func(n api.NodeScore) bool { return *cached && (n.Tier == api.TierNone || n.Tier == api.TierPartial) })
+		found.Nodes = slices.DeleteFunc(found.Nodes, func(n api.NodeScore) bool {
+			return *cached && (n.Tier == api.TierNone || n.Tier == api.TierPartial)
+		})
 		if limit > 0 {
 			found.Nodes = found.Nodes[:min(limit, len(found.Nodes))]
 		}
@@ -106,7 +108,8 @@ func printNodes(w io.Writer, found api.Locality) {
 		if n.TotalBytes == 0 && n.Tier == api.TierNone {
 			fmt.Fprintf(w, "%s\t%s\t-\tunknown: no node has seen this model\n", plain(n.Node), n.Tier)
 		} else {
-			fmt.Fprintf(w, "%s\t%s\t%d%% of %s\t%.1f s\n", plain(n.Node), n.Tier, percentCached(n.Tier, n.CachedBytes, n.TotalBytes), units.Size(n.TotalBytes), n.ReadySeconds)
+			fmt.Fprintf(w, "%s\t%s\t%d%% of %s\t%.1f s\n", plain(n.Node), n.Tier, percentCached(n.Tier, n.CachedBytes, n.TotalBytes),
+				units.Size(n.TotalBytes), n.ReadySeconds)
 		}
 	}
 }

@@ -41,7 +41,8 @@ func post(h http.Handler, path, body string) string {
 
 func TestExtender(t *testing.T) {
 	const pod, names = `"Pod":{"metadata":{"annotations":{"stoke.dev/models":" /models/m, "}}}`, `"NodeNames":["b","a","z"]`
-	const scored, neutral = `200 [{"Host":"b","Score":0},{"Host":"a","Score":10},{"Host":"z","Score":0}]`, `200 [{"Host":"b","Score":0},{"Host":"a","Score":0},{"Host":"z","Score":0}]`
+	const scored = `200 [{"Host":"b","Score":0},{"Host":"a","Score":10},{"Host":"z","Score":0}]`
+	const neutral = `200 [{"Host":"b","Score":0},{"Host":"a","Score":0},{"Host":"z","Score":0}]`
 	h := Extender(service(t))
 	for body, want := range map[string]string{
 		pod + "," + names: scored,
@@ -67,8 +68,10 @@ func TestTheShippedSchedulerConfigCannotBlock(t *testing.T) {
 		t.Fatal(err)
 	}
 	e := config.Extenders[0]
-	if !e.Ignorable || e.HTTPTimeout.Duration > 250*time.Millisecond || e.HTTPTimeout.Duration == 0 || !e.NodeCacheCapable ||
-		e.FilterVerb+e.BindVerb+e.PreemptVerb != "" || !strings.HasSuffix(e.URLPrefix+"/"+e.PrioritizeVerb, strings.TrimPrefix(ExtenderRoute, "POST ")) {
+	failsOpen := e.Ignorable && e.HTTPTimeout.Duration > 0 && e.HTTPTimeout.Duration <= 250*time.Millisecond
+	onlyScores := e.FilterVerb+e.BindVerb+e.PreemptVerb == ""
+	hasRoute := strings.HasSuffix(e.URLPrefix+"/"+e.PrioritizeVerb, strings.TrimPrefix(ExtenderRoute, "POST "))
+	if !failsOpen || !onlyScores || !hasRoute || !e.NodeCacheCapable {
 		t.Errorf("got %+v", e)
 	}
 }
@@ -110,7 +113,8 @@ func TestLabelChanges(t *testing.T) {
 
 func TestTheWebhookAllowsEveryPodAndAddsOnce(t *testing.T) {
 	s := service(t)
-	if got := post(Webhook(s), "/", `{"request":{"uid":"1","operation":"CREATE","object":{"spec":5}}}`); got != `200 {"response":{"uid":"1","allowed":true}}` {
+	got := post(Webhook(s), "/", `{"request":{"uid":"1","operation":"CREATE","object":{"spec":5}}}`)
+	if got != `200 {"response":{"uid":"1","allowed":true}}` {
 		t.Errorf("got %s", got)
 	}
 	pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{Annotation: "m,/models/m/"}}}

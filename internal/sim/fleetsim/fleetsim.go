@@ -158,7 +158,8 @@ func (r *run) start(n *node, req Request) {
 	if m == nil {
 		n.network = later(n.network, r.now).Add(takes(req.Bytes, r.NetworkSpeed))
 		m = &cached{Candidate: evict.Candidate{Name: req.Model, Bytes: req.Bytes}, arrives: n.network}
-		if r.OriginBytes += req.Bytes; r.policy != NoCache {
+		r.OriginBytes += req.Bytes
+		if r.policy != NoCache {
 			r.keep(n, m)
 		}
 	}

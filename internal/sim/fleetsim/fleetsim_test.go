@@ -17,7 +17,8 @@ func TestOutcomesOfATraceWorkedByHand(t *testing.T) {
 	}
 	for policy, idle := range map[string]float64{NoCache: 40, Blind: 31, Stoke: 31} {
 		got := Run(fleet, trace, policy)
-		if math.Abs(got.IdleCost-idle) > 1e-6 || got.OriginBytes != int64(idle/10)*10e9 || got.P99Seconds != 10 || math.Abs(got.Utilisation-40/(40+idle)) > 1e-6 {
+		if math.Abs(got.IdleCost-idle) > 1e-6 || got.OriginBytes != int64(idle/10)*10e9 || got.P99Seconds != 10 ||
+			math.Abs(got.Utilisation-40/(40+idle)) > 1e-6 {
 			t.Errorf("got %+v", got)
 		}
 	}
@@ -26,7 +27,8 @@ func TestOutcomesOfATraceWorkedByHand(t *testing.T) {
 func TestPlacementBeatsABlindCache(t *testing.T) {
 	fleet, trace := Fleet{Nodes: 8, GPUs: 4, CacheBytes: 200e9, NetworkSpeed: 400e6, DiskSpeed: 3e9}, Generate(1500, 60, 32, 0.5, 1)
 	none, blind, stoke := Run(fleet, trace, NoCache), Run(fleet, trace, Blind), Run(fleet, trace, Stoke)
-	if stoke.OriginBytes >= blind.OriginBytes || blind.OriginBytes >= none.OriginBytes || stoke.IdleHours >= blind.IdleHours || stoke != Run(fleet, trace, Stoke) {
+	if stoke.OriginBytes >= blind.OriginBytes || blind.OriginBytes >= none.OriginBytes || stoke.IdleHours >= blind.IdleHours ||
+		stoke != Run(fleet, trace, Stoke) {
 		t.Errorf("got\n%+v\n%+v\n%+v", none, blind, stoke)
 	}
 }
@@ -35,14 +37,16 @@ func TestReadCSV(t *testing.T) {
 	want := []Request{{0, time.Minute, "a", 16e9}, {0, time.Minute, "a", 16e9}, {90 * time.Second, 5 * time.Second, "b,c", 1 << 30}}
 	for _, text := range []string{
 		"time,model,size,duration,replicas\n10,a,16GB,60,2\n100,\"b,c\",1GiB,5s,\n",
-		"\uFEFFLast week\r\n\r\nModel; Time; Size; Duration; Note\r\nb,c;2026-01-01 10:01:30;1 GiB;5;x\r\n;;;\r\na;2026-01-01T10:00:00Z;16G;1m\r\na;2026-01-01T11:00:00+01:00;16G;1m",
+		"\uFEFFLast week\r\n\r\nModel; Time; Size; Duration; Note\r\n" +
+			"b,c;2026-01-01 10:01:30;1 GiB;5;x\r\n;;;\r\na;2026-01-01T10:00:00Z;16G;1m\r\na;2026-01-01T11:00:00+01:00;16G;1m",
 	} {
 		if got, err := ReadCSV([]byte(text)); err != nil || !slices.Equal(got, want) {
 			t.Errorf("%q gave %v, %v", text, got, err)
 		}
 	}
 	for row, want := range map[string]string{
-		"01/02/2026,a,1GB,1": "line 2: the time", "0,a,16,1": "line 2: the size", "0,a,1GB,1\n0,a,2GB,1": "line 3: a had", "0,,1GB,1": "empty", "# note\n#REF!,a,1GB,1": "line 3: the time", "": "no requests",
+		"01/02/2026,a,1GB,1": "line 2: the time", "0,a,16,1": "line 2: the size", "0,a,1GB,1\n0,a,2GB,1": "line 3: a had",
+		"0,,1GB,1": "empty", "# note\n#REF!,a,1GB,1": "line 3: the time", "": "no requests",
 	} {
 		if _, err := ReadCSV([]byte("time,model,size,duration\n" + row)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q gave %v", row, err)

@@ -103,7 +103,8 @@ func decode(text []byte) string {
 	if little := bytes.HasPrefix(text, []byte{0xff, 0xfe}); little || bytes.HasPrefix(text, []byte{0xfe, 0xff}) {
 		wide := make([]uint16, len(text)/2)
 		for i := range wide {
-			if wide[i] = uint16(text[2*i])<<8 | uint16(text[2*i+1]); little {
+			wide[i] = uint16(text[2*i])<<8 | uint16(text[2*i+1])
+			if little {
 				wide[i] = wide[i]<<8 | wide[i]>>8
 			}
 		}
@@ -132,10 +133,12 @@ func findHeader(text string) (*csv.Reader, map[string]int, error) {
 }
 
 func parseRow(cell func(string) string, first *time.Time) (r Request, replicas int, err error) {
-	if r.Model = cell("model"); r.Model == "" {
+	r.Model = cell("model")
+	if r.Model == "" {
 		return r, 0, errors.New("the model is empty")
 	}
-	if r.At, err = seconds(cell("time")); err != nil {
+	r.At, err = seconds(cell("time"))
+	if err != nil {
 		stamp := strings.Replace(cell("time"), " ", "T", 1)
 		when, err := time.Parse(time.RFC3339, stamp)
 		if err != nil {
@@ -147,12 +150,14 @@ func parseRow(cell func(string) string, first *time.Time) (r Request, replicas i
 		*first = cmp.Or(*first, when)
 		r.At = when.Sub(*first)
 	}
-	if r.Bytes, err = units.ParseSize(cell("size")); err != nil {
+	r.Bytes, err = units.ParseSize(cell("size"))
+	if err != nil {
 		return r, 0, err
 	} else if r.Bytes < units.MiB {
 		return r, 0, fmt.Errorf("the size %q is under 1MiB; a number alone means bytes, so write it like 16GB", cell("size"))
 	}
-	if r.Runs, err = seconds(cell("duration")); err != nil {
+	r.Runs, err = seconds(cell("duration"))
+	if err != nil {
 		return r, 0, err
 	}
 	count, err := strconv.ParseFloat(cmp.Or(cell("replicas"), "1"), 64)

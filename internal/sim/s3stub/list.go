@@ -53,13 +53,14 @@ func (s *Server) list(w http.ResponseWriter, query url.Values) {
 	}
 	var names []string
 	if s.quirks.Unsorted {
-		names = children(s.sortedKeys(), prefix, delimiter, "", len(s.objects))
+		names = childrenLocked(s.sortedKeys(), prefix, delimiter, "", len(s.objects))
 		slices.Reverse(names)
 		names = names[slices.Index(names, after)+1:]
 	} else {
-		names = children(s.sortedKeys(), prefix, delimiter, after, out.MaxKeys+1)
+		names = childrenLocked(s.sortedKeys(), prefix, delimiter, after, out.MaxKeys+1)
 	}
-	if out.IsTruncated = len(names) > out.MaxKeys; out.IsTruncated {
+	out.IsTruncated = len(names) > out.MaxKeys
+	if out.IsTruncated {
 		names = names[:out.MaxKeys]
 		last := names[len(names)-1]
 		out.NextContinuationToken, out.NextMarker = base64.StdEncoding.EncodeToString([]byte(last)), encode(last)
@@ -79,8 +80,8 @@ func (s *Server) list(w http.ResponseWriter, query url.Values) {
 	_ = xml.NewEncoder(w).Encode(out) // The caller has gone.
 }
 
-// children gives up to limit keys and common prefixes that sort after a name.
-func children(keys []string, prefix, delimiter, after string, limit int) (names []string) {
+// childrenLocked gives up to limit keys and common prefixes that sort after a name.
+func childrenLocked(keys []string, prefix, delimiter, after string, limit int) (names []string) {
 	for i := sort.SearchStrings(keys, max(prefix, after)); i < len(keys) && len(names) < limit && strings.HasPrefix(keys[i], prefix); {
 		name := keys[i]
 		if at := strings.Index(name[len(prefix):], delimiter); delimiter != "" && at >= 0 {

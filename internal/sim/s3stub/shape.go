@@ -57,7 +57,8 @@ func (s *Server) send(ctx context.Context, w http.ResponseWriter, record *Reques
 	stallAt := int64(-1)
 	s.with(func() {
 		record.Offset = off
-		if s.gets++; shape.StallEvery > 0 && s.gets%shape.StallEvery == 0 {
+		s.gets++
+		if shape.StallEvery > 0 && s.gets%shape.StallEvery == 0 {
 			stallAt = int64(s.gets/shape.StallEvery%2) * n / 2
 		}
 	})

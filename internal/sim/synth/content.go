@@ -56,7 +56,8 @@ func (c Content) Pieces(off, n int64) iter.Seq[[]byte] {
 				piece = pool()[start+at%pieceSize : start+pieceSize]
 			}
 			piece = piece[:min(int64(len(piece)), end-at)]
-			if at += int64(len(piece)); !yield(piece) {
+			at += int64(len(piece))
+			if !yield(piece) {
 				return
 			}
 		}

@@ -12,6 +12,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"stoke.dev/stoke/internal/util/backoff"
 )
 
 const (
@@ -39,19 +41,23 @@ func Environ(extra ...string) []string {
 // parent, which then stops its children in order.
 func Start(cmd *exec.Cmd) (*Process, error) {
 	p := &Process{cmd: cmd, done: make(chan struct{})}
-	if cmd.Stderr = (*logWriter)(p); cmd.Stdout == nil {
+	cmd.Stderr = (*logWriter)(p)
+	if cmd.Stdout == nil {
 		cmd.Stdout = cmd.Stderr
 	}
 	if cmd.SysProcAttr == nil {
 		cmd.SysProcAttr = &syscall.SysProcAttr{}
 	}
-	cmd.SysProcAttr.Setpgid, cmd.SysProcAttr.Pdeathsig, cmd.WaitDelay = true, syscall.SIGTERM, time.Second
+	cmd.SysProcAttr.Setpgid = true
+	cmd.SysProcAttr.Pdeathsig = syscall.SIGTERM
+	cmd.WaitDelay = time.Second
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
 	go func() {
 		defer close(p.done)
-		if p.err = cmd.Wait(); errors.Is(p.err, exec.ErrWaitDelay) {
+		p.err = cmd.Wait()
+		if errors.Is(p.err, exec.ErrWaitDelay) {
 			p.err = nil
 		}
 	}()
@@ -63,7 +69,8 @@ type logWriter Process
 func (w *logWriter) Write(p []byte) (int, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.log = append(w.log, p...); len(w.log) > 2*maxLog {
+	w.log = append(w.log, p...)
+	if len(w.log) > 2*maxLog {
 		w.log = slices.Clone(w.log[len(w.log)-maxLog:])
 	}
 	return len(p), nil
@@ -104,13 +111,14 @@ func (p *Process) lastLine() string {
 
 // Ready polls until ready is true. It fails if the child or ctx ends first.
 func (p *Process) Ready(ctx context.Context, ready func() bool) error {
-	for !ready() {
+	pauses := backoff.Policy{First: 2 * time.Millisecond, Most: 10 * time.Millisecond}
+	for failures := 1; !ready(); failures++ {
 		select {
 		case <-p.done:
 			return fmt.Errorf("it ended before it was ready: %s", p.lastLine())
 		case <-ctx.Done():
 			return fmt.Errorf("it did not get ready: %w", context.Cause(ctx))
-		case <-time.After(5 * time.Millisecond):
+		case <-time.After(pauses.Pause(failures)):
 		}
 	}
 	return nil

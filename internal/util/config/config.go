@@ -32,7 +32,8 @@ func Apply(flags *pflag.FlagSet) (err error) {
 		if repeats(flag) {
 			values = strings.Split(text, ",")
 		}
-		if err = set(flag, values); err != nil {
+		err = set(flag, values)
+		if err != nil {
 			err = fmt.Errorf("%s: %w", EnvName(flag.Name), err)
 		}
 	})

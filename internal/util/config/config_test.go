@@ -57,7 +57,8 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		"source: x\nsorce: y":                          `line 2: unknown key "sorce"; did you mean "source"?`,
 		"source: x\n\nsource: y":                       "line 3: source is already set on line 1",
 		"\ncache-size: 1,5G":                           `line 2: cache-size: "1,5G" is not a size`,
-		"source: x\r\n# caf\xe9 noir\r\nanonymous: no": "line 2: invalid", "```yaml\nsource: x": "line 1:", "source: x\ncache-size: *big\n\n": "line 2: unknown anchor",
+		"source: x\r\n# caf\xe9 noir\r\nanonymous: no": "line 2: invalid", "```yaml\nsource: x": "line 1:",
+		"source: x\ncache-size: *big\n\n":     "line 2: unknown anchor",
 		"anonymous: maybe":                    "line 1: anonymous:",
 		"cache-size: [1, 2]":                  "line 1: expected one value",
 		"source:\n\t- x":                      "line 2",
@@ -80,7 +81,9 @@ func TestEnvironmentBeatsTheFile(t *testing.T) {
 }
 
 func FuzzFile(f *testing.F) {
-	for _, seed := range []string{"source:\n- a: x\n- b=y\ncache-size: 2 KiB\nanonymous: on\n", "\uFEFFsource: &a {x: *a}\r\n---\r\n", "? [a]\n: b"} {
+	for _, seed := range []string{
+		"source:\n- a: x\n- b=y\ncache-size: 2 KiB\nanonymous: on\n", "\uFEFFsource: &a {x: *a}\r\n---\r\n", "? [a]\n: b",
+	} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {

@@ -138,7 +138,8 @@ func (n Node) Each(known []string, f func(key string, value Node) error) error {
 		at := n.at(n.Content[i])
 		key := strings.TrimSpace(at.Value)
 		if known != nil {
-			if key = strings.ToLower(strings.ReplaceAll(key, "_", "-")); !slices.Contains(known, key) {
+			key = strings.ToLower(strings.ReplaceAll(key, "_", "-"))
+			if !slices.Contains(known, key) {
 				return at.Errorf("unknown key %q; %s", at.Value, suggest(key, known))
 			}
 		}

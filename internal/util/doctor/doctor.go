@@ -50,7 +50,8 @@ func Run(ctx context.Context, cacheDir, mount, socket string) []Check {
 	sample, err := os.CreateTemp(nearestFolder(cacheDir), ".stoke-doctor-")
 	samplePath := os.Args[0]
 	if err != nil {
-		checks = append(checks, Check{"cache folder", Fail, fmt.Sprintf("cannot write in %s", nearestFolder(cacheDir)), "choose a --cache-dir that this user can write"})
+		cause := "cannot write in " + nearestFolder(cacheDir)
+		checks = append(checks, Check{"cache folder", Fail, cause, "choose a --cache-dir that this user can write"})
 	} else {
 		defer os.Remove(sample.Name())
 		defer sample.Close()

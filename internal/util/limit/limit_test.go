@@ -83,4 +83,3 @@ func TestAStreamBoundsEachValueAndNotTheirSum(t *testing.T) {
 		}
 	}
 }
-

@@ -34,7 +34,8 @@ func Load(files Files) (*Credentials, error) {
 	c := &Credentials{}
 	if files.Token != "" {
 		var err error
-		if c.Token, err = ReadToken(files.Token); err != nil {
+		c.Token, err = ReadToken(files.Token)
+		if err != nil {
 			return nil, fmt.Errorf("--token-file: %w", err)
 		}
 	}
@@ -47,7 +48,8 @@ func Load(files Files) (*Credentials, error) {
 	}
 	if files.CA != "" {
 		text, err := os.ReadFile(files.CA)
-		if c.roots = x509.NewCertPool(); err != nil || !c.roots.AppendCertsFromPEM(text) {
+		c.roots = x509.NewCertPool()
+		if err != nil || !c.roots.AppendCertsFromPEM(text) {
 			return nil, fmt.Errorf("%s is not a readable PEM certificate; check --tls-ca", files.CA)
 		}
 	}
@@ -148,7 +150,8 @@ func (c *Credentials) Require(next http.Handler) http.Handler {
 		got := sha256.Sum256([]byte(token))
 		if c.Token != "" && (!strings.EqualFold(scheme, "Bearer") || subtle.ConstantTimeCompare(got[:], want[:]) != 1) {
 			w.Header().Set("WWW-Authenticate", "Bearer")
-			httpjson.Reply(w, nil, httpjson.Errorf(http.StatusUnauthorized, "the cluster's token is missing or wrong; pass the same --token-file as the server has"))
+			httpjson.Reply(w, nil, httpjson.Errorf(http.StatusUnauthorized,
+				"the cluster's token is missing or wrong; pass the same --token-file as the server has"))
 			return
 		}
 		next.ServeHTTP(w, r)

@@ -111,7 +111,8 @@ func ParseDuration(s string) (time.Duration, error) {
 			}
 		}
 		n, _ := strconv.ParseFloat(m[1], 64)
-		if total += n * float64(unit); unit == 0 || total >= 1<<62 {
+		total += n * float64(unit)
+		if unit == 0 || total >= 1<<62 {
 			return 0, bad
 		}
 		rest = rest[len(m[0]):]

@@ -65,7 +65,8 @@ func FuzzParse(f *testing.F) {
 		if share.Of(1<<50) < 0 || speed < 0 || d < 0 {
 			t.Errorf("%q gave %v, %d and %v", text, share, speed, d)
 		}
-		if again, err := ParseSize(Size(share.Bytes)); share.Bytes < 1<<61 && (err != nil || max(again-share.Bytes, share.Bytes-again) > share.Bytes/19) {
+		again, err := ParseSize(Size(share.Bytes))
+		if share.Bytes < 1<<61 && (err != nil || max(again-share.Bytes, share.Bytes-again) > share.Bytes/19) {
 			t.Errorf("%d came back as %d, %v", share.Bytes, again, err)
 		}
 	})
