@@ -23,13 +23,16 @@ func TestBenchMeasuresARunningMount(t *testing.T) {
 			t.Fatalf("%d results: %q", len(report.Results), report.Notes)
 		}
 		for _, r := range report.Results {
-			ordered := 0 < r.FirstByteSeconds.Median && r.FirstByteSeconds.Median <= r.FirstTensorSeconds.Median && r.FirstTensorSeconds.Median <= r.Seconds.Median
+			ordered := 0 < r.FirstByteSeconds.Median && r.FirstByteSeconds.Median <= r.FirstTensorSeconds.Median &&
+				r.FirstTensorSeconds.Median <= r.Seconds.Median
 			if !r.Checked || !ordered || r.PeakMemoryBytes == 0 || (r.OriginBytes >= report.Bytes) != (r.State == bench.Cold) {
 				t.Errorf("got %+v", r)
 			}
 		}
 		html, _ := os.ReadFile(page)
-		if text := string(html); strings.Count(text, `<path class="fetch" d="M`) != len(bench.Patterns()) || strings.Contains(text, "http") || strings.Contains(text, "ZgotmplZ") {
+		text := string(html)
+		if strings.Count(text, `<path class="fetch" d="M`) != len(bench.Patterns()) || strings.Contains(text, "http") ||
+			strings.Contains(text, "ZgotmplZ") {
 			t.Errorf("the page lacks timelines, or needs something else:\n%.2000s", text)
 		}
 		if m := n.model("m/consolidated.safetensors"); m.Tier != api.TierDisk {
@@ -69,7 +72,8 @@ func TestBenchFailsOnARegression(t *testing.T) {
 		report.Results[0].Seconds = bench.Spread{Median: seconds}
 		text, _ := json.Marshal(report)
 		check(t, os.WriteFile(baseline, text, 0o600))
-		if _, errOut, code := n.try(append(args, "--baseline", baseline)...); code != want || strings.Contains(errOut, "slower than the baseline") != (want == 1) {
+		_, errOut, code := n.try(append(args, "--baseline", baseline)...)
+		if code != want || strings.Contains(errOut, "slower than the baseline") != (want == 1) {
 			t.Errorf("against %v s: %d, %s", seconds, code, errOut)
 		}
 	}
@@ -78,7 +82,8 @@ func TestBenchFailsOnARegression(t *testing.T) {
 func TestCompareReadsThroughAKeeper(t *testing.T) {
 	t.Parallel()
 	var report bench.Report
-	newNode(t, "").runJSON(&report, strings.Fields("bench compare --keeper --size 8MiB --runs 1 --state cold --pattern safetensors --peers none")...)
+	newNode(t, "").runJSON(&report,
+		strings.Fields("bench compare --keeper --size 8MiB --runs 1 --state cold --pattern safetensors --peers none")...)
 	if !report.Results[0].Checked || !strings.Contains(report.Subjects[0].Settings, "stoke keep") {
 		t.Errorf("got %+v", report)
 	}
@@ -88,7 +93,8 @@ func TestCompareChecksBytesAndCleansUp(t *testing.T) {
 	t.Parallel()
 	n, dir, peers := newNode(t, ""), scratch(t), scratch(t)+"/peers.yaml"
 	const serve = " serve --source s3://{bucket} --s3-endpoint {endpoint} --mount {mount} --cache-dir {cache} --socket {cache}/s"
-	const download = `python3 -c "import sys, urllib.request as u; [u.urlretrieve(sys.argv[1] + n, sys.argv[2] + n) for n in ('/model.safetensors',)]" {endpoint}/{bucket}/{model} {dir}`
+	const download = `python3 -c "import sys, urllib.request as u; ` +
+		`[u.urlretrieve(sys.argv[1] + n, sys.argv[2] + n) for n in ('/model.safetensors',)]" {endpoint}/{bucket}/{model} {dir}`
 	config, _ := json.Marshal(map[string]any{"peers": []map[string]any{
 		{"name": "<fallback>", "mount": stoke + serve, "env": map[string]string{"STOKE_PASSTHROUGH": "off"}},
 		{"name": "download", "download": download},
