@@ -28,14 +28,24 @@ import (
 func BenchmarkHintsUnder5000Nodes(b *testing.B) {
 	const nodes, each, models = 5000, 200, 2000
 	hints := startHints(b)
-	reporter := client.NewHints(hints.url, client.HintsOptions{Token: token, HTTPClient: &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: nodes}}})
+	reporter := client.NewHints(hints.url, client.HintsOptions{
+		Token:      token,
+		HTTPClient: &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: nodes}},
+	})
 	ctx, cancel := context.WithCancel(b.Context())
 	var fleet sync.WaitGroup
 	defer fleet.Wait()
 	defer cancel()
 	catalog := make([]api.Holding, models)
 	for i := range catalog {
-		catalog[i] = api.Holding{Model: fmt.Sprint("org/model-", i), Revision: fmt.Sprintf("%040x", i), Tier: api.TierDisk, TotalBytes: 16e9, CachedBytes: 16e9, Confirmed: time.Now()}
+		catalog[i] = api.Holding{
+			Model:       fmt.Sprint("org/model-", i),
+			Revision:    fmt.Sprintf("%040x", i),
+			Tier:        api.TierDisk,
+			TotalBytes:  16e9,
+			CachedBytes: 16e9,
+			Confirmed:   time.Now(),
+		}
 		catalog[i].Checkpoint, catalog[i].Weights = "model.safetensors", fmt.Sprintf("%016x", i)
 	}
 	var reported atomic.Int32
@@ -67,7 +77,10 @@ func BenchmarkHintsUnder5000Nodes(b *testing.B) {
 			}
 		},
 		"extender": func(model string) {
-			body, _ := json.Marshal(map[string]any{"Pod": map[string]any{"metadata": map[string]any{"annotations": map[string]string{"stoke.dev/models": model}}}, "NodeNames": names})
+			body, _ := json.Marshal(map[string]any{
+				"Pod":       map[string]any{"metadata": map[string]any{"annotations": map[string]string{"stoke.dev/models": model}}},
+				"NodeNames": names,
+			})
 			resp, err := http.Post(hints.url+"/v1/extender/prioritize", "application/json", bytes.NewReader(body))
 			check(b, err)
 			defer resp.Body.Close()
