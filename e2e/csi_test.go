@@ -33,7 +33,8 @@ func newKubelet(t *testing.T, origin *s3stub.Server, flags ...string) *kubelet {
 	k.csiSocket = k.pods + "/csi.sock"
 	k.node = serve(t, origin, append(flags, "--csi-socket", k.csiSocket)...)
 	var err error
-	k.conn, err = grpc.NewClient("unix://"+k.csiSocket, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.WaitForReady(true)))
+	k.conn, err = grpc.NewClient("unix://"+k.csiSocket, grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithDefaultCallOptions(grpc.WaitForReady(true)))
 	check(t, err)
 	t.Cleanup(func() {
 		k.conn.Close()
@@ -56,7 +57,8 @@ func (k *kubelet) mounts() (points []string) {
 
 func (k *kubelet) publish(volume, model string) error {
 	_, err := csi.NewNodeClient(k.conn).NodePublishVolume(k.t.Context(), &csi.NodePublishVolumeRequest{
-		VolumeId: volume, TargetPath: k.pods + "/" + volume, VolumeContext: map[string]string{"model": model, "csi.storage.k8s.io/pod.namespace": k.namespace},
+		VolumeId: volume, TargetPath: k.pods + "/" + volume,
+		VolumeContext:    map[string]string{"model": model, "csi.storage.k8s.io/pod.namespace": k.namespace},
 		VolumeCapability: &csi.VolumeCapability{AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}}},
 	})
 	return err
@@ -64,7 +66,10 @@ func (k *kubelet) publish(volume, model string) error {
 
 func (k *kubelet) unpublish(volume string) {
 	k.t.Helper()
-	_, err := csi.NewNodeClient(k.conn).NodeUnpublishVolume(k.t.Context(), &csi.NodeUnpublishVolumeRequest{VolumeId: volume, TargetPath: k.pods + "/" + volume})
+	_, err := csi.NewNodeClient(k.conn).NodeUnpublishVolume(k.t.Context(), &csi.NodeUnpublishVolumeRequest{
+		VolumeId:   volume,
+		TargetPath: k.pods + "/" + volume,
+	})
 	check(k.t, err)
 	if _, err := os.Lstat(k.pods + "/" + volume); !errors.Is(err, fs.ErrNotExist) {
 		k.t.Errorf("the target is left: %v", err)
@@ -101,7 +106,8 @@ func TestAVolumeIsOneRevisionAndHoldsIt(t *testing.T) {
 	k.unpublish("v")
 	check(t, os.Mkdir(k.pods+"/plain", 0o700))
 	k.unpublish("plain")
-	if k.run("evict", "org/m"); len(k.mounts()) > 0 {
+	k.run("evict", "org/m")
+	if len(k.mounts()) > 0 {
 		t.Errorf("left %q", k.mounts())
 	}
 }
@@ -109,7 +115,12 @@ func TestAVolumeIsOneRevisionAndHoldsIt(t *testing.T) {
 func TestVolumesOfOddModels(t *testing.T) {
 	t.Parallel()
 	origin := newOrigin(t)
-	files := synth.Model{"lone.gguf": synth.Noise(MiB, 1), "two/q4.gguf": synth.Noise(MiB, 2), "two/q8.gguf": synth.Noise(MiB, 3), "huge/w": synth.Noise(40*MiB, 4)}
+	files := synth.Model{
+		"lone.gguf":   synth.Noise(MiB, 1),
+		"two/q4.gguf": synth.Noise(MiB, 2),
+		"two/q8.gguf": synth.Noise(MiB, 3),
+		"huge/w":      synth.Noise(40*MiB, 4),
+	}
 	for key, content := range files {
 		origin.Put(key, content)
 	}
@@ -123,14 +134,16 @@ func TestVolumesOfOddModels(t *testing.T) {
 		k.unpublish("v")
 	}
 	for model, want := range map[string]codes.Code{
-		"": codes.InvalidArgument, ".": codes.InvalidArgument, "../cache": codes.InvalidArgument, "/etc": codes.InvalidArgument, "nope": codes.NotFound,
+		"": codes.InvalidArgument, ".": codes.InvalidArgument, "../cache": codes.InvalidArgument, "/etc": codes.InvalidArgument,
+		"nope": codes.NotFound,
 	} {
 		if err := k.publish("bad", model); status.Code(err) != want {
 			t.Errorf("%q gave %v", model, err)
 		}
 	}
 	var left api.Status
-	if k.runJSON(&left, "status"); left.Cache.Pinned > 0 || len(k.mounts()) > 0 {
+	k.runJSON(&left, "status")
+	if left.Cache.Pinned > 0 || len(k.mounts()) > 0 {
 		t.Errorf("left %d pins and %q", left.Cache.Pinned, k.mounts())
 	}
 }
@@ -142,8 +155,10 @@ func TestAContainerSeesOnlyItsModel(t *testing.T) {
 	origin.Put("org/theirs/w", text("their weights"))
 	k := newKubelet(t, origin)
 	check(t, k.publish("v", "org/mine"))
-	script := `id -u; cat /models/w; echo; ls /models; cat /models/../theirs/w /models/theirs/w "$0"/org/theirs/w 2>/dev/null; touch /models/x 2>/dev/null || echo read-only`
-	if got, err := container(t, []string{"sh", "-c", script, k.mount}, nil, k.pods+"/v:/models").CombinedOutput(); string(got) != "1000\nmy weights\nw\nread-only\n" {
+	script := `id -u; cat /models/w; echo; ls /models; ` +
+		`cat /models/../theirs/w /models/theirs/w "$0"/org/theirs/w 2>/dev/null; touch /models/x 2>/dev/null || echo read-only`
+	got, err := container(t, []string{"sh", "-c", script, k.mount}, nil, k.pods+"/v:/models").CombinedOutput()
+	if string(got) != "1000\nmy weights\nw\nread-only\n" {
 		t.Errorf("got %q, %v", got, err)
 	}
 	k.unpublish("v")
