@@ -27,7 +27,8 @@ import (
 func mountImage(t *testing.T, image, size string) (dir string) {
 	t.Helper()
 	needRoot(t)
-	if dir = scratch(t); size != "" {
+	dir = scratch(t)
+	if size != "" {
 		shell(t, `truncate -s "$3" "$2"; "$1" -q -b 4096 "$2"`, needProgram(t, "mkfs.ext4", "the e2fsprogs package"), image, size)
 	}
 	shell(t, `mount -o loop "$1" "$2"`, image, dir)
@@ -72,7 +73,8 @@ func TestPowerCutsLeaveOnlyRightBytes(t *testing.T) {
 			}
 		})
 	}
-	if r.send("result"); !strings.HasPrefix(r.answer(), "read ") {
+	r.send("result")
+	if !strings.HasPrefix(r.answer(), "read ") {
 		t.Error(r.out.Text())
 	}
 }
@@ -127,7 +129,8 @@ func TestAFailingDiskGivesRightBytesOrEIO(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			origin, files := newOrigin(t), synth.Model{"cached/w": synth.Noise(8*MiB, 1), "open/w": synth.Noise(40*MiB, 2), "cold/w": synth.Noise(8*MiB, 3)}
+			origin := newOrigin(t)
+			files := synth.Model{"cached/w": synth.Noise(8*MiB, 1), "open/w": synth.Noise(40*MiB, 2), "cold/w": synth.Noise(8*MiB, 3)}
 			for key, content := range files {
 				origin.Put(key, content)
 			}
@@ -160,9 +163,11 @@ func TestDamageToAnOpenFileIsNeverServed(t *testing.T) {
 	origin, file := newOrigin(t), synth.Noise(24*MiB, 1)
 	origin.Put("m/w", file)
 	for name, script := range map[string]string{
-		"deleted": `rm "$1"`, "cut": `truncate -s 5M "$1"`, "cut and regrown": `truncate -s 0 "$1"; truncate -s 24M "$1"`, "punched": `fallocate -p -o 9M -l 64K "$1"`,
+		"deleted": `rm "$1"`, "cut": `truncate -s 5M "$1"`, "cut and regrown": `truncate -s 0 "$1"; truncate -s 24M "$1"`,
+		"punched":        `fallocate -p -o 9M -l 64K "$1"`,
 		"folder deleted": `rm -r "${1%/*}"`, "a link": `echo mine >"$2.other"; ln -sf "$2.other" "$1"`,
-		"index cut": `truncate -s 0 "$2"/*.db`, "index overwritten": `for f in "$2"/*.db; do head -c 32768 /dev/urandom | dd of="$f" conv=notrunc status=none; done`,
+		"index cut":         `truncate -s 0 "$2"/*.db`,
+		"index overwritten": `for f in "$2"/*.db; do head -c 32768 /dev/urandom | dd of="$f" conv=notrunc status=none; done`,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
