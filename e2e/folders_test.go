@@ -114,13 +114,15 @@ func TestAPinnedFolderIsWholeWithoutItsSource(t *testing.T) {
 		k.unpublish(name)
 	}
 	var listed api.Models
-	if k.runJSON(&listed, "ls"); len(listed.Models) != len(wholeFolders)+1 { // No layout says that the codec is a part.
+	k.runJSON(&listed, "ls")
+	if len(listed.Models) != len(wholeFolders)+1 { // No layout says that the codec is a part.
 		t.Errorf("ls shows %+v", listed.Models)
 	}
 	for name, files := range wholeFolders {
 		k.run("unpin", "org/"+name)
 		var evicted api.Evicted
-		if k.runJSON(&evicted, "evict", "org/"+name); evicted.FreedBytes < files.Size() {
+		k.runJSON(&evicted, "evict", "org/"+name)
+		if evicted.FreedBytes < files.Size() {
 			t.Errorf("evicting %s freed %d of %d bytes", name, evicted.FreedBytes, files.Size())
 		}
 	}
@@ -164,13 +166,16 @@ func TestAPullSaysWhatItLeftOut(t *testing.T) {
 	origin.PutModel("m", files)
 	n := serve(t, origin)
 	const left = ".DS_Store:sidecar adapters/a/adapter_config.json:adapter adapters/a/adapter_model.safetensors:adapter " +
-		"checkpoint-10/config.json:training checkpoint-10/model.safetensors:training optimizer.pt:training pytorch_model.bin:format tf_model.h5:format"
+		"checkpoint-10/config.json:training checkpoint-10/model.safetensors:training optimizer.pt:training " +
+		"pytorch_model.bin:format tf_model.h5:format"
 
 	plan := n.pull("m", "--dry-run", "--pin")
-	if gets, _ := origin.Sent(""); gets > 0 || leftOut(plan) != left || len(plan.Files) != 4 || plan.Files[0].Role != api.RoleWeights || n.model("m").Pinned {
+	gets, _ := origin.Sent("")
+	if gets > 0 || leftOut(plan) != left || len(plan.Files) != 4 || plan.Files[0].Role != api.RoleWeights || n.model("m").Pinned {
 		t.Errorf("a dry run made %d GETs, and gave %+v", gets, plan)
 	}
-	if got := n.run("pull", "m", "--dry-run"); !strings.Contains(strings.Join(strings.Fields(got), " "), "tf_model.h5 97.7 KiB leave out: another format") {
+	got := n.run("pull", "m", "--dry-run")
+	if !strings.Contains(strings.Join(strings.Fields(got), " "), "tf_model.h5 97.7 KiB leave out: another format") {
 		t.Errorf("a dry run says\n%s", got)
 	}
 	pulled := n.pull("m")
@@ -196,7 +201,8 @@ func TestPatternsPickFiles(t *testing.T) {
 	origin.PutModel("gguf", folderOf("params.json q4.gguf q8.gguf"))
 	n := serve(t, origin)
 	for _, name := range []string{"m", "triton", "gguf"} {
-		if got := n.run("pull", name, "--include", "*.json"); !strings.Contains(got, "not all of its weights") || n.model(name).Tier != api.TierPartial {
+		got := n.run("pull", name, "--include", "*.json")
+		if !strings.Contains(got, "not all of its weights") || n.model(name).Tier != api.TierPartial {
 			t.Errorf("with only its configs, it says %s", got)
 		}
 	}
@@ -227,11 +233,13 @@ func TestPullTakesSeveralModels(t *testing.T) {
 	}
 	n := serve(t, origin, "--cache-size", "32MiB")
 	var got struct{ Models []api.Pulled }
-	if n.runJSON(&got, "pull", "a", "b"); len(got.Models) != 2 || got.Models[1].Model.Model != "b" || got.Models[1].Tier != api.TierDisk {
+	n.runJSON(&got, "pull", "a", "b")
+	if len(got.Models) != 2 || got.Models[1].Model.Model != "b" || got.Models[1].Tier != api.TierDisk {
 		t.Errorf("got %+v", got)
 	}
 	n.run("evict", "b")
-	if out, errOut, code := n.try("pull", "nope", "b"); code != 1 || !strings.Contains(out, "b is in the disk tier") || !strings.Contains(errOut, "nope") {
+	out, errOut, code := n.try("pull", "nope", "b")
+	if code != 1 || !strings.Contains(out, "b is in the disk tier") || !strings.Contains(errOut, "nope") {
 		t.Errorf("it exited with %d: %s%s", code, out, errOut)
 	}
 	if _, errOut, code := n.try("pull", "a", "b", "c"); code != 1 || !strings.Contains(errOut, "evicted to make room") {
@@ -248,7 +256,8 @@ func TestAFolderOfModelsNeedsAll(t *testing.T) {
 	n.fails(1, []string{"pull", "org"}, "only holds other models", "--all")
 	n.mustRead("org/README.md", files["README.md"])
 	var listed api.Models
-	if n.runJSON(&listed, "ls"); len(listed.Models) != 1 {
+	n.runJSON(&listed, "ls")
+	if len(listed.Models) != 1 {
 		t.Errorf("ls shows %+v", listed.Models)
 	}
 
@@ -310,7 +319,8 @@ func TestTheHubAPIListsWholeTrees(t *testing.T) {
 				got = append(got, e.Path)
 			}
 		}
-		if slices.Sort(got); !slices.Equal(got, files.Names()) {
+		slices.Sort(got)
+		if !slices.Equal(got, files.Names()) {
 			t.Errorf("%s has %q", name, got)
 		}
 	}
@@ -319,7 +329,8 @@ func TestTheHubAPIListsWholeTrees(t *testing.T) {
 func TestAnIncompleteCheckpointIsRefused(t *testing.T) {
 	t.Parallel()
 	origin, files := newOrigin(t), folderOf("config.json first.safetensors third.safetensors")
-	files["model.safetensors.index.json"] = text(`{"weight_map": {"a": "first.safetensors", "b": "second.safetensors", "c": "third.safetensors"}}`)
+	files["model.safetensors.index.json"] = text(
+		`{"weight_map": {"a": "first.safetensors", "b": "second.safetensors", "c": "third.safetensors"}}`)
 	origin.PutModel("m", files)
 	stale := folderOf("config.json pytorch_model.bin")
 	stale["model.safetensors.index.json"] = files["model.safetensors.index.json"]
@@ -332,7 +343,8 @@ func TestAnIncompleteCheckpointIsRefused(t *testing.T) {
 		t.Errorf("a volume gave %v", err)
 	}
 	k.mustReadModel("m", files)
-	if m, table := k.model("m"), k.run("ls"); m.Tier != api.TierPartial || m.Missing != "second.safetensors" || strings.Contains(table, "100%") {
+	m, table := k.model("m"), k.run("ls")
+	if m.Tier != api.TierPartial || m.Missing != "second.safetensors" || strings.Contains(table, "100%") {
 		t.Errorf("with all that there is cached, it is %+v:\n%s", m, table)
 	}
 	k.run("pull", "stale")
@@ -513,7 +525,11 @@ func TestMovedComponentsAreNotTheSameWeights(t *testing.T) {
 	hub, a, b := hubstub.Start(t), weightsFile(MiB, 1), weightsFile(MiB, 2)
 	n := hubNode(t, hub, "--no-mount").start()
 	for _, folders := range [][2]string{{"text_1", "text_2"}, {"text_2", "text_3"}} {
-		hub.Commit("org/m", "main", synth.Model{"model_index.json": text("{}"), folders[0] + "/model.safetensors": a, folders[1] + "/model.safetensors": b})
+		hub.Commit("org/m", "main", synth.Model{
+			"model_index.json":                text("{}"),
+			folders[0] + "/model.safetensors": a,
+			folders[1] + "/model.safetensors": b,
+		})
 		n.run("pull", "org/m")
 		if got := n.attachedNames("org/m"); got != folders[0]+"/layers.0.weight "+folders[1]+"/layers.0.weight" {
 			t.Errorf("with the folders %s it attaches %s", folders, got)
