@@ -64,7 +64,8 @@ func TestEveryEarlierCacheFolderOpens(t *testing.T) {
 			var used api.Usage
 			n.runJSON(&used, "usage")
 			whole, part := n.model("org/whole"), n.model("org/part")
-			if whole.Tier != api.TierDisk || !whole.Pinned || part.CachedBytes != 6*MiB || used.Tenants[0].FetchedBytes != 8*MiB+7 || n.logged("damaged") > 0 {
+			if whole.Tier != api.TierDisk || !whole.Pinned || part.CachedBytes != 6*MiB || used.Tenants[0].FetchedBytes != 8*MiB+7 ||
+				n.logged("damaged") > 0 {
 				t.Errorf("%s has %+v, %+v and %+v", fixture, whole, part, used)
 			}
 			n.stop()
