@@ -41,7 +41,8 @@ func TestTheDaemonAnswersAsAHub(t *testing.T) {
 	files["sub/a b.txt"] = text("odd")
 	origin.PutModel("prod/llama/8b", files)
 	origin.PutModel("plain", files)
-	n := newNode(t, origin.URL, "--no-mount", "--hub-alias", "meta/llama=prod/llama/8b", "--token-file", tokenFile(t, token), "--reader-token-file", tokenFile(t, "reader"))
+	n := newNode(t, origin.URL, "--no-mount", "--hub-alias", "meta/llama=prod/llama/8b", "--token-file", tokenFile(t, token),
+		"--reader-token-file", tokenFile(t, "reader"))
 	url := n.listen()
 	revision := n.start().model("prod/llama/8b").Revision
 	as := []string{"Authorization", "Bearer reader"}
@@ -49,9 +50,12 @@ func TestTheDaemonAnswersAsAHub(t *testing.T) {
 	for route, want := range map[string]string{
 		"/api/models/meta/llama": "200 ", "/api/models/plain/revision/main": "200 ", "/meta/llama/resolve/" + revision + "/sub/a%20b.txt": "200 ",
 		"/api/models/meta/nope": "404 RepoNotFound", "/api/models/prod": "404 RepoNotFound", "/api/models/plain/sub": "404 RepoNotFound",
-		"/api/models/meta/llama/revision/refs%2Fpr%2F4": "404 RevisionNotFound", "/meta/llama/resolve/" + strings.Repeat("0", 40) + "/config.json": "404 RevisionNotFound",
-		"/meta/llama/resolve/main/nope": "404 EntryNotFound", "/api/models/meta/llama/tree/main/nope": "404 EntryNotFound",
-		"/plain/resolve/main/..%2Fprod%2Fllama%2F8b%2Fconfig.json": "404 EntryNotFound", "/plain/resolve/..%2F..%2Fprod/config.json": "404 RevisionNotFound",
+		"/api/models/meta/llama/revision/refs%2Fpr%2F4":                   "404 RevisionNotFound",
+		"/meta/llama/resolve/" + strings.Repeat("0", 40) + "/config.json": "404 RevisionNotFound",
+		"/meta/llama/resolve/main/nope":                                   "404 EntryNotFound",
+		"/api/models/meta/llama/tree/main/nope":                           "404 EntryNotFound",
+		"/plain/resolve/main/..%2Fprod%2Fllama%2F8b%2Fconfig.json":        "404 EntryNotFound",
+		"/plain/resolve/..%2F..%2Fprod/config.json":                       "404 RevisionNotFound",
 	} {
 		if status, header, body := ask(t, "GET "+url+route, as...); fmt.Sprint(status, " ", header.Get("X-Error-Code")) != want {
 			t.Errorf("%s gave %d %s; want %s", route, status, body, want)
@@ -64,20 +68,25 @@ func TestTheDaemonAnswersAsAHub(t *testing.T) {
 	}
 	for query, want := range map[string]int{"?recursive=True": len(files) + 1, "": len(files), "/sub": 1} {
 		var tree []any
-		if _, _, body := ask(t, "GET "+url+"/api/models/meta/llama/tree/main"+query, as...); json.Unmarshal(body, &tree) != nil || len(tree) != want {
+		_, _, body := ask(t, "GET "+url+"/api/models/meta/llama/tree/main"+query, as...)
+		if json.Unmarshal(body, &tree) != nil || len(tree) != want {
 			t.Errorf("the tree %s is %s", query, body)
 		}
 	}
 	route, shard := url+"/meta/llama/resolve/main/"+shard1, files[shard1]
 	origin.Reset()
 	_, header, _ := ask(t, "HEAD "+route, as...)
-	if gets, _ := origin.Sent(""); gets > 0 || header.Get("X-Repo-Commit") != revision || header.Get("Content-Length") != fmt.Sprint(shard.Size) || len(header.Get("ETag")) != 66 {
+	gets, _ := origin.Sent("")
+	if gets > 0 || header.Get("X-Repo-Commit") != revision || header.Get("Content-Length") != fmt.Sprint(shard.Size) ||
+		len(header.Get("ETag")) != 66 {
 		t.Errorf("a HEAD gave %v, for %d GETs", header, gets)
 	}
 	for spec, want := range map[string][3]int64{
-		"": {200, 0, shard.Size}, "bytes=1000-": {206, 1000, shard.Size - 1000}, "bytes=5-9": {206, 5, 5}, "bytes=-7": {206, shard.Size - 7, 7}, "bytes=1-2,4-5": {200, 0, shard.Size},
+		"": {200, 0, shard.Size}, "bytes=1000-": {206, 1000, shard.Size - 1000}, "bytes=5-9": {206, 5, 5}, "bytes=-7": {206, shard.Size - 7, 7},
+		"bytes=1-2,4-5": {200, 0, shard.Size},
 	} {
-		if status, _, body := ask(t, "GET "+route, append(as, "Range", spec)...); int64(status) != want[0] || int64(len(body)) != want[2] || !shard.Matches(body, want[1]) {
+		if status, _, body := ask(t, "GET "+route, append(as, "Range", spec)...); int64(status) != want[0] || int64(len(body)) != want[2] ||
+			!shard.Matches(body, want[1]) {
 			t.Errorf("%q gave %d, and %d bytes", spec, status, len(body))
 		}
 	}
@@ -116,7 +125,8 @@ func TestOneDaemonIsAnothersHub(t *testing.T) {
 	first.start()
 	second := hubNode(t, hub, "--hf-endpoint", url).start()
 	second.mustReadModel("org/m@refs/pr/1", files)
-	if _, header, _ := ask(t, "HEAD "+url+"/org/m/resolve/refs%2Fpr%2F1/"+shard1); header.Get("X-Repo-Commit") != commit || len(header.Get("ETag")) != 66 {
+	_, header, _ := ask(t, "HEAD "+url+"/org/m/resolve/refs%2Fpr%2F1/"+shard1)
+	if header.Get("X-Repo-Commit") != commit || len(header.Get("ETag")) != 66 {
 		t.Errorf("got %v", header)
 	}
 	first.stop()
