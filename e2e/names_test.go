@@ -154,7 +154,8 @@ func TestOrdinaryTools(t *testing.T) {
 	origin.PutModel("m", files)
 	n, copies := serve(t, origin), scratch(t)
 	out := shell(t, `cd "$1"; df -h . >/dev/null; du -s m >/dev/null; ls -l m >/dev/null; getfattr -d m/config.json
-		cp -a m "$2/cp"; python3 -c 'import shutil, sys; shutil.copytree("m", sys.argv[1])' "$2/py"; flock -s m/config.json true`, n.mount, copies)
+		cp -a m "$2/cp"; python3 -c 'import shutil, sys; shutil.copytree("m", sys.argv[1])' "$2/py"; flock -s m/config.json true`,
+		n.mount, copies)
 	if out != "" {
 		t.Errorf("the tools said %q", out)
 	}
@@ -186,7 +187,8 @@ func TestOtherUsersAndMountNamespacesCanRead(t *testing.T) {
 	origin.Put("m/w.txt", text("weights"))
 	n, inside := serve(t, origin), scratch(t)
 	for _, state := range []string{"cold", "complete"} {
-		cmd := exec.Command("sh", "-ec", `mount --bind "$1" "$2"; exec setpriv --reuid 65534 --regid 65534 --clear-groups cat "$2/w.txt"`, "sh", n.path("m"), inside)
+		cmd := exec.Command("sh", "-ec", `mount --bind "$1" "$2"; exec setpriv --reuid 65534 --regid 65534 --clear-groups cat "$2/w.txt"`,
+			"sh", n.path("m"), inside)
 		cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS, Cloneflags: syscall.CLONE_NEWPID}
 		if out, err := cmd.CombinedOutput(); err != nil || string(out) != "weights" {
 			t.Errorf("%s: got %q, %v", state, out, err)
