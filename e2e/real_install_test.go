@@ -29,7 +29,8 @@ func TestRealInstalls(t *testing.T) {
 		"a git URL":          `git clone -q "file://$2" source; make -s -C source install PREFIX="$PWD"; rm -rf source; ln -s bin/stoke stoke`,
 	} {
 		t.Run(name, func(t *testing.T) {
-			if out := shell(t, `cd "$3"; `+script+"\n./stoke demo --size 16MiB", dist, checkout, scratch(t)); !strings.Contains(out, "Every byte was right") {
+			out := shell(t, `cd "$3"; `+script+"\n./stoke demo --size 16MiB", dist, checkout, scratch(t))
+			if !strings.Contains(out, "Every byte was right") {
 				t.Error(out)
 			}
 		})
@@ -37,7 +38,8 @@ func TestRealInstalls(t *testing.T) {
 	for name, from := range map[string]string{"the wheel": `"$1"/*.whl`, "the client from a git URL": `"git+file://$2#subdirectory=python"`} {
 		t.Run(name, func(t *testing.T) {
 			shell(t, `cd "$3"; "$4" -m pip install -q --no-deps --no-index --no-build-isolation --target site `+from+`
-				test -f site/stoke/py.typed; PYTHONPATH=site "$4" -c 'import stoke; stoke.attach'`, dist, checkout, scratch(t), needProgram(t, "python", fromTools))
+				test -f site/stoke/py.typed; PYTHONPATH=site "$4" -c 'import stoke; stoke.attach'`, dist, checkout, scratch(t),
+				needProgram(t, "python", fromTools))
 		})
 	}
 }
