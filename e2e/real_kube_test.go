@@ -34,7 +34,8 @@ func (c *cluster) run(program, args string) {
 	process, err := child.Start(exec.Command(needProgram(c.t, program, fromTools), strings.Fields(args)...))
 	check(c.t, err)
 	c.t.Cleanup(func() {
-		if process.Kill(); c.t.Failed() {
+		process.Kill()
+		if c.t.Failed() {
 			log := process.Log()
 			c.t.Logf("%s ended with:\n%s", program, log[max(0, len(log)-1500):])
 		}
@@ -44,7 +45,8 @@ func (c *cluster) run(program, args string) {
 func (c *cluster) kubeconfig(name, token string) string {
 	return c.write(name, fmt.Sprintf(`{"apiVersion": "v1", "kind": "Config", "current-context": "c",
 		"clusters": [{"name": "c", "cluster": {"server": %q, "certificate-authority": %q}}],
-		"users": [{"name": "u", "user": {"token": %q}}], "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}]}`, c.server, c.key, token))
+		"users": [{"name": "u", "user": {"token": %q}}],
+		"contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}]}`, c.server, c.key, token))
 }
 
 func (c *cluster) kubectl(args ...string) string {
@@ -57,7 +59,8 @@ func startCluster(t *testing.T) *cluster {
 	cert, key := selfSigned(t, "127.0.0.1")
 	c := &cluster{t, scratch(t), fmt.Sprint("https://127.0.0.1:", port), cert}
 	signer, _ := rsa.GenerateKey(rand.Reader, 2048)
-	accounts := c.write("accounts", string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(signer)})))
+	signerPEM := pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(signer)})
+	accounts := c.write("accounts", string(signerPEM))
 	c.run("etcd", fmt.Sprintf(`--data-dir %s/etcd --listen-client-urls %s --advertise-client-urls %[2]s --listen-peer-urls %s
 		--initial-advertise-peer-urls %[3]s --initial-cluster default=%[3]s`, c.dir, client, peer))
 	// With aggregator routing a Service that has no endpoints is never dialled.
@@ -81,7 +84,8 @@ func (c *cluster) startScheduler(name, extender string) {
 	if extender == "" {
 		config, _, _ = strings.Cut(config, "extenders:")
 	}
-	config += fmt.Sprintf("clientConnection: {kubeconfig: %s/admin}\nleaderElection: {leaderElect: false}\nprofiles: [{schedulerName: %s}]\n", c.dir, name)
+	config += fmt.Sprintf("clientConnection: {kubeconfig: %s/admin}\n"+
+		"leaderElection: {leaderElect: false}\nprofiles: [{schedulerName: %s}]\n", c.dir, name)
 	c.run("kube-scheduler", "--secure-port 0 --config "+c.write(name, config))
 }
 
@@ -102,7 +106,8 @@ func TestRealKubernetes(t *testing.T) {
 	c, origin := startCluster(t), newOrigin(t)
 	for _, name := range []string{"a", "b", "c"} {
 		origin.Put("on/"+name+"/w", synth.Noise(8*MiB, 1))
-		c.kubectl("create", "-f", c.write("node", fmt.Sprintf(`{"apiVersion": "v1", "kind": "Node", "metadata": {"name": %q, "labels": {"theirs": "kept"}},
+		c.kubectl("create", "-f",
+			c.write("node", fmt.Sprintf(`{"apiVersion": "v1", "kind": "Node", "metadata": {"name": %q, "labels": {"theirs": "kept"}},
 			"status": {"allocatable": {"cpu": "8", "memory": "8Gi", "pods": "100"}}}`, name)))
 	}
 	origin.Put("cold/w", synth.Noise(MiB, 1))
@@ -116,16 +121,19 @@ func TestRealKubernetes(t *testing.T) {
 		return c.kubectl("-n", "stoke", "get", "secret", "stoke-token", "stoke-webhook", "-o", "jsonpath={.items[*].data}")
 	}
 	before := secrets()
-	if helm("upgrade stoke ../deploy/helm/stoke --namespace stoke --set daemon.config.cache-size=1GiB --set daemon.tokensSecret=tokens"); secrets() != before {
+	helm("upgrade stoke ../deploy/helm/stoke --namespace stoke --set daemon.config.cache-size=1GiB --set daemon.tokensSecret=tokens")
+	if secrets() != before {
 		t.Error("an upgrade changed the secrets")
 	}
 	for _, workload := range []string{"daemonset/stoke-daemon", "daemonset/stoke-keeper", "deployment/stoke-hints"} {
 		var args []string
-		check(t, json.Unmarshal([]byte(c.kubectl("-n", "stoke", "get", workload, "-o", "jsonpath={.spec.template.spec.containers[0].args}")), &args))
+		check(t, json.Unmarshal([]byte(c.kubectl("-n", "stoke", "get", workload, "-o", "jsonpath={.spec.template.spec.containers[0].args}")),
+			&args))
 		program(t, stoke, append(args, "--help")...) // It knows every flag.
 	}
 
-	if got := c.kubectl("-n", "stoke", "get", "daemonsets", "-o", "jsonpath={.items[*].spec.updateStrategy.type}"); got != "RollingUpdate OnDelete" {
+	got := c.kubectl("-n", "stoke", "get", "daemonsets", "-o", "jsonpath={.items[*].spec.updateStrategy.type}")
+	if got != "RollingUpdate OnDelete" {
 		t.Errorf("the daemon and the keeper are updated by %s", got)
 	}
 	helm("lint --strict ../deploy/helm/stoke --set keeper.enabled=false")
@@ -155,7 +163,8 @@ func TestRealKubernetes(t *testing.T) {
 
 	authority, _ := os.ReadFile(cert)
 	c.kubectl("patch", "mutatingwebhookconfiguration", "stoke-webhook", "--type", "json", "-p", fmt.Sprintf(
-		`[{"op": "replace", "path": "/webhooks/0/clientConfig", "value": {"url": "https://%s/v1/webhook/pods", "caBundle": %q}}]`, webhook, base64.StdEncoding.EncodeToString(authority)))
+		`[{"op": "replace", "path": "/webhooks/0/clientConfig", "value": {"url": "https://%s/v1/webhook/pods", "caBundle": %q}}]`,
+		webhook, base64.StdEncoding.EncodeToString(authority)))
 	eventually(t, "the webhook is called", func() bool { _, affinity := c.schedule("stock", "on/a", "a"); return affinity != "" })
 	landsByModel("stock", true)
 
@@ -187,11 +196,13 @@ func TestRealKubernetes(t *testing.T) {
 func TestRealCSISanity(t *testing.T) {
 	k := newKubelet(t, newOrigin(t))
 	// What is skipped first makes a volume through a controller.
-	out := program(t, "csi-sanity", "--csi.endpoint", k.csiSocket, "--csi.mountdir", k.pods+"/m", "--csi.stagingdir", k.pods+"/s", "--ginkgo.no-color",
-		"--ginkgo.focus", "Identity Service|Node Service", "--ginkgo.skip", "should remove target path|Node Service should work|Node Service should be idempotent")
+	out := program(t, "csi-sanity", "--csi.endpoint", k.csiSocket, "--csi.mountdir", k.pods+"/m", "--csi.stagingdir", k.pods+"/s",
+		"--ginkgo.no-color", "--ginkgo.focus", "Identity Service|Node Service",
+		"--ginkgo.skip", "should remove target path|Node Service should work|Node Service should be idempotent")
 	var passed int
 	_, summary, _ := strings.Cut(out, "SUCCESS! --")
-	if _, _ = fmt.Sscan(summary, &passed); passed < 10 {
+	_, _ = fmt.Sscan(summary, &passed)
+	if passed < 10 {
 		t.Errorf("too few specs ran:\n%s", out)
 	}
 }
