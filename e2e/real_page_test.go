@@ -35,9 +35,11 @@ func startBrowser(t *testing.T) *browser {
 	check(t, driver.Ready(t.Context(), func() bool { return strings.Contains(driver.Log(), "successfully") }))
 	b := &browser{t, fmt.Sprintf("http://127.0.0.1:%d/session", port)}
 	args := append(strings.Fields(`--headless --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-background-networking
-		--disable-component-update --disable-sync --window-size=1280,1000`), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--user-data-dir="+scratch(t))
+		--disable-component-update --disable-sync --window-size=1280,1000`),
+		"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--user-data-dir="+scratch(t))
 	session := b.do("", map[string]any{"capabilities": map[string]any{"alwaysMatch": map[string]any{
-		"goog:chromeOptions": map[string]any{"binary": needProgram(t, "chromium", "the chromium package"), "args": args}, "goog:loggingPrefs": map[string]string{"browser": "SEVERE"},
+		"goog:chromeOptions": map[string]any{"binary": needProgram(t, "chromium", "the chromium package"), "args": args},
+		"goog:loggingPrefs":  map[string]string{"browser": "SEVERE"},
 	}}})
 	b.url += "/" + session.(map[string]any)["sessionId"].(string)
 	return b
@@ -50,7 +52,8 @@ func (b *browser) do(route string, in map[string]any) any {
 	check(b.t, err)
 	defer resp.Body.Close()
 	var out struct{ Value any }
-	if check(b.t, json.NewDecoder(resp.Body).Decode(&out)); resp.StatusCode != http.StatusOK {
+	check(b.t, json.NewDecoder(resp.Body).Decode(&out))
+	if resp.StatusCode != http.StatusOK {
 		b.t.Fatalf("%s %s: %v", route, body, out.Value)
 	}
 	return out.Value
@@ -77,15 +80,22 @@ func (b *browser) enter(selector, text string) {
 func (b *browser) inBothSchemes(name string) {
 	colours := map[any]bool{}
 	for _, scheme := range []string{"light", "dark"} {
-		b.do("/goog/cdp/execute", map[string]any{"cmd": "Emulation.setEmulatedMedia", "params": map[string]any{"features": []any{map[string]string{"name": "prefers-color-scheme", "value": scheme}}}})
+		b.do("/goog/cdp/execute", map[string]any{
+			"cmd":    "Emulation.setEmulatedMedia",
+			"params": map[string]any{"features": []any{map[string]string{"name": "prefers-color-scheme", "value": scheme}}},
+		})
 		colours[b.eval("getComputedStyle(document.body).backgroundColor")] = true
 		if *screenshots != "" {
-			picture := b.do("/goog/cdp/execute", map[string]any{"cmd": "Page.captureScreenshot", "params": map[string]any{}}).(map[string]any)["data"]
+			picture := b.do("/goog/cdp/execute", map[string]any{
+				"cmd":    "Page.captureScreenshot",
+				"params": map[string]any{},
+			}).(map[string]any)["data"]
 			png, _ := base64.StdEncoding.DecodeString(picture.(string))
 			check(b.t, os.WriteFile(*screenshots+"/"+name+"-"+scheme+".png", png, 0o644))
 		}
 	}
-	if len(colours) != 2 || b.eval(`performance.getEntriesByType("resource").every(r => r.name.startsWith(location.origin)) && !document.querySelector("main img")`) != true {
+	if len(colours) != 2 || b.eval(`performance.getEntriesByType("resource").every(r => r.name.startsWith(location.origin)) && `+
+		`!document.querySelector("main img")`) != true {
 		b.t.Errorf("%s has the colours %v, or loaded something", name, colours)
 	}
 	for _, line := range b.do("/se/log", map[string]any{"type": "browser"}).([]any) {
@@ -105,7 +115,8 @@ func TestRealBrowserShowsTheStatusPage(t *testing.T) {
 	release := make(chan struct{})
 	origin.SetFault(func(_ http.ResponseWriter, r *http.Request, _ http.Handler) bool {
 		var off int64
-		if _, _ = fmt.Sscanf(r.Header.Get("Range"), "bytes=%d", &off); off/(8*MiB)%3 == 2 {
+		_, _ = fmt.Sscanf(r.Header.Get("Range"), "bytes=%d", &off)
+		if off/(8*MiB)%3 == 2 {
 			select {
 			case <-release:
 			case <-r.Context().Done():
@@ -133,14 +144,16 @@ func TestRealBrowserShowsTheStatusPage(t *testing.T) {
 	b.await(full + " == 88")
 	b.inBothSchemes("node")
 	// With no NVML here, the node lists no GPU.
-	rows := b.eval(`[{uuid: "u", kind: "mig", total_bytes: 4096, free_bytes: 1024}, {uuid: "v", kind: "whole", utilization: 0}].map(g => el("p", "", ...gpuRow(g)).textContent).join()`)
+	rows := b.eval(`[{uuid: "u", kind: "mig", total_bytes: 4096, free_bytes: 1024}, {uuid: "v", kind: "whole", utilization: 0}]` +
+		`.map(g => el("p", "", ...gpuRow(g)).textContent).join()`)
 	if rows != " umig3 KiB of 4 KiBunknown, vwholeunknown0%" {
 		t.Errorf("the GPUs show as %q", rows)
 	}
 	b.do("/url", map[string]any{"url": hints.url})
 	b.await(`!document.getElementById("login").hidden`)
 	b.enter("#token", token)
-	b.await(`["gpu", "memory", "disk", "partial"].every(tier => document.querySelector("td ." + tier)) && document.body.innerText.includes("<b>3</b>")`)
+	b.await(`["gpu", "memory", "disk", "partial"].every(tier => document.querySelector("td ." + tier)) && ` +
+		`document.body.innerText.includes("<b>3</b>")`)
 	b.inBothSchemes("hints")
 	close(release)
 	b.await(`!document.querySelector("td .partial")`)
