@@ -51,10 +51,14 @@ func TestRealPrometheus(t *testing.T) {
 	}))
 	defer engine.Close()
 	address := fmt.Sprint("127.0.0.1:", freePort(t))
-	config := writeFile(t, fmt.Sprintf("{global: {scrape_interval: 1s}, scrape_configs: [{job_name: j, static_configs: [{targets: [%q]}]}]}", engine.Listener.Addr()))
+	config := writeFile(t, fmt.Sprintf("{global: {scrape_interval: 1s}, scrape_configs: [{job_name: j, static_configs: [{targets: [%q]}]}]}",
+		engine.Listener.Addr()))
 	script := exec.Command("python3", "../deploy/prometheus/prewarm_on_queue.py", "http://"+address, "--every", "0.5")
-	script.Env = child.Environ("STOKE_HINTS="+hints.url, "STOKE_TOKEN_FILE="+hints.tokenFile, "PATH="+filepath.Dir(stoke)+":"+os.Getenv("PATH"))
-	for _, cmd := range []*exec.Cmd{exec.Command("prometheus", "--config.file", config, "--storage.tsdb.path", scratch(t), "--web.listen-address", address), script} {
+	script.Env = child.Environ("STOKE_HINTS="+hints.url, "STOKE_TOKEN_FILE="+hints.tokenFile,
+		"PATH="+filepath.Dir(stoke)+":"+os.Getenv("PATH"))
+	for _, cmd := range []*exec.Cmd{
+		exec.Command("prometheus", "--config.file", config, "--storage.tsdb.path", scratch(t), "--web.listen-address", address), script,
+	} {
 		process, err := child.Start(cmd)
 		check(t, err)
 		defer process.Kill()
