@@ -105,7 +105,8 @@ func program(t *testing.T, name string, args ...string) string {
 	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, needProgram(t, name, fromTools), args...)
-	cmd.Env = append(os.Environ(), fmt.Sprint("HF_HUB_OFFLINE=", !strings.HasPrefix(os.Getenv("HF_ENDPOINT"), "http://127.0.0.1:")), "HF_HUB_DISABLE_TELEMETRY=1", "PYTHONDONTWRITEBYTECODE=1", "PYTHONPATH=../python")
+	cmd.Env = append(os.Environ(), fmt.Sprint("HF_HUB_OFFLINE=", !strings.HasPrefix(os.Getenv("HF_ENDPOINT"), "http://127.0.0.1:")),
+		"HF_HUB_DISABLE_TELEMETRY=1", "PYTHONDONTWRITEBYTECODE=1", "PYTHONPATH=../python")
 	var stderr strings.Builder
 	cmd.Stderr = &stderr
 	out, err := cmd.Output()
@@ -147,7 +148,8 @@ func TestRealLoadersOnARealServer(t *testing.T) {
 		complete := func(path string, flags ...string) (out string) {
 			for try := 0; try < 5 && !strings.HasSuffix(out, "\n\n"); try++ {
 				cut := out
-				out = program(t, "llama-completion", append(strings.Fields("--offline -p hello -n 8 --temp 0 -no-cnv -t 2 -m"), append([]string{path}, flags...)...)...)
+				out = program(t, "llama-completion", append(strings.Fields("--offline -p hello -n 8 --temp 0 -no-cnv -t 2 -m"),
+					append([]string{path}, flags...)...)...)
 				if !strings.HasPrefix(out, cut) && !strings.HasPrefix(cut, out) {
 					t.Errorf("%s gave %q, and then %q", path, cut, out)
 				}
@@ -193,7 +195,10 @@ func TestRealServer(t *testing.T) {
 			Source: source,
 			Put:    func(key string, data []byte) { server.put("suite/"+key, bytes.NewReader(data)) },
 			Delete: func(key string) {
-				_, err := server.client.DeleteObject(t.Context(), &s3.DeleteObjectInput{Bucket: aws.String(s3stub.Bucket), Key: aws.String("suite/" + key)})
+				_, err := server.client.DeleteObject(t.Context(), &s3.DeleteObjectInput{
+					Bucket: aws.String(s3stub.Bucket),
+					Key:    aws.String("suite/" + key),
+				})
 				check(t, err)
 			},
 		})
