@@ -91,7 +91,8 @@ func TestWhatCannotBeResidentIsRefused(t *testing.T) {
 	n.fails(1, []string{"pull", "lfs", "--to", "memory"}, "w.safetensors", "Git LFS")
 	n.fails(1, []string{"pull", "m", "--to", "gpu"}, "no usable GPU")
 	var report bench.Report
-	if n.runJSON(&report, "bench", "m", "--state", "memory,gpu"); len(report.Results) != 1 || !report.Results[0].Checked || len(report.Notes) != 1 {
+	n.runJSON(&report, "bench", "m", "--state", "memory,gpu")
+	if len(report.Results) != 1 || !report.Results[0].Checked || len(report.Notes) != 1 {
 		t.Errorf("got %+v", report)
 	}
 	n.awaitResidents("m cpu 0")
