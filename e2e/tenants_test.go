@@ -44,7 +44,8 @@ high: {prefixes: high, priority: 5}`))
 		models, err := n.Models(t.Context(), "")
 		check(t, err)
 		for _, m := range models {
-			if names += m.Model + " "; m.Tenant == "b" {
+			names += m.Model + " "
+			if m.Tenant == "b" {
 				ofB += m.CachedBytes
 			}
 		}
@@ -115,7 +116,12 @@ tenants:
 			t.Errorf("a stranger got %s", out)
 		}
 	}
-	for route, want := range map[string]int{"/a/m/resolve/main/w.safetensors": 200, "/secret/m/resolve/main/w.safetensors": 404, "/v1/blocks": 401, "/v1/files?model=secret/m": 403} {
+	for route, want := range map[string]int{
+		"/a/m/resolve/main/w.safetensors":      200,
+		"/secret/m/resolve/main/w.safetensors": 404,
+		"/v1/blocks":                           401,
+		"/v1/files?model=secret/m":             403,
+	} {
 		if got, _, _ := ask(t, "GET "+url+route, "Authorization", "Bearer reads-a"); got != want {
 			t.Errorf("%s gave %d", route, got)
 		}
@@ -127,11 +133,13 @@ tenants:
 		t.Error("attached to another tenant's model")
 	}
 	for pod, want := range map[string]codes.Code{
-		"team-a a/m": codes.OK, "team-a shared/m": codes.OK, "team-a secret/m": codes.PermissionDenied, "team-a outer/inner": codes.PermissionDenied,
-		"other a/m": codes.PermissionDenied, " a/m": codes.PermissionDenied,
+		"team-a a/m": codes.OK, "team-a shared/m": codes.OK, "team-a secret/m": codes.PermissionDenied,
+		"team-a outer/inner": codes.PermissionDenied,
+		"other a/m":          codes.PermissionDenied, " a/m": codes.PermissionDenied,
 	} {
 		var model string
-		if k.namespace, model, _ = strings.Cut(pod, " "); status.Code(k.publish("v", model)) != want {
+		k.namespace, model, _ = strings.Cut(pod, " ")
+		if status.Code(k.publish("v", model)) != want {
 			t.Errorf("%s gave %v", pod, k.publish("v", model))
 		}
 		k.unpublish("v")
@@ -171,7 +179,8 @@ func TestUsageSurvivesRestarts(t *testing.T) {
 	t.Parallel()
 	origin, files := newOrigin(t), twoShards(8*MiB, 0)
 	origin.PutModel("a/m", files)
-	n := serve(t, origin, "--node", "007", "--tenants", writeFile(t, `{"=cmd|' /C x'!A1": {prefixes: a}, "Mar-1": {prefixes: b}, "plain, é": {prefixes: c}}`))
+	n := serve(t, origin, "--node", "007", "--tenants", writeFile(t,
+		`{"=cmd|' /C x'!A1": {prefixes: a}, "Mar-1": {prefixes: b}, "plain, é": {prefixes: c}}`))
 	n.run("pull", "a/m")
 	fetched := n.status().Origin.Bytes
 	n.kill()
@@ -182,10 +191,12 @@ func TestUsageSurvivesRestarts(t *testing.T) {
 	n.start()
 	rows, err := csv.NewReader(strings.NewReader(n.run("usage", "--csv"))).ReadAll()
 	check(t, err)
-	if got := fmt.Sprint(rows[1][:2], rows[1][4:7], rows[2][0], "|", rows[3][0]); got != fmt.Sprintf("['=cmd|' /C x'!A1 '007] [%d 0 1]'Mar-1|plain, é", fetched) || rows[1][7] == "0" {
+	got := fmt.Sprint(rows[1][:2], rows[1][4:7], rows[2][0], "|", rows[3][0])
+	if got != fmt.Sprintf("['=cmd|' /C x'!A1 '007] [%d 0 1]'Mar-1|plain, é", fetched) || rows[1][7] == "0" {
 		t.Errorf("got %q", rows)
 	}
-	if table := n.run("usage", "--daily", "--since", used.Since); !strings.Contains(table, used.Since) || !strings.Contains(n.run("usage", "--until", "2001-1-1"), "Nothing") {
+	table := n.run("usage", "--daily", "--since", used.Since)
+	if !strings.Contains(table, used.Since) || !strings.Contains(n.run("usage", "--until", "2001-1-1"), "Nothing") {
 		t.Errorf("got %s", table)
 	}
 	n.fails(2, []string{"usage", "--since", "yesterday"}, "2026-12-25")
@@ -195,7 +206,8 @@ func TestNoSecretLeaks(t *testing.T) {
 	t.Parallel()
 	origin := newOrigin(t)
 	origin.Put("m/w", text("w"))
-	n := newNode(t, origin.URL, "--log-level", "debug", "--read-timeout", "500ms", "--token-file", tokenFile(t, "SECRET-1"), "--reader-token-file", tokenFile(t, "SECRET-2"))
+	n := newNode(t, origin.URL, "--log-level", "debug", "--read-timeout", "500ms", "--token-file", tokenFile(t, "SECRET-1"),
+		"--reader-token-file", tokenFile(t, "SECRET-2"))
 	n.env = append(n.env, "AWS_SECRET_ACCESS_KEY=SECRET-3", "AWS_SESSION_TOKEN=SECRET-4")
 	check(t, os.Mkdir(n.cache, 0o755))
 	url := n.listen()
