@@ -45,9 +45,7 @@ func TestPullChoosesACheckpoint(t *testing.T) {
 	if n.runJSON(&m, "pull", "m"); m.Checkpoint != "model.safetensors" || m.TotalBytes > 25*MiB {
 		t.Errorf("got %+v", m)
 	}
-	if _, sent := origin.Sent(""); !n.sentOnce(sent, m.TotalBytes) {
-		t.Errorf("the origin sent %d bytes for %d", sent, m.TotalBytes)
-	}
+	n.mustHaveFetchedOnce(origin.Requests(), m.TotalBytes)
 	if n.runJSON(&m, "pull", "m", "--all"); m.CachedBytes != files.Size() {
 		t.Errorf("got %+v", m)
 	}

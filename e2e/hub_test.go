@@ -92,17 +92,19 @@ func TestSignedLinksThatStopWorking(t *testing.T) {
 	hub.Commit("org/m", "main", synth.Model{"a.bin": file})
 	hub.Commit("org/refused", "main", synth.Model{"b.bin": synth.Noise(8*MiB, 2)})
 	hub.Commit("org/silent", "main", synth.Model{"c.bin": synth.Noise(8*MiB, 3)})
-	hub.Set(hubstub.Settings{LinkLife: 700 * time.Millisecond, Files: func(http.ResponseWriter, *http.Request, http.Handler) bool {
+	var sent transferLog
+	hub.Set(hubstub.Settings{LinkLife: 700 * time.Millisecond, Files: func(w http.ResponseWriter, r *http.Request, next http.Handler) bool {
 		time.Sleep(200 * time.Millisecond)
-		return false
+		return sent.record(w, r, next)
 	}})
 	n := hubNode(t, hub, "--read-timeout", "4s", "--max-connections", "2").start()
 	began := time.Now()
 	n.mustRead("org/m/a.bin", file)
 	calls, _ := hub.Traffic()
-	if resolves := countOf(calls, "a.bin"); resolves < 2 || resolves > 2+int(time.Since(began).Seconds()*2) || !n.sentOnce(n.status().Origin.Bytes, file.Size) {
-		t.Errorf("%d resolves in %v, for %d bytes", resolves, time.Since(began), n.status().Origin.Bytes)
+	if resolves := countOf(calls, "a.bin"); resolves < 2 || resolves > 2+int(time.Since(began).Seconds()*2) {
+		t.Errorf("%d resolves in %v", resolves, time.Since(began))
 	}
+	n.mustHaveFetchedOnce(sent.Requests(), file.Size)
 
 	hub.Set(hubstub.Settings{Files: hubstub.RefuseLink})
 	n.fails(1, []string{"pull", "org/refused"}, "403", "Request has expired")
@@ -230,6 +232,8 @@ func TestSharedWeightsAreStoredOnce(t *testing.T) {
 	first := hub.Commit("org/a", "v1", synth.Model{"w.safetensors": weights, "config.json": text("1")})
 	hub.Commit("org/a", "main", synth.Model{"w.safetensors": weights, "config.json": text("2")})
 	hub.Commit("other/b", "main", synth.Model{"copy.safetensors": weights, "config.json": text("3")})
+	var sent transferLog
+	hub.Set(hubstub.Settings{Files: sent.record})
 	n := hubNode(t, hub).start()
 	for _, name := range []string{"org/a@" + first, "org/a@v1", "org/a", "other/b"} {
 		n.run("pull", name)
@@ -237,8 +241,9 @@ func TestSharedWeightsAreStoredOnce(t *testing.T) {
 	n.run("evict", "org/a")
 	n.mustRead("other/b/copy.safetensors", weights)
 	n.mustRead("org/a@"+first+"/config.json", text("1"))
-	if fetched := n.status().Origin.Bytes; !n.sentOnce(fetched-4, weights.Size) || n.diskUse() > 18*MiB {
-		t.Errorf("fetched %d bytes, and stored %d", fetched, n.diskUse())
+	n.mustHaveFetchedOnce(sent.Requests(), weights.Size)
+	if n.diskUse() > 18*MiB {
+		t.Errorf("stored %d bytes", n.diskUse())
 	}
 }
 

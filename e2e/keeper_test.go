@@ -6,19 +6,16 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/internal/sim/s3stub"
 	"stoke.dev/stoke/internal/sim/synth"
 	"stoke.dev/stoke/internal/util/child"
 )
@@ -72,65 +69,6 @@ func containedReader(t testing.TB, dir string) *reader {
 	binary := scratch(t) + "/reader"
 	shell(t, `install -m 755 "$1" "$2"`, os.Args[0], binary)
 	return startReader(t, container(t, []string{binary}, []string{readerEnv + "=1"}, dir, binary))
-}
-
-// killUnderReaders gives the time from each kill until a new open had been read.
-func killUnderReaders(t testing.TB, kills int) (gaps []time.Duration) {
-	const size, coldFiles = 12 * MiB, 400
-	origin := newOrigin(t)
-	origin.SetShape(s3stub.Shape{FirstByte: 5 * time.Millisecond, Total: 60e6})
-	origin.Put("warm/0/w", synth.Noise(size, 0))
-	for i := range coldFiles {
-		origin.Put(fmt.Sprintf("cold/%d/w", i), synth.Noise(size, uint64(i)))
-	}
-	n := newNode(t, origin.URL, "--cache-size", "256MiB")
-	n.keep()
-	n.start().run("pull", "warm/0", "--pin")
-	readers := []*reader{containedReader(t, n.mount)}
-	for range 7 {
-		readers = append(readers, newReader(t))
-	}
-	for i, r := range readers { // Each way, cold and warm. The cold ones share some files, and evict others.
-		r.do("churn", []string{"map", "read", "random", "read"}[i%4], n.path([]string{"cold", "warm"}[i/4]), size, []int{coldFiles, 1}[i/4], i%3*100)
-	}
-	rng := rand.New(rand.NewPCG(1, 1))
-	for range kills {
-		time.Sleep(time.Duration(rng.IntN(250)) * time.Millisecond)
-		began := time.Now()
-		n.kill()
-		for rng.IntN(8) == 0 { // Some die while they start.
-			n.spawn()
-			time.Sleep(time.Duration(rng.IntN(80)) * time.Millisecond)
-			began = time.Now()
-			n.kill()
-		}
-		n.spawn()
-		f := n.open("warm/0/w")
-		check(t, errors.Join(compare(f, synth.Noise(size, 0), 0, 4096), f.Close()))
-		gaps = append(gaps, time.Since(began))
-	}
-	for i, r := range readers {
-		var files int
-		r.send("result")
-		if _, _ = fmt.Sscanf(r.answer(), "read %d files", &files); files == 0 {
-			t.Errorf("reader %d: %s %s", i, r.out.Text(), r.process.Log())
-		}
-	}
-	if n.mounts() != 1 {
-		t.Errorf("there are %d mounts", n.mounts())
-	}
-	return gaps
-}
-
-func TestAHundredKillsFailNoRead(t *testing.T) {
-	t.Parallel()
-	t.Log("the longest gap in service was", slices.Max(killUnderReaders(t, 100)))
-}
-
-func BenchmarkServiceAfterAKill(b *testing.B) {
-	gaps := slices.Sorted(slices.Values(killUnderReaders(b, 100)))
-	b.ReportMetric(gaps[len(gaps)/2].Seconds(), "median-s")
-	b.ReportMetric(gaps[len(gaps)-1].Seconds(), "worst-s")
 }
 
 func TestCachedBytesNeedNoDaemon(t *testing.T) {

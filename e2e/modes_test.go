@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -132,19 +133,52 @@ func TestFallbackWithoutPrivilege(t *testing.T) {
 	}
 }
 
+func cachedPages(t *testing.T, f *os.File) uint64 {
+	t.Helper()
+	var stat unix.Cachestat_t
+	check(t, unix.Cachestat(uint(f.Fd()), &unix.CachestatRange{}, &stat, 0))
+	return stat.Cache
+}
+
+// watchInode gives a function that counts the pages of f's inode, even once f is closed and its name
+// leads to another. It goes by a file handle, since a descriptor would keep the inode, and so its pages.
+func (n *node) watchInode(t *testing.T, f *os.File) func() uint64 {
+	handle, _, err := unix.NameToHandleAt(int(f.Fd()), "", unix.AT_EMPTY_PATH)
+	check(t, err)
+	mount := n.open("")
+	return func() uint64 {
+		fd, err := unix.OpenByHandleAt(int(mount.Fd()), handle, unix.O_RDONLY|unix.O_CLOEXEC)
+		if errors.Is(err, unix.ESTALE) {
+			return 0
+		}
+		check(t, err)
+		again := os.NewFile(uintptr(fd), f.Name())
+		defer again.Close()
+		return cachedPages(t, again)
+	}
+}
+
 func TestAWholeFileIsInThePageCacheOnce(t *testing.T) {
 	t.Parallel()
+	needRoot(t)
 	origin, file := newOrigin(t), weightsFile(32*MiB, 1)
 	origin.Put("m/w.safetensors", file)
 	n := serve(t, origin)
 	needPassthrough(n)
-	n.mustRead("m/w.safetensors", file)
+	cold := n.open("m/w.safetensors")
+	check(t, compare(cold, file, 0, file.Size))
+	coldPages := n.watchInode(t, cold)
+	if coldPages() == 0 {
+		t.Fatal("the cold read left no second copy to drop")
+	}
 	n.awaitDisk("m")
-	f := n.open("m/w.safetensors")
-	check(t, compare(f, file, 0, file.Size))
-	var own unix.Cachestat_t // Of the mount's inode, not of the cache file behind it.
-	if check(t, unix.Cachestat(uint(f.Fd()), &unix.CachestatRange{}, &own, 0)); own.Cache != 0 {
-		t.Errorf("the mount has %d pages of its own", own.Cache)
+	cold.Close()
+	eventually(t, "the cold read's copy has gone", func() bool { return coldPages() == 0 })
+
+	warm := n.open("m/w.safetensors")
+	check(t, compare(warm, file, 0, file.Size))
+	if pages := cachedPages(t, warm); pages != 0 { // Of the mount's inode, not of the cache file behind it.
+		t.Errorf("a warm read gave the mount %d pages of its own", pages)
 	}
 }
 

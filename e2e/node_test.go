@@ -176,12 +176,6 @@ func (n *node) reporting() bool {
 	return len(hints) > 0 && !slices.ContainsFunc(hints, func(h api.HintsStatus) bool { return h.Error != "" })
 }
 
-// sentOnce reports whether the origin sent exactly want bytes, apart from the hedges
-// that a starved machine provokes.
-func (n *node) sentOnce(sent, want int64) bool {
-	return sent >= want && sent <= want+n.status().Origin.Hedges*8*MiB
-}
-
 func (n *node) awaitDisk(name string) {
 	n.t.Helper()
 	eventually(n.t, name+" is on disk", func() bool { return n.model(name).Tier == api.TierDisk })

@@ -58,24 +58,30 @@ func TestNarrowPermissions(t *testing.T) {
 	t.Parallel()
 	origin := newOrigin(t)
 	origin.Put("team/m/w", text("w"))
-	var mayList atomic.Bool
-	var refused atomic.Int32
-	mayList.Store(true)
+	var strayed atomic.Int32
 	origin.SetFault(func(w http.ResponseWriter, r *http.Request, _ http.Handler) bool {
-		if strings.HasPrefix(r.URL.Path, "/models/team/") || mayList.Load() && strings.HasPrefix(r.URL.Query().Get("prefix"), "team/") {
+		if strings.HasPrefix(r.URL.Path, "/models/team/") || strings.HasPrefix(r.URL.Query().Get("prefix"), "team/") {
 			return false
 		}
-		refused.Add(1)
+		strayed.Add(1)
 		return refuseAll(403, "AccessDenied")(w, r, nil)
 	})
 	n := serve(t, origin, "--source", "s3://models/team")
 	n.mustRead("m/w", text("w"))
-	if refused.Load() > 0 {
+	n.stop()
+	if strayed.Load() > 0 {
 		t.Error("a request left the prefix")
 	}
-	mayList.Store(false)
-	newNode(t, origin.URL).fails(1, []string{"serve", "--source", "s3://models/team"}, "s3:ListBucket")
-	if got := refused.Load(); got > 2 {
+
+	// This daemon gets a server of its own, since the first one's last listing may still be on its way.
+	refusing := newOrigin(t)
+	var refused atomic.Int32
+	refusing.SetFault(func(w http.ResponseWriter, r *http.Request, _ http.Handler) bool {
+		refused.Add(1)
+		return refuseAll(403, "AccessDenied")(w, r, nil)
+	})
+	newNode(t, refusing.URL).fails(1, []string{"serve", "--source", "s3://models/team"}, "s3:ListBucket")
+	if got := refused.Load(); got > 2 { // The check at the start, and the first listing.
 		t.Errorf("%d refused requests", got)
 	}
 }

@@ -44,7 +44,7 @@ func TestRealLoadersOpenEachLayoutWithoutItsSource(t *testing.T) {
 	for _, l := range append(realLayouts, realLayout{name: "gguf"}, realLayout{name: "triton"}, realLayout{name: "mlflow"}) {
 		before := n.status().Origin.Bytes
 		pulled := n.pull("org/"+l.name, "--pin")
-		if !n.sentOnce(n.status().Origin.Bytes-before, pulled.TotalBytes) || len(pulled.LeftOut) != len(l.leftOut) {
+		if n.status().Origin.Bytes-before != pulled.TotalBytes || len(pulled.LeftOut) != len(l.leftOut) {
 			t.Errorf("the pull of %s gave %+v", l.name, pulled)
 		}
 		for _, end := range l.leftOut {

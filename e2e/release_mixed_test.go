@@ -44,7 +44,7 @@ func TestAReleasedCommandLineDrivesTodaysDaemon(t *testing.T) {
 		n.fails(1, []string{"evict", "org/m"}, "pinned")
 		n.fails(1, []string{"pull", "org/missing"}, "org/missing")
 		used := n.usage()
-		if !n.sentOnce(used.FetchedBytes, files.Size()) {
+		if used.FetchedBytes != files.Size() {
 			t.Errorf("the usage is %+v, after a pull of %d bytes", used, files.Size())
 		}
 		n.says(`"pinned": false`, "unpin", "org/m", "--json")

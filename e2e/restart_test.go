@@ -46,9 +46,10 @@ func TestNothingCachedIsFetchedAgain(t *testing.T) {
 	n.start()
 	n.mustReadModel("m", files)
 	n.mustRead("half/w", half)
-	if _, sent := origin.Sent(""); cached == 0 || !n.sentOnce(sent, half.Size-cached) {
-		t.Errorf("with %d of %d bytes cached, the origin sent %d", cached, half.Size, sent)
+	if cached == 0 {
+		t.Error("nothing of the half-read file was cached")
 	}
+	n.mustHaveFetchedOnce(origin.Requests(), half.Size-cached)
 }
 
 func TestAKillInMidFetchServesNoHole(t *testing.T) {
@@ -195,9 +196,10 @@ func TestVerifyRepairs(t *testing.T) {
 	rot()
 	origin.Reset()
 	n.runJSON(&v, "verify", "m")
-	if _, sent := origin.Sent(""); !v.Sound || v.Models[0].DamagedBytes != MiB || !n.sentOnce(sent, MiB) {
-		t.Errorf("got %+v, for %d bytes", v, sent)
+	if !v.Sound || v.Models[0].DamagedBytes != MiB {
+		t.Errorf("got %+v", v)
 	}
+	n.mustHaveFetchedOnce(origin.Requests(), MiB)
 	n.mustRead("m/w", file)
 
 	rot()

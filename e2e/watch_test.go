@@ -35,7 +35,7 @@ func TestAColdStartIsOneLineAndCounted(t *testing.T) {
 			check(t, json.Unmarshal([]byte(text), &line))
 		}
 	}
-	if n.logged("cold start") != 1 || line.Model != "m" || !n.sentOnce(line.Origin+line.Disk, files.Size()) || line.Blocked < 0.05 {
+	if n.logged("cold start") != 1 || line.Model != "m" || line.Origin+line.Disk != files.Size() || line.Blocked < 0.05 {
 		t.Errorf("got %+v", line)
 	}
 	eventually(t, "the next one pushes it out", func() bool { _, _, code := n.try("pull", "next"); return code == 0 })
