@@ -29,7 +29,8 @@ func TestLsHasItsFixedShape(t *testing.T) {
 			t.Errorf("ls %q gave %v", name, got)
 		}
 	}
-	if table := n.run("ls"); !regexp.MustCompile(`llama/3.1-8b +[0-9a-f]{12} +disk +100% +4.1 MiB +model.safetensors +pinned`).MatchString(table) {
+	row := regexp.MustCompile(`llama/3.1-8b +[0-9a-f]{12} +disk +100% +4.1 MiB +model.safetensors +pinned`)
+	if table := n.run("ls"); !row.MatchString(table) {
 		t.Errorf("got\n%s", table)
 	}
 }
@@ -42,16 +43,19 @@ func TestPullChoosesACheckpoint(t *testing.T) {
 	origin.Put("gguf/q8.gguf", synth.Noise(2*MiB, 2))
 	n := serve(t, origin)
 	var m api.Model
-	if n.runJSON(&m, "pull", "m"); m.Checkpoint != "model.safetensors" || m.TotalBytes > 25*MiB {
+	n.runJSON(&m, "pull", "m")
+	if m.Checkpoint != "model.safetensors" || m.TotalBytes > 25*MiB {
 		t.Errorf("got %+v", m)
 	}
 	n.mustHaveFetchedOnce(origin.Requests(), m.TotalBytes)
-	if n.runJSON(&m, "pull", "m", "--all"); m.CachedBytes != files.Size() {
+	n.runJSON(&m, "pull", "m", "--all")
+	if m.CachedBytes != files.Size() {
 		t.Errorf("got %+v", m)
 	}
 	n.fails(1, []string{"pull", "gguf"}, "q4.gguf, q8.gguf", "--all")
 	n.run("pull", "gguf/q4.gguf", "--pin")
-	if n.runJSON(&m, "pull", "gguf/q8.gguf"); m.Model != "gguf" || m.TotalBytes != 2*MiB {
+	n.runJSON(&m, "pull", "gguf/q8.gguf")
+	if m.Model != "gguf" || m.TotalBytes != 2*MiB {
 		t.Errorf("got %+v", m)
 	}
 	n.run("evict", "gguf/q8.gguf")
@@ -82,7 +86,8 @@ func TestFlagBeatsEnvironmentBeatsFile(t *testing.T) {
 	t.Parallel()
 	origin, config := newOrigin(t), scratch(t)+"/stoke.yaml"
 	origin.Put("m/w", text("w"))
-	check(t, os.WriteFile(config, []byte("\uFEFFsource:\r\n  a: s3://models\r\nnode: file\r\ncache-size: 1 gb\r\npassthrough: off\r\n"), 0o600))
+	const settings = "\uFEFFsource:\r\n  a: s3://models\r\nnode: file\r\ncache-size: 1 gb\r\npassthrough: off\r\n"
+	check(t, os.WriteFile(config, []byte(settings), 0o600))
 	n := newNode(t, origin.URL, "--config", config, "--node", "flag")
 	n.env = append(n.env, "STOKE_SOURCE=", "STOKE_NODE=env", "STOKE_CACHE_SIZE=512Mi")
 	if s := n.start().status(); s.Node != "flag" || s.Cache.LimitBytes != 512*MiB || s.Mount.Mode != api.ModeFUSE {
@@ -98,7 +103,9 @@ func TestReportsWriteOnlyJSON(t *testing.T) {
 	origin := newOrigin(t)
 	origin.PutModel("m", synth.Llama(synth.Spec{Size: 4 * MiB, Shards: 2, GGUF: true}))
 	n := serve(t, origin)
-	for _, command := range []string{"pull m", "pin m", "ls", "status", "verify", "unpin m", "inspect " + n.path("m"), "evict m", "doctor", "version", "demo --size 8MiB"} {
+	for _, command := range []string{
+		"pull m", "pin m", "ls", "status", "verify", "unpin m", "inspect " + n.path("m"), "evict m", "doctor", "version", "demo --size 8MiB",
+	} {
 		if out := n.run(append(strings.Fields(command), "--json")...); !json.Valid([]byte(out)) {
 			t.Errorf("%s wrote %s", command, out)
 		}
@@ -118,7 +125,8 @@ func TestAConfigAsPeopleWriteItMeansTheSame(t *testing.T) {
 	n := newNode(t, origin.URL, "--no-mount")
 	for _, config := range []string{
 		"cache-size: 1GiB\nmetadata-ttl: 90s\ns3-anonymous: true\nmodels: [a/m]\ntenants: {t: {prefixes: [a], cache-quota: 512MiB}}\n",
-		"\uFEFFCache_Size: 1024 mib\r\nmetadata-ttl: 1.5 min\r\ns3-anonymous: Yes\r\nscrub-interval: off\r\nmodels: a/m/\r\ntenants:\r\n  t:\r\n    prefixes: a/*\r\n    cache_quota: 50 %\r\n",
+		"\uFEFFCache_Size: 1024 mib\r\nmetadata-ttl: 1.5 min\r\ns3-anonymous: Yes\r\nscrub-interval: off\r\n" +
+			"models: a/m/\r\ntenants:\r\n  t:\r\n    prefixes: a/*\r\n    cache_quota: 50 %\r\n",
 	} {
 		n.start("--config", writeFile(t, config)).awaitDisk("a/m")
 		if m := n.model("a/m"); n.status().Cache.LimitBytes != 1<<30 || !m.Pinned || m.Tenant != "t" {
@@ -126,7 +134,10 @@ func TestAConfigAsPeopleWriteItMeansTheSame(t *testing.T) {
 		}
 		n.stop()
 	}
-	for _, second := range []string{"cache-size: 1,5G", "metadata-ttl: 90", "s3-anonymous: maybe", "scrub-speed: 5", "models: [a, ../b]", "tenants: {t: {prefix: a}}", "hub-alias: {a/b/c: x}"} {
+	for _, second := range []string{
+		"cache-size: 1,5G", "metadata-ttl: 90", "s3-anonymous: maybe", "scrub-speed: 5",
+		"models: [a, ../b]", "tenants: {t: {prefix: a}}", "hub-alias: {a/b/c: x}",
+	} {
 		n.fails(2, []string{"serve", "--config", writeFile(t, "\uFEFFnode: n\r\n"+second+"\r\n")}, "line 2")
 	}
 }

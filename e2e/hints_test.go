@@ -43,7 +43,8 @@ func startHints(t testing.TB, flags ...string) *service {
 	s := &service{t: t, url: fmt.Sprint("http://127.0.0.1:", freePort(t)), tokenFile: tokenFile(t, token), flags: flags}
 	s.Hints = client.NewHints(s.url, client.HintsOptions{Token: token})
 	t.Cleanup(func() {
-		if s.process.Kill(); t.Failed() || strings.Contains(s.process.Log(), "DATA RACE") {
+		s.process.Kill()
+		if t.Failed() || strings.Contains(s.process.Log(), "DATA RACE") {
 			t.Errorf("the hint service's log:\n%s", s.process.Log())
 		}
 	})
@@ -53,7 +54,8 @@ func startHints(t testing.TB, flags ...string) *service {
 
 func (s *service) start() {
 	var err error
-	s.process, err = child.Start(exec.Command(stoke, slices.Concat([]string{"hints", "--listen", s.url[len("http://"):], "--token-file", s.tokenFile}, s.flags)...))
+	args := []string{"hints", "--listen", s.url[len("http://"):], "--token-file", s.tokenFile}
+	s.process, err = child.Start(exec.Command(stoke, append(args, s.flags...)...))
 	check(s.t, err)
 	ctx, cancel := context.WithTimeout(s.t.Context(), time.Minute)
 	defer cancel()
@@ -113,8 +115,10 @@ func TestHintsFollowWhatNodesHold(t *testing.T) {
 		Nodes []map[string]any
 	}
 	a.runJSON(&where, "where", b.path("org/m"))
-	if best := where.Nodes[0]; where.Model != "org/m" || best["node"] != "b" || best["tier"] != "disk" || best["cached_bytes"] != float64(4*MiB) ||
-		best["total_bytes"] != float64(4*MiB) || best["ready_seconds"].(float64) >= where.Nodes[1]["ready_seconds"].(float64) {
+	best := where.Nodes[0]
+	hasAll := best["tier"] == "disk" && best["cached_bytes"] == float64(4*MiB) && best["total_bytes"] == float64(4*MiB)
+	isSooner := best["ready_seconds"].(float64) < where.Nodes[1]["ready_seconds"].(float64)
+	if where.Model != "org/m" || best["node"] != "b" || !hasAll || !isSooner {
 		t.Errorf("got %+v", where)
 	}
 	if got := a.run("where", "org/m", "--nodelist") + a.run("where", "org/m", "--nodelist", "--cached"); got != "b,a\nb\n" {
@@ -207,7 +211,8 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 		resp, err := http.DefaultClient.Do(req)
 		check(t, err)
 		body, _ := io.ReadAll(resp.Body)
-		if resp.Body.Close(); resp.StatusCode != c.status || !strings.HasPrefix(string(body), `{"error":`) || !strings.Contains(string(body), c.cause) {
+		resp.Body.Close()
+		if resp.StatusCode != c.status || !strings.HasPrefix(string(body), `{"error":`) || !strings.Contains(string(body), c.cause) {
 			t.Errorf("%s %.60s gave %d %s", c.url, c.body, resp.StatusCode, body)
 		}
 	}

@@ -69,7 +69,9 @@ func TestGatedIsToldFromMissing(t *testing.T) {
 	hub.Commit("org/private", "main", files)
 	hub.Set(hubstub.Settings{Gated: map[string]bool{"org/gated": true}, Private: map[string]bool{"org/private": true}})
 	n := hubNode(t, hub, "--source", "hub=hf://org").start()
-	for name, words := range map[string]string{"gated": "accept its terms", "private": "missing or private", "nope": "missing or private", "gated@v9": "no such branch"} {
+	for name, words := range map[string]string{
+		"gated": "accept its terms", "private": "missing or private", "nope": "missing or private", "gated@v9": "no such branch",
+	} {
 		if _, said, code := n.try("pull", "hub/"+name); code != 1 || !strings.Contains(said, words) {
 			t.Errorf("%s gave %d, %s", name, code, said)
 		}
@@ -108,7 +110,8 @@ func TestSignedLinksThatStopWorking(t *testing.T) {
 
 	hub.Set(hubstub.Settings{Files: hubstub.RefuseLink})
 	n.fails(1, []string{"pull", "org/refused"}, "403", "Request has expired")
-	if err := compareFile(n.path("org/refused/b.bin"), synth.Noise(8*MiB, 2)); !errors.Is(err, syscall.EIO) || n.logged(hubstub.Signature) > 0 {
+	err := compareFile(n.path("org/refused/b.bin"), synth.Noise(8*MiB, 2))
+	if !errors.Is(err, syscall.EIO) || n.logged(hubstub.Signature) > 0 {
 		t.Errorf("got %v, and the log has the signature %d times", err, n.logged(hubstub.Signature))
 	}
 
@@ -131,7 +134,8 @@ type cutWriter struct {
 
 func (w *cutWriter) Write(p []byte) (int, error) {
 	n, err := w.ResponseWriter.Write(p[:min(len(p), w.left)])
-	if w.left -= n; err == nil && n < len(p) {
+	w.left -= n
+	if err == nil && n < len(p) {
 		_ = http.NewResponseController(w.ResponseWriter).Flush()
 		w.cut()
 		err = errors.New("cut")
@@ -193,7 +197,8 @@ func TestPagedTreesMirrorsAndOddRevisions(t *testing.T) {
 		hub.Commit(repo, "refs/pr/4", files)
 		hub.Set(hubstub.Settings{PageSize: 10, PageHost: c.host})
 		n.mustReadModel(repo+"@"+c.revision, files)
-		if calls, _ := hub.Traffic(); calls[0] != "GET /api/models/"+repo+"/revision/refs%2Fpr%2F4" || countOf(calls, "/tree/") != 3 || strayed.Load() > 0 {
+		calls, _ := hub.Traffic()
+		if calls[0] != "GET /api/models/"+repo+"/revision/refs%2Fpr%2F4" || countOf(calls, "/tree/") != 3 || strayed.Load() > 0 {
 			t.Errorf("the calls were %q, and %d strayed", calls, strayed.Load())
 		}
 	}

@@ -48,15 +48,21 @@ func container(t testing.TB, args, env []string, binds ...string) *exec.Cmd {
 	needRoot(t)
 	runc, bundle := needProgram(t, "runc", "the runc package"), scratch(t)
 	shell(t, `cd "$1"; mkdir root; for d in bin lib lib64; do ln -s usr/$d root/$d; done`, bundle)
-	mounts := []map[string]any{{"destination": "/proc", "type": "proc", "source": "proc"}, {"destination": "/dev", "type": "tmpfs", "source": "tmpfs"}}
+	mounts := []map[string]any{
+		{"destination": "/proc", "type": "proc", "source": "proc"},
+		{"destination": "/dev", "type": "tmpfs", "source": "tmpfs"},
+	}
 	for _, bind := range append(binds, "/usr") {
 		from, to, _ := strings.Cut(bind, ":")
 		mounts = append(mounts, map[string]any{"destination": cmp.Or(to, from), "type": "bind", "source": from, "options": []string{"rbind"}})
 	}
 	config, _ := json.Marshal(map[string]any{
 		"ociVersion": "1.0.2", "root": map[string]any{"path": "root", "readonly": true}, "mounts": mounts,
-		"process": map[string]any{"user": map[string]int{"uid": 1000, "gid": 1000}, "cwd": "/", "env": append(env, "PATH=/bin"), "noNewPrivileges": true, "args": args},
-		"linux":   map[string]any{"namespaces": []map[string]string{{"type": "pid"}, {"type": "mount"}, {"type": "network"}, {"type": "ipc"}}},
+		"process": map[string]any{
+			"user": map[string]int{"uid": 1000, "gid": 1000}, "cwd": "/",
+			"env": append(env, "PATH=/bin"), "noNewPrivileges": true, "args": args,
+		},
+		"linux": map[string]any{"namespaces": []map[string]string{{"type": "pid"}, {"type": "mount"}, {"type": "network"}, {"type": "ipc"}}},
 	})
 	check(t, os.WriteFile(bundle+"/config.json", config, 0o600))
 	name := filepath.Base(bundle)
@@ -180,7 +186,8 @@ func TestAKeeperAndItsDaemonNameEachOthersFaults(t *testing.T) {
 	waiting := newReader(t)
 	waiting.send("map", n.path("m/w"))
 	time.Sleep(200 * time.Millisecond)
-	if waiting.process.Kill(); !isClosed(waiting.process.Done()) {
+	waiting.process.Kill()
+	if !isClosed(waiting.process.Done()) {
 		t.Error("a reader that waits for the daemon cannot be killed")
 	}
 }

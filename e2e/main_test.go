@@ -43,7 +43,8 @@ func testMain(m *testing.M) int {
 	stoke = filepath.Join(dir, "stoke")
 	args := []string{"build", "-o", stoke}
 	info, _ := debug.ReadBuildInfo()
-	if raceBuild = slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}); raceBuild {
+	raceBuild = slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+	if raceBuild {
 		args = append(args, "-race")
 	}
 	if out, err := exec.Command("go", append(args, "../cmd/stoke")...).CombinedOutput(); err != nil {

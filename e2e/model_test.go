@@ -98,7 +98,9 @@ func (w *world) openModel(model string) *os.File {
 
 func (w *world) step() {
 	model := fmt.Sprint("m", w.rng.IntN(len(w.versions)))
-	op := strings.Fields("open open open open open close close close close close close overwrite overwrite evict evict pull verify kill upgrade")[w.rng.IntN(19)]
+	ops := strings.Fields("open open open open open close close close close close close " +
+		"overwrite overwrite evict evict pull verify kill upgrade")
+	op := ops[w.rng.IntN(len(ops))]
 	w.history = append(w.history, op+" "+model)
 	var err error
 	switch op {
@@ -119,12 +121,14 @@ func (w *world) step() {
 			_, err = w.Evict(w.t.Context(), model)
 		}
 	case "pull":
-		if _, err = w.Pull(w.t.Context(), api.ModelRequest{Model: model}, nil); err == nil {
+		_, err = w.Pull(w.t.Context(), api.ModelRequest{Model: model}, nil)
+		if err == nil {
 			w.mustRead(model+"/w", w.versions[model][len(w.versions[model])-1])
 		}
 	case "verify":
 		var v api.Verified
-		if v, err = w.Verify(w.t.Context(), ""); slices.ContainsFunc(v.Models, func(m api.Verdict) bool { return m.DamagedBytes > 0 }) {
+		v, err = w.Verify(w.t.Context(), "")
+		if slices.ContainsFunc(v.Models, func(m api.Verdict) bool { return m.DamagedBytes > 0 }) {
 			err = fmt.Errorf("verify found %+v", v)
 		}
 	case "kill":
@@ -150,7 +154,8 @@ func TestTheMountAgreesWithAPlainMap(t *testing.T) {
 			for i := range 10 {
 				w.put(fmt.Sprint("m", i))
 			}
-			w.node = newNode(t, w.origin.URL, "--cache-size", "32MiB", "--read-timeout", "10s", "--scrub-interval", "1s", "--passthrough", []string{"auto", "auto", "off"}[seed%3])
+			w.node = newNode(t, w.origin.URL, "--cache-size", "32MiB", "--read-timeout", "10s", "--scrub-interval", "1s",
+				"--passthrough", []string{"auto", "auto", "off"}[seed%3])
 			w.keep()
 			w.start()
 			w.origin.SetFault(flaky(seed))

@@ -187,7 +187,8 @@ func TestWithoutRoot(t *testing.T) {
 	t.Parallel()
 	needRoot(t)
 	needProgram(t, "fusermount3", "the fuse3 package")
-	cmd := exec.CommandContext(t.Context(), "sh", "-ec", `mount -t tmpfs tmpfs "$1"; mknod -m 666 "$1/fuse" c 10 229; mount --bind "$1/fuse" /dev/fuse
+	cmd := exec.CommandContext(t.Context(), "sh", "-ec", `mount -t tmpfs tmpfs "$1"
+		mknod -m 666 "$1/fuse" c 10 229; mount --bind "$1/fuse" /dev/fuse
 		exec setpriv --reuid 65534 --regid 65534 --clear-groups "$2" demo --size 16MiB`, "sh", scratch(t), stoke)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
 	if out, err := cmd.CombinedOutput(); err != nil || !strings.Contains(string(out), "in fuse mode") {

@@ -110,7 +110,8 @@ func (n *node) stop() {
 }
 
 func (n *node) kill() {
-	if n.process.Kill(); strings.Contains(n.process.Log(), "DATA RACE") || strings.Contains(n.process.Log(), "panic") {
+	n.process.Kill()
+	if strings.Contains(n.process.Log(), "DATA RACE") || strings.Contains(n.process.Log(), "panic") {
 		n.t.Errorf("the daemon's log:\n%s", n.process.Log())
 	}
 	n.process = nil
@@ -216,7 +217,8 @@ func compare(f io.ReaderAt, want synth.Content, off, n int64) error {
 		if !want.Matches(buf[:got], off) {
 			return fmt.Errorf("%w in the MiB after %d", errWrongBytes, off)
 		}
-		if off += int64(got); off < end && err != nil {
+		off += int64(got)
+		if off < end && err != nil {
 			return err
 		}
 	}

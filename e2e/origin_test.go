@@ -189,10 +189,12 @@ func TestWrongSettingsNameTheCauseAndTheFix(t *testing.T) {
 		code       int
 		words      []string
 	}{
-		"bucket":       {flags: "--source s3://nope", code: 1, words: []string{`no bucket "nope"`, "--source"}},
-		"access key":   {fault: refuseAll(403, "InvalidAccessKeyId"), code: 1, words: []string{"AWS_ACCESS_KEY_ID"}},
-		"secret key":   {fault: refuseAll(403, "SignatureDoesNotMatch"), code: 1, words: []string{"AWS_SECRET_ACCESS_KEY"}},
-		"no keys":      {env: "AWS_ACCESS_KEY_ID= AWS_SECRET_ACCESS_KEY=", code: 1, words: []string{"no usable AWS credentials", "--s3-anonymous"}},
+		"bucket":     {flags: "--source s3://nope", code: 1, words: []string{`no bucket "nope"`, "--source"}},
+		"access key": {fault: refuseAll(403, "InvalidAccessKeyId"), code: 1, words: []string{"AWS_ACCESS_KEY_ID"}},
+		"secret key": {fault: refuseAll(403, "SignatureDoesNotMatch"), code: 1, words: []string{"AWS_SECRET_ACCESS_KEY"}},
+		"no keys": {
+			env: "AWS_ACCESS_KEY_ID= AWS_SECRET_ACCESS_KEY=", code: 1, words: []string{"no usable AWS credentials", "--s3-anonymous"},
+		},
 		"region":       {fault: wrongRegion, code: 1, words: []string{"--s3-region eu-west-3"}},
 		"endpoint":     {flags: "--s3-endpoint " + closed.URL, code: 1, words: []string{"connection refused", "--s3-endpoint"}},
 		"no scheme":    {flags: "--s3-endpoint 127.0.0.1:9", code: 1, words: []string{"https://"}},

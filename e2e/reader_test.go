@@ -64,7 +64,8 @@ func (r *reader) answer() string {
 
 func (r *reader) do(args ...any) {
 	r.t.Helper()
-	if r.send(args...); r.answer() != "ok" {
+	r.send(args...)
+	if r.answer() != "ok" {
 		r.t.Fatalf("%v: %s%s", args, r.out.Text(), r.process.Log())
 	}
 }

@@ -103,7 +103,8 @@ func TestAnOutageIsNotADeletion(t *testing.T) {
 			if got := mapFile(t, n.path("org/m/pytorch_model.bin")).touch(synth.Noise(100*MiB, 2), 50*MiB, 1); got != "SIGBUS" {
 				t.Errorf("a mapping gave %s", got)
 			}
-			if origin.SetFault(nil); name == "refused" {
+			origin.SetFault(nil)
+			if name == "refused" {
 				check(t, origin.Restart())
 			}
 			eventually(t, "reads work again", func() bool { return compareFile(n.path("org/unlisted/w"), other) == nil })
@@ -126,7 +127,8 @@ func TestABlockedReaderCanBeKilled(t *testing.T) {
 	lookup.send("map", n.path("unlisted/w"))
 	time.Sleep(300 * time.Millisecond)
 	for _, r := range []*reader{direct, mapped, lookup} {
-		if r.process.Kill(); !isClosed(r.process.Done()) {
+		r.process.Kill()
+		if !isClosed(r.process.Done()) {
 			t.Error("a killed reader is still there")
 		}
 	}
@@ -190,7 +192,8 @@ func TestVerifyRepairs(t *testing.T) {
 		shell(t, `printf rot | dd of="$1" bs=1 seek=7000000 conv=notrunc status=none`, n.largestBlob())
 	}
 	var v api.Verified
-	if n.runJSON(&v, "verify"); !v.Sound || v.Models[0].CheckedBytes != file.Size || v.Models[0].DamagedBytes != 0 {
+	n.runJSON(&v, "verify")
+	if !v.Sound || v.Models[0].CheckedBytes != file.Size || v.Models[0].DamagedBytes != 0 {
 		t.Errorf("got %+v", v)
 	}
 	rot()

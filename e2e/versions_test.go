@@ -111,7 +111,8 @@ func TestADeletedModelGoesAndCanStillBeEvicted(t *testing.T) {
 	}
 	n.run("unpin", "m")
 	var evicted api.Evicted
-	if n.runJSON(&evicted, "evict", "m"); evicted.FreedBytes != MiB {
+	n.runJSON(&evicted, "evict", "m")
+	if evicted.FreedBytes != MiB {
 		t.Errorf("got %+v", evicted)
 	}
 }

@@ -40,7 +40,8 @@ func TestAColdStartIsOneLineAndCounted(t *testing.T) {
 	}
 	eventually(t, "the next one pushes it out", func() bool { _, _, code := n.try("pull", "next"); return code == 0 })
 	for name, least := range map[string]float64{
-		`stoke_opens_total{tier="none"}`: 1, `stoke_opens_total{tier="disk"}`: float64(len(files)), "stoke_blocked_seconds_total": line.Blocked - 0.001,
+		`stoke_opens_total{tier="none"}`: 1, `stoke_opens_total{tier="disk"}`: float64(len(files)),
+		"stoke_blocked_seconds_total":    line.Blocked - 0.001,
 		"stoke_cold_start_seconds_count": 1, "stoke_origin_bytes_total": 48 * MiB * 0.99, "stoke_evictions_total": 1, "stoke_mount_up": 1,
 	} {
 		if got := metric(t, url, name); got < least {
