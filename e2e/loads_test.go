@@ -448,6 +448,7 @@ func (w *loadWorld) judge(l *loading, shard int, data []byte, before map[*shardF
 	file, damaged := identify(m.revisions, shard, data)
 	if file == nil {
 		w.t.Fatalf("shard %d of %s has bytes of no revision", shard, m.name)
+		return false
 	}
 	w.note("  shard %d: revision %d, damaged: %v", shard, file.revision.number, damaged)
 	if before[file] == condemned {

@@ -34,7 +34,7 @@ func TestTheModeOfAnOpen(t *testing.T) {
 				r.Configure(Settings{})
 			}
 			r.daemon.attrs["w"] = c.attr
-			out, status := r.tryOpen("w", c.flags)
+			out, status := r.tryOpen(c.flags)
 			r.mustBe(fuse.OK, status)
 			if out.OpenFlags != c.want || r.fuse.backings[out.BackingID] != c.sealed {
 				t.Errorf("%s: the kernel got %+v", name, out)
@@ -49,7 +49,7 @@ func TestTheModeOfAnOpen(t *testing.T) {
 
 func TestAnOpenForWritingIsRefused(t *testing.T) {
 	withRig(t, func(r *rig) {
-		_, status := r.tryOpen("w", syscall.O_RDWR)
+		_, status := r.tryOpen(syscall.O_RDWR)
 		r.mustBe(fuse.EROFS, status)
 	})
 }
@@ -58,9 +58,9 @@ func TestAnOpenForWritingIsRefused(t *testing.T) {
 func TestTheOpensOfANodeShareOneBackingFile(t *testing.T) {
 	withRig(t, func(r *rig) {
 		r.daemon.attrs["w"] = wholeFile
-		first, second := r.open("w"), r.open("w")
+		first, second := r.open(), r.open()
 		r.release(first)
-		third := r.open("w")
+		third := r.open()
 		if second.BackingID != first.BackingID || third.BackingID != first.BackingID || !r.fuse.backings[first.BackingID] {
 			t.Errorf("the opens got %d, %d and %d, of %v", first.BackingID, second.BackingID, third.BackingID, r.fuse.backings)
 		}
@@ -76,12 +76,12 @@ func TestARefusedBackingFileLeadsToALazyOpen(t *testing.T) {
 	withRig(t, func(r *rig) {
 		r.daemon.attrs["w"] = wholeFile
 		r.fuse.refuse = syscall.EPERM
-		_, status := r.tryOpen("w", syscall.O_RDONLY)
+		_, status := r.tryOpen(syscall.O_RDONLY)
 		r.mustBe(fuse.Status(syscall.ESTALE), status)
 		if r.daemon.files != 0 {
 			t.Error("the refused file is still open")
 		}
-		r.mustBe(fuse.OK, r.read(r.open("w"), 0, 100))
+		r.mustBe(fuse.OK, r.read(r.open(), 0, 100))
 		if why := r.Features().NoPassthrough; !strings.Contains(why, "CAP_SYS_ADMIN") {
 			t.Errorf("the reason given is %q", why)
 		}
@@ -99,11 +99,11 @@ func TestNoSystemCallIsMadeUnderTheMountsLock(t *testing.T) {
 			}
 			r.mu.Unlock()
 		}
-		lazy := r.open("w")
+		lazy := r.open()
 		r.readPages(lazy, 0, 1)
 		r.daemon.attrs["w"] = wholeFile
 		r.release(lazy)
-		r.release(r.open("w"))
+		r.release(r.open())
 		if calls != 4 {
 			t.Errorf("there were %d calls; want a push, a notification, a registration and its end", calls)
 		}
@@ -112,8 +112,8 @@ func TestNoSystemCallIsMadeUnderTheMountsLock(t *testing.T) {
 
 func TestALazyNodeIsDroppedOnceItsFileIsWholeAndClosed(t *testing.T) {
 	withRig(t, func(r *rig) {
-		r.release(r.open("w"))
-		first, second := r.open("w"), r.open("w")
+		r.release(r.open())
+		first, second := r.open(), r.open()
 		r.daemon.attrs["w"] = wholeFile
 		r.release(first)
 		if len(r.fuse.dropped) > 0 {
@@ -131,7 +131,7 @@ var readSizes = []int64{100, maxRead}
 
 func TestAReadEndsWithTheFile(t *testing.T) {
 	withRig(t, func(r *rig) {
-		file := r.open("w")
+		file := r.open()
 		for _, n := range readSizes {
 			for _, off := range []int64{0, 12345, fileSize - n/2, fileSize, fileSize + 1} {
 				r.mustBe(fuse.OK, r.read(file, off, n))
@@ -142,7 +142,7 @@ func TestAReadEndsWithTheFile(t *testing.T) {
 
 func TestAHoldLastsUntilTheKernelHasTheBytes(t *testing.T) {
 	withRig(t, func(r *rig) {
-		file := r.open("w")
+		file := r.open()
 		for _, n := range readSizes {
 			result, status := r.Read(nil, &fuse.ReadIn{Fh: file.Fh, Size: uint32(n)}, make([]byte, n))
 			r.mustBe(fuse.OK, status)
@@ -156,7 +156,7 @@ func TestAHoldLastsUntilTheKernelHasTheBytes(t *testing.T) {
 
 func TestAShortCacheFileGivesAnErrorAndNoShortReply(t *testing.T) {
 	withRig(t, func(r *rig) {
-		file := r.open("w")
+		file := r.open()
 		for _, n := range readSizes {
 			r.check(r.local.Truncate(n - 1))
 			r.mustBe(fuse.EIO, r.read(file, 0, n))
@@ -167,7 +167,7 @@ func TestAShortCacheFileGivesAnErrorAndNoShortReply(t *testing.T) {
 func TestBytesThatAreNotIntactAreAwaitedAgain(t *testing.T) {
 	for _, n := range readSizes {
 		withRig(t, func(r *rig) {
-			file := r.open("w")
+			file := r.open()
 			r.check(r.local.Truncate(0))
 			r.check(r.local.Truncate(fileSize))
 			awaits := 0
@@ -193,7 +193,7 @@ func TestBytesThatAreNotIntactAreAwaitedAgain(t *testing.T) {
 
 func TestACopyIsServedWithoutTheCacheFile(t *testing.T) {
 	withRig(t, func(r *rig) {
-		file := r.open("w")
+		file := r.open()
 		r.daemon.copies = true
 		r.check(r.local.Truncate(0))
 		r.mustBe(fuse.OK, r.read(file, 5, maxRead))

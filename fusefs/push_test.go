@@ -36,7 +36,7 @@ func TestPagesInOrderBringTheNextOnes(t *testing.T) {
 	for _, copies := range []bool{false, true} {
 		withRig(t, func(r *rig) {
 			r.daemon.copies = copies
-			r.readPages(r.open("w"), 0, 1, pagesPerPush, 2*pagesPerPush, 3*pagesPerPush)
+			r.readPages(r.open(), 0, 1, pagesPerPush, 2*pagesPerPush, 3*pagesPerPush)
 			// The file's last page is partial, and is left to its READ.
 			r.mustHavePushed(firstPush, span{pushBytes + pageSize, 2 * pushBytes}, span{2*pushBytes + pageSize, 3 * pushBytes})
 		})
@@ -45,14 +45,14 @@ func TestPagesInOrderBringTheNextOnes(t *testing.T) {
 
 func TestEachRunOfPagesIsFollowed(t *testing.T) {
 	withRig(t, func(r *rig) {
-		r.readPages(r.open("w"), 0, pagesPerPush, 1, pagesPerPush+1)
+		r.readPages(r.open(), 0, pagesPerPush, 1, pagesPerPush+1)
 		r.mustHavePushed(firstPush, span{pushBytes + 2*pageSize, 2 * pushBytes})
 	})
 }
 
 func TestOtherSinglePagesBringNothing(t *testing.T) {
 	withRig(t, func(r *rig) {
-		file := r.open("w")
+		file := r.open()
 		r.readPages(file, 0, 9, 8, 5, 0, 20)
 		for page := range uint64(3) {
 			in := &fuse.ReadIn{Fh: file.Fh, Offset: (30 + page) * uint64(pageSize), Size: uint32(pageSize), Flags: syscall.O_DIRECT}
@@ -64,12 +64,12 @@ func TestOtherSinglePagesBringNothing(t *testing.T) {
 
 func TestAPushKeepsAwayFromTheKernelsReadAhead(t *testing.T) {
 	withRig(t, func(r *rig) {
-		file := r.open("w")
+		file := r.open()
 		r.mustBe(fuse.OK, r.read(file, 2*pushBytes, maxRead))
-		time.Sleep(pushQuiet - 1)
+		time.Sleep(pushQuiet - time.Millisecond)
 		r.readPages(file, 0, 1)
 		r.mustHavePushed()
-		time.Sleep(1)
+		time.Sleep(time.Millisecond)
 		r.readPages(file, 2)
 		r.mustHavePushed(span{3 * pageSize, pushBytes})
 	})
@@ -84,7 +84,7 @@ func TestAPushStopsShortOfAnotherRead(t *testing.T) {
 	}
 	for other, want := range others {
 		withRig(t, func(r *rig) {
-			file, pushEnded := r.open("w"), make(chan struct{})
+			file, pushEnded := r.open(), make(chan struct{})
 			defer close(pushEnded)
 			r.daemon.await = func(_ context.Context, off, n int64) error {
 				switch (span{off, off + n}) {
@@ -112,7 +112,7 @@ func TestAPushNeverWaitsWithAHold(t *testing.T) {
 			}
 			return nil
 		}
-		r.readPages(r.open("w"), 0, 1)
+		r.readPages(r.open(), 0, 1)
 		r.mustHavePushed(firstPush)
 	})
 }
@@ -144,7 +144,7 @@ func TestAPushThatFailsFailsNoRead(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			withRig(t, func(r *rig) {
 				fault(r)
-				r.readPages(r.open("w"), 0, 1)
+				r.readPages(r.open(), 0, 1)
 				r.mustHavePushed()
 			})
 		})

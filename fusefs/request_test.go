@@ -78,7 +78,7 @@ func TestOnlyAFatalSignalEndsAWait(t *testing.T) {
 			<-ctx.Done()
 			return context.Cause(ctx)
 		}
-		in := &fuse.ReadIn{Fh: r.open("w").Fh, Size: 1}
+		in := &fuse.ReadIn{Fh: r.open().Fh, Size: 1}
 		in.Pid = 7
 		interrupt, answer := make(chan struct{}), make(chan fuse.Status, 1)
 		go func() { answer <- r.send(interrupt, in) }()

@@ -86,14 +86,15 @@ func (r *rig) lookup(name string) (out fuse.EntryOut) {
 	return out
 }
 
-func (r *rig) tryOpen(name string, flags uint32) (out fuse.OpenOut, status fuse.Status) {
-	status = r.Open(nil, &fuse.OpenIn{InHeader: fuse.InHeader{NodeId: r.lookup(name).NodeId}, Flags: flags}, &out)
+// tryOpen looks "w" up, and opens it.
+func (r *rig) tryOpen(flags uint32) (out fuse.OpenOut, status fuse.Status) {
+	status = r.Open(nil, &fuse.OpenIn{InHeader: fuse.InHeader{NodeId: r.lookup("w").NodeId}, Flags: flags}, &out)
 	return out, status
 }
 
-func (r *rig) open(name string) fuse.OpenOut {
+func (r *rig) open() fuse.OpenOut {
 	r.t.Helper()
-	out, status := r.tryOpen(name, syscall.O_RDONLY)
+	out, status := r.tryOpen(syscall.O_RDONLY)
 	r.mustBe(fuse.OK, status)
 	return out
 }
@@ -138,11 +139,10 @@ type fakeBackend struct {
 	holds    int // Not released.
 }
 
-func (b *fakeBackend) count(counter *int, change int) int {
+func (b *fakeBackend) count(counter *int, change int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	*counter += change
-	return *counter
 }
 
 func (b *fakeBackend) Lookup(_ context.Context, path string) (Attr, error) {

@@ -192,6 +192,19 @@ func TestDamageAfterOpenIsReportedByAWrite(t *testing.T) {
 	}
 }
 
+func TestWithNoRoomForACopyAWriteGoesToTheOldFile(t *testing.T) {
+	path, want := t.TempDir()+"/db", filled(100, 300, 0)
+	write(t, path, want)
+	file, _ := mustOpen(t, path)
+	check(t, os.Symlink("/dev/full", path+freshSuffix))
+	check(t, file.Write(records{"key1": nil}))
+	check(t, file.Close())
+	delete(want, "key1")
+	if _, got := mustOpen(t, path); !equal(got, want) {
+		t.Errorf("it gave %d records; want %d", len(got), len(want))
+	}
+}
+
 func TestAClosedFileTakesNoWrite(t *testing.T) {
 	path := t.TempDir() + "/db"
 	write(t, path, filled(1, 1, 0))
