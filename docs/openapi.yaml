@@ -7,7 +7,7 @@ info:
     Over TCP they need a bearer token, unless their `security` is empty: the cluster's for `hints` and for peers, and otherwise any with the role.
     A GET, an attach and a lease's declare need a reader, and any other POST an operator; see tenants.md.
     A model is named by its path under the mount.
-    A request body may have 64 KiB, and no field that is not listed here. Fields of answers are only ever added.
+    A request body may have 64 KiB, and no field that is not listed here; limits.md has all the limits. Fields of answers are only ever added.
 security: [{token: []}]
 paths:
   /healthz:
@@ -130,7 +130,7 @@ paths:
   /v1/publish:
     post:
       tags: [node]
-      summary: Lease an empty arena for `tensors`. The request may have 32 MiB.
+      summary: Lease an empty arena for `tensors`. The request may have 16 MiB, and 100,000 tensors.
       description: Write them, then send the line `commit` on the connection. The answer is the line `{}`, or an Error.
       requestBody: {$ref: "#/components/requestBodies/Resident"}
       responses: {"200": {$ref: "#/components/responses/Arena"}, default: {$ref: "#/components/responses/Error"}}
@@ -274,7 +274,7 @@ components:
     Locality: {description: The nodes., content: {application/json: {schema: {$ref: "#/components/schemas/Locality"}}}}
     Error:
       description: >-
-        400 malformed or ambiguous, 401 no token, 403 not this caller's, 404 unknown, 409 pinned or in use, 413 too large,
+        400 malformed or ambiguous, 401 no token, 403 not this caller's, 404 unknown, 409 pinned or in use, 413, 414 or 431 too large,
         429 too many requests, 502 the source failed or lacks a shard, 503 try again later, 507 it cannot fit.
       content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
     HubError:

@@ -56,7 +56,8 @@ func (b backend) Reopen(ctx context.Context, path, version string) (fusefs.File,
 func opened(f *store.File, err error) (fusefs.File, error) {
 	if errors.Is(err, store.ErrStale) {
 		return nil, fusefs.ErrStale
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	return openFile{f}, nil

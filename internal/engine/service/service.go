@@ -37,8 +37,8 @@ type Options struct {
 	Mounts  []string // The spellings of the mount point that may begin a model's name. At least one.
 
 	Inventory  *gpuload.Inventory
-	HostBudget int64                         // For the weights that are resident in RAM,
-	GPUBudget  func(deviceBytes int64) int64 // and on each GPU.
+	HostBudget int64                         // For the weights that are resident in RAM.
+	GPUBudget  func(deviceBytes int64) int64 // For those on each GPU.
 	GPUSlots   int                           // The replicas that may share one GPU.
 
 	// These bound the memory of the calls under way. Work may wait for a source, and a list does not.
