@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"runtime"
 	"sync"
 	"testing"
@@ -103,5 +104,30 @@ func TestWhereLeasesMeanNothingAFileIsStillRemoved(t *testing.T) {
 	c.hasLeases = hasLeases(unix.NFS_SUPER_MAGIC)
 	if err := c.Remove("a"); err != nil {
 		t.Error(err)
+	}
+}
+
+// Behind a keeper the kernel may still have what was read, and nothing has checked that.
+func TestBlocksThatACrashLostBeginANewEpoch(t *testing.T) {
+	const size = 16
+	for name, committed := range map[string]int{"all of a file": 0, "a part": 1} {
+		c := open(t.TempDir(), 4, 0)
+		id, want := NewID("s", "k", "v", size), synth.Noise(size, 1)
+		b := must(c.Blob(id, size))
+		crashed := filepath.Join(t.TempDir(), "copy")
+		err := errors.Join(fill(b, want, 0, committed, size), c.Commit())
+		c.committing.Lock()
+		err = errors.Join(err, fill(b, want, committed, 3, size), os.CopyFS(crashed, os.DirFS(c.dir)))
+		c.committing.Unlock()
+		before := b.Info().Epoch
+		b.Close()
+
+		next := open(crashed, 4, 0)
+		if next.Info(id).Epoch == before {
+			t.Errorf("%s: the epoch is still %d", name, before)
+		}
+		if err := errors.Join(err, c.Close(), next.Close()); err != nil {
+			t.Fatal(err)
+		}
 	}
 }

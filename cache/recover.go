@@ -44,7 +44,11 @@ func (c *Cache) load() error {
 	}
 
 	c.blobs = make(map[ID]*Blob, len(blobs))
-	for _, b := range blobs {
+	for i, b := range blobs {
+		// A crash may have lost blocks that were read and never checked, and the kernel may still have those.
+		if id, isOwn := idOf(names[i]); isOwn && (b == nil || b.stamp == stamp{}) {
+			c.newEpoch(id)
+		}
 		if b != nil {
 			b.epoch = c.epochs[b.id]
 			b.counted = b.diskBytes

@@ -483,8 +483,8 @@ func (l *loading) excuseForTwoRevisions() string {
 	switch {
 	case l.paused:
 		return "the loader paused for longer than a load is allowed"
-	case l.follows:
-		return "the daemon took the load for the end of the last one"
+	case l.follows && l.model.unfinished:
+		return "the daemon took the load for the rest of one that had failed"
 	}
 	return ""
 }

@@ -20,6 +20,10 @@ const (
 	// slowLoader is the least speed, in bytes a second, at which a loader is taken to get
 	// through a shard. Its reads cannot be seen, and it opens the next only afterwards.
 	slowLoader = 50e6
+	// repeatsFor is how long after a load's first pass over its shards another pass may begin.
+	// A loader may read every header and then every tensor, and one replica may follow another
+	// closely. Without an end, one that loads again and again would never see a new revision.
+	repeatsFor = 30 * time.Second
 )
 
 // A Load is the state of one revision. The zero Load is idle.
@@ -28,6 +32,7 @@ type Load struct {
 	awaited   map[string]bool // The other shards of the checkpoints that have been begun.
 	ends      time.Time       // Unless there is more progress.
 	holdsTo   time.Time       // The same, counting only progress through the plain name.
+	passed    time.Time       // When it first had opened every shard.
 	uncounted bool            // It is a new start that has not reached the weights yet.
 }
 
@@ -62,7 +67,7 @@ func (l *Load) HasOpened(file string, now time.Time) bool { return l.Running(now
 type Opened struct {
 	File    string
 	Size    int64
-	Shards  []string // Of the file's checkpoint, if it is a shard and HasOpened is false.
+	Shards  []string // Of the file's checkpoint, in order, if it is a shard. Once HasOpened, only the first needs them.
 	Weights bool     // Using the file means that the model is being loaded.
 	// Fresh says that the revision has been idle. A slow loader that pauses between two
 	// shards for longer than was allowed is still the same start.
@@ -75,6 +80,7 @@ type Opened struct {
 func (e Opened) apply(l *Load, now time.Time) (actions []Action) {
 	if !l.Running(now) {
 		l.opened, l.awaited = map[string]bool{}, map[string]bool{}
+		l.passed = time.Time{}
 		if e.Fresh && !e.Again {
 			l.uncounted = true
 			actions = append(actions, CountStart)
@@ -84,10 +90,16 @@ func (e Opened) apply(l *Load, now time.Time) (actions []Action) {
 		l.uncounted = false
 		actions = append(actions, ReportWeights)
 	}
+	if e.beginsAnotherPass(l) {
+		for _, shard := range e.Shards {
+			delete(l.opened, shard)
+		}
+	}
 	if l.opened[e.File] && !e.Again {
 		return actions
 	}
 
+	wasAwaited := l.awaited[e.File]
 	l.opened[e.File] = true
 	delete(l.awaited, e.File)
 	for _, shard := range e.Shards {
@@ -101,7 +113,27 @@ func (e Opened) apply(l *Load, now time.Time) (actions []Action) {
 		l.ends = now // No shard is to follow, so the time allowed for the last one is not needed.
 	}
 	Progressed{e.MayHold}.apply(l, now)
+	if wasAwaited && len(l.awaited) == 0 {
+		l.endPass(now)
+	}
 	return append(actions, Save)
+}
+
+// beginsAnotherPass reports whether a loader is back at the first shard, after a later one.
+func (e Opened) beginsAnotherPass(l *Load) bool {
+	if e.Again || len(e.Shards) < 2 || e.File != e.Shards[0] || !l.opened[e.File] {
+		return false
+	}
+	return slices.ContainsFunc(e.Shards[1:], func(shard string) bool { return l.opened[shard] })
+}
+
+// endPass ends a load that has gone on repeating itself. Between two passes is where a new revision does no harm.
+func (l *Load) endPass(now time.Time) {
+	if l.passed.IsZero() {
+		l.passed = now
+	} else if now.Sub(l.passed) > repeatsFor {
+		l.ends, l.holdsTo = now, now
+	}
 }
 
 func (l *Load) extend(until time.Time) {
@@ -148,10 +180,14 @@ func (Superseded) apply(l *Load, now time.Time) []Action {
 	return Failed{}.apply(l, now)
 }
 
-// Evicted is the removal of the revision's bytes.
+// Evicted is the removal of the revision's bytes. A loader that is between two shards goes
+// on with that revision all the same, from the source, or fails.
 type Evicted struct{}
 
-func (Evicted) apply(l *Load, _ time.Time) []Action {
+func (Evicted) apply(l *Load, now time.Time) []Action {
+	if len(l.awaited) > 0 && l.Holds(now) {
+		return nil
+	}
 	*l = Load{}
 	return []Action{Save}
 }

@@ -27,6 +27,11 @@ type step struct {
 	event   Event
 }
 
+// pass opens every shard at one moment.
+func pass(seconds float64) []step {
+	return []step{{seconds, shard("1")}, {seconds, shard("2")}, {seconds, shard("3")}}
+}
+
 func TestHowLongALoadHoldsItsName(t *testing.T) {
 	byRevision := shard("1")
 	byRevision.MayHold = false
@@ -34,16 +39,20 @@ func TestHowLongALoadHoldsItsName(t *testing.T) {
 		steps []step
 		until float64
 	}{
-		"after a config":              {[]step{{0, config}}, 3},
-		"between shards":              {[]step{{0, shard("1")}, {15, shard("2")}}, 35},
-		"after the last shard":        {[]step{{0, shard("1")}, {1, shard("3")}, {2, shard("2")}}, 5},
-		"while reads wait":            {[]step{{0, config}, {2, Progressed{true}}, {4, Progressed{true}}}, 7},
-		"not for a poller":            {[]step{{0, config}, {1, config}, {2, config}}, 3},
-		"not by its revision":         {[]step{{0, config}, {1, byRevision}}, 3},
-		"not once a read has failed":  {[]step{{0, shard("1")}, {1, Failed{}}}, 0},
-		"not after an eviction":       {[]step{{0, shard("1")}, {1, Evicted{}}}, 0},
-		"not against a pull":          {[]step{{0, config}, {1, Superseded{}}}, 0},
-		"against a pull, when midway": {[]step{{0, shard("1")}, {1, Superseded{}}}, 20},
+		"after a config":                 {[]step{{0, config}}, 3},
+		"between shards":                 {[]step{{0, shard("1")}, {15, shard("2")}}, 35},
+		"after the last shard":           {[]step{{0, shard("1")}, {1, shard("3")}, {2, shard("2")}}, 5},
+		"while reads wait":               {[]step{{0, config}, {2, Progressed{true}}, {4, Progressed{true}}}, 7},
+		"not for a poller":               {[]step{{0, config}, {1, config}, {2, config}}, 3},
+		"not by its revision":            {[]step{{0, config}, {1, byRevision}}, 3},
+		"not once a read has failed":     {[]step{{0, shard("1")}, {1, Failed{}}}, 0},
+		"not after an eviction":          {[]step{{0, config}, {1, Evicted{}}}, 0},
+		"after one, when midway":         {[]step{{0, shard("1")}, {1, Evicted{}}}, 20},
+		"not for a poller of a shard":    {[]step{{0, shard("1")}, {10, shard("1")}}, 20},
+		"through a second pass":          {slices.Concat(pass(0), []step{{2, shard("1")}}), 22},
+		"not through passes without end": {slices.Concat(pass(0), []step{{2, shard("1")}, {20, shard("2")}, {39, shard("3")}}), 39},
+		"not against a pull":             {[]step{{0, config}, {1, Superseded{}}}, 0},
+		"against a pull, when midway":    {[]step{{0, shard("1")}, {1, Superseded{}}}, 20},
 	} {
 		var l Load
 		for _, s := range c.steps {

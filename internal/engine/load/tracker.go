@@ -40,8 +40,8 @@ type state struct {
 
 // A lostLoad has a revision that the last daemon did not live to record.
 type lostLoad struct {
-	revision string
-	until    time.Time
+	Record
+	until time.Time
 }
 
 // ErrLost fails the one open that would have given a lost load a second revision.
@@ -66,7 +66,7 @@ func NewTracker(opts Options) *Tracker {
 		if r := t.Revisions.Get(name + "@" + record.Revision); r != nil {
 			t.step(r, func(*state) Event { return Resumed{record} })
 		} else {
-			t.lost[name] = lostLoad{record.Revision, time.Now().Add(max(record.Allowed, Gap))}
+			t.lost[name] = lostLoad{record, time.Now().Add(max(record.Allowed, Gap))}
 		}
 	}
 	return t
@@ -133,7 +133,8 @@ func (t *Tracker) opened(a Access, alone, again bool) {
 	}
 	t.step(r, func(s *state) Event {
 		event.MayHold = t.mayHoldLocked(s, a)
-		if !s.HasOpened(a.Path, time.Now()) {
+		isFirstShard := len(checkpoint.Weights) > 0 && checkpoint.Weights[0].Path == a.Path
+		if isFirstShard || !s.HasOpened(a.Path, time.Now()) {
 			for _, shard := range checkpoint.Weights {
 				event.Shards = append(event.Shards, shard.Path)
 			}
@@ -219,7 +220,8 @@ func (t *Tracker) HeldFile(p string) (revision.File, bool) {
 	return place.Revision.Find(place.Rel)
 }
 
-// CheckLost gives ErrLost, once, if r would be a second revision for a lost load.
+// CheckLost comes before a reader's open by the plain name. It gives ErrLost, once, if r would
+// be a second revision for a lost load.
 func (t *Tracker) CheckLost(r *revision.Revision) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -229,7 +231,7 @@ func (t *Tracker) CheckLost(r *revision.Revision) error {
 	}
 	delete(t.lost, r.Name)
 	t.journal.touch(r.Name)
-	if lost.revision != r.Revision {
+	if lost.Revision != r.Revision {
 		return ErrLost
 	}
 	return nil
@@ -289,6 +291,12 @@ func (t *Tracker) Forget(r *revision.Revision) {
 
 // record gives what the journal should have for a name, if a load holds it.
 func (t *Tracker) record(name string) (record Record, held bool) {
+	t.mu.Lock()
+	lost, isLost := t.lost[name]
+	t.mu.Unlock()
+	if isLost { // Its loader has yet to come back, so another restart must not forget it.
+		return lost.Record, true
+	}
 	r := t.holder(name)
 	if r == nil {
 		return record, false

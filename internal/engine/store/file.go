@@ -34,6 +34,9 @@ type File struct {
 // unless it shows that a checkpoint is being loaded.
 func (s *Store) Open(ctx context.Context, p, version string) (*File, error) {
 	access, err := s.locate(ctx, p, version)
+	if err == nil && access.ByPlainName {
+		err = s.loads.CheckLost(access.Revision)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -79,9 +82,6 @@ func (s *Store) locate(ctx context.Context, p, version string) (load.Access, err
 	place, err := s.resolver.Resolve(ctx, p, catalog.ToRead)
 	if version != "" && errors.Is(err, fs.ErrNotExist) {
 		return load.Access{}, ErrStale
-	}
-	if err == nil && !place.Exact {
-		err = s.loads.CheckLost(place.Revision)
 	}
 	if err != nil {
 		return load.Access{}, err
