@@ -151,7 +151,7 @@ func TestWhatOutlastsItsRequestIsLimitedUnderACap(t *testing.T) {
 
 func TestLongAnswersAreStreamedUnderACap(t *testing.T) {
 	origin := newOrigin(t)
-	for name, files := range map[string]int{"org/m": 2000, "org/wide": 20_000} {
+	for name, files := range map[string]int{"org/m": 10_000, "org/wide": 20_000} {
 		origin.PutModel(name, synth.Model{"config.json": text("{}"), "model.safetensors": weightsFile(MiB, 1)})
 		for i := range files {
 			origin.Put(fmt.Sprintf("%s/data/%0100d", name, i), text(""))
@@ -178,6 +178,12 @@ func TestLongAnswersAreStreamedUnderACap(t *testing.T) {
 			c.checkPeak(t)
 		})
 	}
+	t.Run("choices", func(t *testing.T) {
+		for i := range 300 {
+			c.expect(t, postOf("/v1/pull", `"dry_run":true,"all":true,"exclude":["x%d"]`, i), http.StatusOK, "")
+		}
+		c.checkPeak(t)
+	})
 }
 
 // Every listener is full of connections, and every kind of long request is at its limit.

@@ -92,11 +92,8 @@ func (p *Planner) learn(r *revision.Revision, change func(model.Facts)) {
 
 // ReadFacts reads the indexes and headers that the answer to a choice depends on.
 func (p *Planner) ReadFacts(ctx context.Context, r *revision.Revision, c model.Choice) error {
-	if r.IsOneFile() {
-		return nil
-	}
 	for {
-		unread := r.Tree().Unread(c)
+		unread := r.Unread(c)
 		if len(unread) == 0 {
 			return nil
 		}

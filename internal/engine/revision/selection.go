@@ -10,9 +10,26 @@ import (
 )
 
 const (
-	maxSelections = 512 // Remembered for one revision.
-	largeTree     = 500 // In files.
+	largeTree = 500 // In files.
+
+	// Callers can vary a choice without end, so a revision remembers only so many answers,
+	// and only as many files in them as a few of its whole trees have, or some thousands.
+	maxSelections   = 512
+	rememberedTrees = 4
+	rememberedFiles = 4096
 )
+
+// judging has a value for each large tree whose files are being judged. That takes memory by
+// the file and waits for nothing, so more at once would only add memory.
+var judging = make(chan struct{}, 4)
+
+func (r *Revision) takeTurn() (end func()) {
+	if len(r.Files) <= largeTree {
+		return func() {}
+	}
+	judging <- struct{}{}
+	return func() { <-judging }
+}
 
 // A Selection is the answer to a choice, without the files that it leaves out. It never changes.
 type Selection struct {
@@ -28,7 +45,8 @@ type view struct {
 	tree func() *model.Tree
 
 	mu         sync.Mutex
-	selections []remembered
+	selections []remembered // The oldest first.
+	files      int          // In all of them.
 }
 
 type remembered struct {
@@ -57,13 +75,15 @@ func (v *view) recall(c model.Choice) *Selection {
 	return nil
 }
 
-func (v *view) remember(c model.Choice, answer *Selection) {
+func (v *view) remember(c model.Choice, answer *Selection, maxFiles int) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if len(v.selections) >= maxSelections {
-		v.selections = nil
-	}
 	v.selections = append(v.selections, remembered{c, answer})
+	v.files += len(answer.Files)
+	for len(v.selections) > maxSelections || v.files > maxFiles {
+		v.files -= len(v.selections[0].answer.Files)
+		v.selections = slices.Delete(v.selections, 0, 1)
+	}
 }
 
 // Tree gives the files sorted into checkpoints, by what has been learnt so far.
@@ -90,7 +110,7 @@ func (r *Revision) Select(c model.Choice) *Selection {
 	picked.WeightsDigest = picked.Digest(func(f model.File) string { return string(r.ID(f)) })
 	picked.Alternative = tree.IsAlternative(picked.Checkpoint)
 	picked.LacksWeights = picked.Ambiguous != nil && !slices.ContainsFunc(picked.Files, model.IsWeights)
-	v.remember(c, picked)
+	v.remember(c, picked, rememberedTrees*len(r.Files)+rememberedFiles)
 	return picked
 }
 
@@ -109,6 +129,7 @@ func (r *Revision) selectQuickly(tree *model.Tree, c model.Choice) model.Selecti
 
 // selectIn takes a file at the top of a source for a whole model, whatever it is named like.
 func (r *Revision) selectIn(tree *model.Tree, c model.Choice) model.Selection {
+	defer r.takeTurn()()
 	if !r.IsOneFile() {
 		return tree.Select(c)
 	}
@@ -117,6 +138,16 @@ func (r *Revision) selectIn(tree *model.Tree, c model.Choice) model.Selection {
 	selected.Missing = nil
 	selected.Ambiguous = nil
 	return selected
+}
+
+// Unread gives the files that must be read, and learnt from, before the answer to a choice can be trusted.
+func (r *Revision) Unread(c model.Choice) []model.File {
+	if r.IsOneFile() {
+		return nil
+	}
+	tree := r.Tree()
+	defer r.takeTurn()()
+	return tree.Unread(c)
 }
 
 // Omitted gives the files that a choice leaves out, and why.
