@@ -9,6 +9,7 @@ import (
 //
 // Its locks are taken in the order below, and all before the cache's. Whatever looks at
 // many blobs takes only mu, so a call that is stuck on one file holds up no other.
+// A method whose name ends in Locked needs mu, unless its comment names fileMu.
 type Blob struct {
 	c    *Cache
 	id   ID
@@ -62,11 +63,11 @@ func (b *Blob) unlock() {
 	defer b.c.mu.Unlock()
 	b.c.used += b.diskBytes - b.counted
 	b.counted = b.diskBytes
-	b.c.announce(Resized, b.id)
+	b.c.announceLocked(Resized, b.id)
 }
 
-// markDirty has the next commit record the blob. b.mu is held.
-func (b *Blob) markDirty() {
+// markDirtyLocked has the next commit record the blob.
+func (b *Blob) markDirtyLocked() {
 	if b.dirty {
 		return
 	}
@@ -76,23 +77,23 @@ func (b *Blob) markDirty() {
 	b.c.dirty[b.id] = true
 }
 
-// announce records an event of the blob. b.mu is held.
-func (b *Blob) announce(kind EventKind) {
+// announceLocked records an event of the blob.
+func (b *Blob) announceLocked(kind EventKind) {
 	b.c.mu.Lock()
 	defer b.c.mu.Unlock()
-	b.c.announce(kind, b.id)
+	b.c.announceLocked(kind, b.id)
 }
 
-// put is the one place where a block changes state, and the blob's totals with it. b.mu is held.
-func (b *Blob) put(i int, next block) (was state) {
+// putLocked is the one place where a block changes state, and the blob's totals with it.
+func (b *Blob) putLocked(i int, next block) (was state) {
 	was = b.blocks.get(i).state
-	b.count(i, was, -1)
-	b.count(i, next.state, +1)
+	b.countLocked(i, was, -1)
+	b.countLocked(i, next.state, +1)
 	b.blocks.put(i, next)
 	return was
 }
 
-func (b *Blob) count(i int, s state, sign int64) {
+func (b *Blob) countLocked(i int, s state, sign int64) {
 	_, n := b.extent(i)
 	if s >= reserved {
 		b.diskBytes += sign * b.c.Footprint(n)
@@ -105,28 +106,28 @@ func (b *Blob) count(i int, s state, sign int64) {
 	}
 }
 
-// set changes the state of block i, and keeps its hash. b.mu is held.
-func (b *Blob) set(i int, to state) {
+// setLocked changes the state of block i, and keeps its hash.
+func (b *Blob) setLocked(i int, to state) {
 	next := b.blocks.get(i)
 	next.state = to
-	was := b.put(i, next)
+	was := b.putLocked(i, next)
 	if was >= unchecked || to >= unchecked {
-		b.markDirty()
+		b.markDirtyLocked()
 	}
 	if was >= unchecked && to < unchecked {
-		b.shareSum(i, 0)
+		b.shareSumLocked(i, 0)
 		b.vetted = false
 	}
 }
 
-// vouch makes block i readable. b.mu is held.
-func (b *Blob) vouch(i int, sum uint64) {
-	b.put(i, block{sum: sum, used: b.c.clock.Add(1), state: readable})
-	b.markDirty()
+// vouchLocked makes block i readable.
+func (b *Blob) vouchLocked(i int, sum uint64) {
+	b.putLocked(i, block{sum: sum, used: b.c.clock.Add(1), state: readable})
+	b.markDirtyLocked()
 	delete(b.landed, i)
-	b.shareSum(i, sum)
-	if b.complete() {
-		b.announce(Completed)
+	b.shareSumLocked(i, sum)
+	if b.completeLocked() {
+		b.announceLocked(Completed)
 	}
 }
 
@@ -140,12 +141,12 @@ func (b *Blob) footprint(i int) int64 {
 	return b.c.Footprint(n)
 }
 
-func (b *Blob) complete() bool { return b.readable == b.blocks.count }
-func (b *Blob) sealable() bool { return b.complete() && (b.sealed || !b.window) }
+func (b *Blob) completeLocked() bool { return b.readable == b.blocks.count }
+func (b *Blob) sealableLocked() bool { return b.completeLocked() && (b.sealed || !b.window) }
 
-// completedBy reports whether every block but i is readable. b.mu is held.
-func (b *Blob) completedBy(i int) bool {
-	return b.complete() || b.readable == b.blocks.count-1 && b.blocks.get(i).state != readable
+// completedByLocked reports whether every block but i is readable.
+func (b *Blob) completedByLocked(i int) bool {
+	return b.completeLocked() || b.readable == b.blocks.count-1 && b.blocks.get(i).state != readable
 }
 
 // Size is the object's size.
@@ -166,7 +167,7 @@ func (b *Blob) Info() Info {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return Info{
-		CachedBytes: b.cachedBytes, DiskBytes: b.diskBytes, LostBytes: b.lostBytes, Complete: b.complete(), Sealable: b.sealable(),
+		CachedBytes: b.cachedBytes, DiskBytes: b.diskBytes, LostBytes: b.lostBytes, Complete: b.completeLocked(), Sealable: b.sealableLocked(),
 		Sealed: b.sealed, Open: b.refs > 0, Vetted: b.vetted, Epoch: b.epoch,
 	}
 }
@@ -206,7 +207,7 @@ func (b *Blob) MarkVetted() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.vetted = b.cachedBytes == b.size
-	b.markDirty()
+	b.markDirtyLocked()
 }
 
 // Seal reports whether the whole file may be read and mapped without holds, by
@@ -214,12 +215,12 @@ func (b *Blob) MarkVetted() {
 func (b *Blob) Seal() bool {
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
-	if !b.Info().Sealable || b.inspect() != nil || b.mark() != nil {
+	if !b.Info().Sealable || b.inspectLocked() != nil || b.markLocked() != nil {
 		return false
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if !b.sealable() {
+	if !b.sealableLocked() {
 		return false
 	}
 	b.sealed = true

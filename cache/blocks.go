@@ -69,12 +69,12 @@ func (m *blockMap) put(i int, value block) {
 	}
 }
 
-// atLeast yields, in order, the blocks whose state is the given one or a later one.
-func (m *blockMap) atLeast(least state) iter.Seq2[int, block] {
+// hashed yields, in order, the blocks that are unchecked or readable.
+func (m *blockMap) hashed() iter.Seq2[int, block] {
 	return func(yield func(int, block) bool) {
 		for chunk, blocks := range m.chunks {
 			for i, value := range blocks {
-				if value.state >= least && !yield(chunk*chunkBlocks+i, value) {
+				if value.state >= unchecked && !yield(chunk*chunkBlocks+i, value) {
 					return
 				}
 			}

@@ -166,7 +166,7 @@ func (c *Cache) Extents(id ID, f func(off, n int64)) {
 		f(0, b.size)
 		return
 	}
-	for i := range b.blocks.atLeast(unchecked) {
+	for i := range b.blocks.hashed() {
 		f(b.extent(i))
 	}
 }

@@ -63,7 +63,8 @@ func TestAFilledHoldIsNeverWrong(t *testing.T) {
 					c.committing.Unlock()
 					b.Close()
 					c.Close()
-					if c = open(dir, block, 0); rng.IntN(2) == 0 { // Power failed, and took data with it.
+					c = open(dir, block, 0)
+					if rng.IntN(2) == 0 { // Power failed, and took data with it.
 						_ = os.WriteFile(c.path(id), make([]byte, size), 0o600)
 					}
 					b = must(c.Blob(id, size))
@@ -87,7 +88,8 @@ func TestAFilledHoldIsNeverWrong(t *testing.T) {
 				off := rng.Int64N(size)
 				got := make([]byte, 1+rng.Int64N(min(9, size-off)))
 				hold := b.Hold(off, int64(len(got)))
-				if _, _ = b.File().ReadAt(got, off); hold.Ready() && hold.Intact(nil) {
+				_, _ = b.File().ReadAt(got, off)
+				if hold.Ready() && hold.Intact(nil) {
 					if served++; !want.Matches(got, off) {
 						t.Fatalf("%d bytes at %d are %x", len(got), off, got)
 					}
@@ -167,9 +169,9 @@ func TestWhatMayBeMappedIsNeverPunched(t *testing.T) {
 func TestOnlyItsOwnFilesAreDeleted(t *testing.T) {
 	dir := t.TempDir()
 	open(dir, 0, 0).Close()
-	stray := filepath.Join(dir, blobDir, string(NewID("s", "k", "v", 1))+blobSuffix)
+	orphan := filepath.Join(dir, blobDir, string(NewID("s", "k", "v", 1))+blobSuffix)
 	theirs := filepath.Join(dir, blobDir, "notes.blob")
-	for _, path := range []string{stray, theirs} {
+	for _, path := range []string{orphan, theirs} {
 		_ = os.WriteFile(path, []byte("x"), 0o600)
 	}
 	open(dir, 0, 0).Close()
@@ -182,10 +184,15 @@ func TestOnlyItsOwnFilesAreDeleted(t *testing.T) {
 func FuzzRecord(f *testing.F) {
 	c := &Cache{blockSize: 4, dirty: map[ID]bool{}}
 	b := c.newBlob("id", 10)
-	b.vouch(1, 7)
-	f.Add(b.encode())
+	b.vouchLocked(1, 7)
+	f.Add(b.encodeLocked())
 	f.Fuzz(func(t *testing.T, record []byte) {
-		if b := c.decode("id", record); b != nil && (b.readable > 0 || b.cachedBytes > b.size || c.decode("id", b.encode()).cachedBytes != b.cachedBytes) {
+		b := c.decode("id", record)
+		if b == nil {
+			return
+		}
+		again := c.decode("id", b.encodeLocked())
+		if b.readable > 0 || b.cachedBytes > b.size || again.cachedBytes != b.cachedBytes {
 			t.Errorf("got %+v", b)
 		}
 	})
@@ -219,7 +226,7 @@ func TestWhatWasNeverSyncedIsNeverBelieved(t *testing.T) {
 	if err := errors.Join(fill(b, want, 0, 4, size), c.commit(false), c.index.Close(), c.lock.Close()); err != nil {
 		t.Fatal(err)
 	}
-	if record := b.encode(); c.decode(id, record).stamp != (stamp{}) {
+	if record := b.encodeLocked(); c.decode(id, record).stamp != (stamp{}) {
 		t.Error("the index believes a file that was not synced")
 	}
 	_ = punch(b.File(), block, block) // As a power cut leaves it.

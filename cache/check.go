@@ -92,24 +92,24 @@ func (b *Blob) check(i int, read func(hash io.Writer, off, n int64) (int64, erro
 	switch {
 	case now < unchecked || b.cuts != cuts: // Someone else has judged it since.
 	case err != nil || got != n || nonZero(hash.Sum64()) != before.sum:
-		b.condemn(i)
+		b.condemnLocked(i)
 		return true
 	case now == unchecked:
-		b.vouch(i, before.sum)
-		b.wake(i)
+		b.vouchLocked(i, before.sum)
+		b.wakeLocked(i)
 	}
 	return false
 }
 
-// condemn withdraws a block whose bytes may have been read. b.mu is held.
-func (b *Blob) condemn(i int) {
+// condemnLocked withdraws a block whose bytes may have been read.
+func (b *Blob) condemnLocked(i int) {
 	_, n := b.extent(i)
-	b.set(i, reserved)
+	b.setLocked(i, reserved)
 	b.c.damaged.Add(n)
 	b.c.mu.Lock()
 	defer b.c.mu.Unlock()
-	b.epoch = b.c.newEpoch(b.id)
-	b.c.announce(Invalidated, b.id)
+	b.epoch = b.c.newEpochLocked(b.id)
+	b.c.announceLocked(Invalidated, b.id)
 }
 
 // Discard withdraws every block, for bytes that were wrong when they arrived.
@@ -118,7 +118,7 @@ func (b *Blob) Discard() {
 	defer b.unlock()
 	clear(b.landed)
 	b.cuts++
-	for i := range b.blocks.atLeast(unchecked) {
-		b.condemn(i)
+	for i := range b.blocks.hashed() {
+		b.condemnLocked(i)
 	}
 }

@@ -115,9 +115,9 @@ func (b *Blob) takeRecord(sync bool) (record []byte, toSync *os.File) {
 		b.syncing = true
 		b.unsynced = false
 	default:
-		b.markDirty()
+		b.markDirtyLocked()
 	}
-	return b.encode(), toSync
+	return b.encodeLocked(), toSync
 }
 
 // sync reports whether the record that was taken before it may be written.
@@ -125,7 +125,7 @@ func (b *Blob) sync(file *os.File) (ok bool) {
 	err := file.Sync()
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
-	defer b.closeIfIdle()
+	defer b.closeIfIdleLocked()
 	b.syncing = false
 	if err == nil || b.removed {
 		return !b.removed
@@ -133,7 +133,7 @@ func (b *Blob) sync(file *os.File) (ok bool) {
 	// The kernel may have dropped the pages, and a second sync would report success.
 	b.c.log.Error("a cache file could not be synced, and will be checked; check the disk under --cache-dir", "cause", err)
 	_ = unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)
-	_ = b.distrust(b.size)
+	_ = b.distrustLocked(b.size)
 	return false
 }
 
@@ -142,7 +142,7 @@ func (c *Cache) writeAgain(records map[string][]byte, all bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for key := range records {
-		c.markDirty(key)
+		c.markDirtyLocked(key)
 	}
 	if !all {
 		return

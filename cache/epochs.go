@@ -19,8 +19,8 @@ const (
 	keptEpochs = 50_000
 )
 
-// newEpoch begins a blob's next epoch, and gives it. c.mu is held.
-func (c *Cache) newEpoch(id ID) int {
+// newEpochLocked begins a blob's next epoch, and gives it.
+func (c *Cache) newEpochLocked(id ID) int {
 	c.lastEpoch++
 	c.epochs[id] = c.lastEpoch
 	c.newEpochs[id] = true
@@ -62,8 +62,8 @@ func (c *Cache) loadEpochs(records map[string][]byte) {
 	}
 }
 
-// markDirty has the next commit write a record again. c.mu is held.
-func (c *Cache) markDirty(key string) {
+// markDirtyLocked has the next commit write a record again.
+func (c *Cache) markDirtyLocked(key string) {
 	if id, ok := strings.CutPrefix(key, epochKey); ok {
 		c.newEpochs[ID(id)] = true
 	} else {

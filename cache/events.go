@@ -39,8 +39,8 @@ func (c *Cache) TakeEvents(kind EventKind) []ID {
 	return slices.Collect(maps.Keys(ids))
 }
 
-// announce records an event. c.mu is held.
-func (c *Cache) announce(kind EventKind, id ID) {
+// announceLocked records an event.
+func (c *Cache) announceLocked(kind EventKind, id ID) {
 	if c.events == nil {
 		return
 	}

@@ -16,7 +16,7 @@ func (b *Blob) Hold(off, n int64) *Hold {
 	if b.holds == nil {
 		b.holds = map[*Hold]bool{}
 	}
-	b.holds[h] = b.has(h)
+	b.holds[h] = b.hasLocked(h)
 	if b.holds[h] {
 		close(h.filled)
 	}
@@ -78,9 +78,9 @@ func (h *Hold) blocks() (lo, hi int) {
 	return int(h.off / size), int((h.end + size - 1) / size)
 }
 
-// has reports whether h's bytes are there. The start of a block that is still
-// arriving counts, so that a reader wakes when its own bytes land. b.mu is held.
-func (b *Blob) has(h *Hold) bool {
+// hasLocked reports whether h's bytes are there. The start of a block that is still
+// arriving counts, so that a reader wakes when its own bytes land.
+func (b *Blob) hasLocked(h *Hold) bool {
 	for i, hi := h.blocks(); i < hi; i++ {
 		off, n := b.extent(i)
 		if b.blocks.get(i).state != readable && off+b.landed[i] < min(h.end, off+n) {
@@ -90,11 +90,11 @@ func (b *Blob) has(h *Hold) bool {
 	return true
 }
 
-// wake fills the holds that bytes landing in block i have satisfied. b.mu is held.
-func (b *Blob) wake(i int) {
+// wakeLocked fills the holds that bytes landing in block i have satisfied.
+func (b *Blob) wakeLocked(i int) {
 	off, n := b.extent(i)
 	for h, filled := range b.holds {
-		if !filled && h.off < off+n && h.end > off && b.has(h) {
+		if !filled && h.off < off+n && h.end > off && b.hasLocked(h) {
 			b.holds[h] = true
 			close(h.filled)
 		}

@@ -23,10 +23,10 @@ const (
 	sparseFrom = 8192
 )
 
-// encode gives the blob's record. b.fileMu and b.mu are held.
-func (b *Blob) encode() []byte {
+// encodeLocked gives the blob's record. b.fileMu and b.mu are held.
+func (b *Blob) encodeLocked() []byte {
 	var s stamp
-	if b.sealable() && !b.unsynced {
+	if b.sealableLocked() && !b.unsynced {
 		s = b.stamp
 	}
 	var vetted uint64
@@ -43,7 +43,7 @@ func (b *Blob) encode() []byte {
 		out = binary.LittleEndian.AppendUint64(out, n)
 	}
 	if sparse {
-		for i, value := range b.blocks.atLeast(unchecked) {
+		for i, value := range b.blocks.hashed() {
 			out = binary.LittleEndian.AppendUint64(out, uint64(i))
 			out = binary.LittleEndian.AppendUint64(out, value.sum)
 		}
@@ -101,6 +101,6 @@ func (b *Blob) decodeSparse(pairs []byte) (ok bool) {
 
 func (b *Blob) restoreSum(i int, sum uint64) {
 	if sum != 0 {
-		b.put(i, block{sum: sum, state: unchecked, drained: true})
+		b.putLocked(i, block{sum: sum, state: unchecked, drained: true})
 	}
 }

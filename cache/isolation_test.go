@@ -98,7 +98,8 @@ func TestWhereLeasesMeanNothingAFileIsStillRemoved(t *testing.T) {
 	}
 	b.Close()
 	defer must(os.Open(c.path("a"))).Close()
-	if c.hasLeases = hasLeases(unix.EXT4_SUPER_MAGIC); !errors.Is(c.Remove("a"), ErrInUse) {
+	c.hasLeases = hasLeases(unix.EXT4_SUPER_MAGIC)
+	if !errors.Is(c.Remove("a"), ErrInUse) {
 		t.Error("a local file was removed while it was open")
 	}
 	c.hasLeases = hasLeases(unix.NFS_SUPER_MAGIC)

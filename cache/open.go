@@ -58,10 +58,10 @@ func (b *Blob) open() error {
 	if b.removed {
 		return errRemoved
 	}
-	if err := b.openFile(); err != nil {
-		b.closeIfIdle()
+	if err := b.openFileLocked(); err != nil {
+		b.closeIfIdleLocked()
 		if b.file == nil && b.Info().DiskBytes == 0 {
-			b.forget()
+			b.forgetLocked()
 		}
 		return err
 	}
@@ -71,8 +71,8 @@ func (b *Blob) open() error {
 	return nil
 }
 
-// openFile opens the file if need be, and looks it over. b.fileMu is held.
-func (b *Blob) openFile() error {
+// openFileLocked opens the file if need be, and looks it over. b.fileMu is held.
+func (b *Blob) openFileLocked() error {
 	if b.file == nil {
 		file, err := b.c.create(b.id)
 		if err != nil {
@@ -82,7 +82,7 @@ func (b *Blob) openFile() error {
 		b.file = file
 		b.mu.Unlock()
 	}
-	if err := b.inspect(); !errors.Is(err, errDamaged) {
+	if err := b.inspectLocked(); !errors.Is(err, errDamaged) {
 		return err
 	}
 	return nil
@@ -105,11 +105,11 @@ func (b *Blob) Close() {
 		}
 	}
 	b.mu.Unlock()
-	b.closeIfIdle()
+	b.closeIfIdleLocked()
 }
 
-// closeIfIdle closes a file that has no user, and nothing left to sync. b.fileMu is held.
-func (b *Blob) closeIfIdle() {
+// closeIfIdleLocked closes a file that has no user, and nothing left to sync. b.fileMu is held.
+func (b *Blob) closeIfIdleLocked() {
 	b.mu.Lock()
 	file := b.file
 	idle := b.refs == 0 && !b.syncing && !b.dirty
@@ -130,11 +130,11 @@ func (c *Cache) InUse(id ID) bool {
 	}
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
-	return b.inUse()
+	return b.inUseLocked()
 }
 
-// inUse is InUse. b.fileMu is held.
-func (b *Blob) inUse() bool {
+// inUseLocked is InUse. b.fileMu is held.
+func (b *Blob) inUseLocked() bool {
 	info := b.Info()
 	if info.Open {
 		return true
@@ -182,19 +182,19 @@ func (c *Cache) Remove(id ID) error {
 	if b.removed {
 		return nil
 	}
-	if b.inUse() {
+	if b.inUseLocked() {
 		return ErrInUse
 	}
 	if err := os.Remove(c.path(id)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	b.file.Close() // Its space is free only after this.
-	b.forget()
+	b.forgetLocked()
 	return nil
 }
 
-// forget takes a blob whose file has gone out of the cache. b.fileMu is held.
-func (b *Blob) forget() {
+// forgetLocked takes a blob whose file has gone out of the cache. b.fileMu is held.
+func (b *Blob) forgetLocked() {
 	b.removed = true
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -204,9 +204,9 @@ func (b *Blob) forget() {
 	defer c.mu.Unlock()
 	delete(c.blobs, b.id)
 	if b.diskBytes > 0 {
-		c.newEpoch(b.id)
+		c.newEpochLocked(b.id)
 	}
 	c.used -= b.counted
 	c.dirty[b.id] = true
-	c.announce(Resized, b.id)
+	c.announceLocked(Resized, b.id)
 }

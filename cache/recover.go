@@ -47,7 +47,7 @@ func (c *Cache) load() error {
 	for i, b := range blobs {
 		// A crash may have lost blocks that were read and never checked, and the kernel may still have those.
 		if id, isOwn := idOf(names[i]); isOwn && (b == nil || b.stamp == stamp{}) {
-			c.newEpoch(id)
+			c.newEpochLocked(id)
 		}
 		if b != nil {
 			b.epoch = c.epochs[b.id]
@@ -126,9 +126,9 @@ func (c *Cache) recoverFile(at place, name string, records map[string][]byte) (*
 	b.sealed = true
 	unchanged := b.stamp == stamp{st.Ino, st.Ctim.Nano()} && st.Size == b.size
 	if unchanged && b.cachedBytes == b.size {
-		for i, value := range b.blocks.atLeast(unchecked) {
+		for i, value := range b.blocks.hashed() {
 			value.state = readable
-			b.put(i, value)
+			b.putLocked(i, value)
 		}
 	}
 	return b, nil
@@ -143,7 +143,7 @@ func (b *Blob) recoverUnsynced() error {
 	defer f.Close()
 	b.forgetHoles(f)
 	next := 0
-	for i := range b.blocks.atLeast(unchecked) {
+	for i := range b.blocks.hashed() {
 		b.clearRun(f, next, i)
 		next = i + 1
 	}
@@ -160,7 +160,7 @@ func (b *Blob) clearRun(f *os.File, lo, hi int) {
 		return
 	}
 	for i := lo; i < hi; i++ {
-		b.put(i, block{state: reserved})
+		b.putLocked(i, block{state: reserved})
 	}
 }
 
@@ -168,7 +168,7 @@ func (b *Blob) clearRun(f *os.File, lo, hi int) {
 // do not count as cached until a read finds out.
 func (b *Blob) forgetHoles(f *os.File) {
 	hole := int64(-1)
-	for i := range b.blocks.atLeast(unchecked) {
+	for i := range b.blocks.hashed() {
 		off, n := b.extent(i)
 		if hole < off {
 			found, err := unix.Seek(int(f.Fd()), off, unix.SEEK_HOLE)
@@ -182,7 +182,7 @@ func (b *Blob) forgetHoles(f *os.File) {
 			}
 		}
 		if hole < off+n {
-			b.put(i, block{})
+			b.putLocked(i, block{})
 			b.vetted = false
 		}
 	}

@@ -36,13 +36,13 @@ func (c *Cache) Usage() Usage {
 	disk := c.disk()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	byLimit, byDisk := c.free(disk)
+	byLimit, byDisk := c.freeLocked(disk)
 	free := min(byLimit, byDisk)
 	return Usage{Limit: c.limit, Used: c.used + c.overhead, Capacity: max(0, c.used+free), Free: free, DiskFull: byDisk < byLimit}
 }
 
-// free gives the room under the limit, and on the disk, which others also fill. c.mu is held.
-func (c *Cache) free(disk diskState) (byLimit, byDisk int64) {
+// freeLocked gives the room under the limit, and on the disk, which others also fill.
+func (c *Cache) freeLocked(disk diskState) (byLimit, byDisk int64) {
 	byLimit = c.limit - c.overhead - headroom - c.used
 	if disk.total == 0 {
 		return byLimit, byLimit + Overdraft
@@ -79,7 +79,7 @@ func (c *Cache) reserve(id ID, n int64, disk diskState, overdraw bool) error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	byLimit, byDisk := c.free(disk)
+	byLimit, byDisk := c.freeLocked(disk)
 	if overdraw {
 		byLimit += Overdraft
 	}
@@ -88,7 +88,7 @@ func (c *Cache) reserve(id ID, n int64, disk diskState, overdraw bool) error {
 	}
 	c.used += n
 	c.unwritten += n
-	c.announce(Resized, id)
+	c.announceLocked(Resized, id)
 	return nil
 }
 

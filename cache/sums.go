@@ -24,7 +24,7 @@ func (b *Blob) Sums() (*os.File, error) {
 		return nil, err
 	}
 	f := os.NewFile(uintptr(fd), "sums")
-	if err := b.writeSums(f); err != nil {
+	if err := b.writeSumsLocked(f); err != nil {
 		f.Close()
 		return nil, err
 	}
@@ -32,8 +32,8 @@ func (b *Blob) Sums() (*os.File, error) {
 	return f, nil
 }
 
-// writeSums leaves holes for the chunks that are absent. b.mu is held.
-func (b *Blob) writeSums(f *os.File) error {
+// writeSumsLocked leaves holes for the chunks that are absent.
+func (b *Blob) writeSumsLocked(f *os.File) error {
 	for chunk, blocks := range b.blocks.chunks {
 		var sums []byte
 		for _, value := range blocks {
@@ -46,8 +46,8 @@ func (b *Blob) writeSums(f *os.File) error {
 	return f.Truncate(int64(8 * b.blocks.count))
 }
 
-// shareSum writes only to memory. b.mu is held.
-func (b *Blob) shareSum(i int, sum uint64) {
+// shareSumLocked writes only to memory.
+func (b *Blob) shareSumLocked(i int, sum uint64) {
 	if b.sums != nil {
 		// It can fail only on a page that is still all zeros, which vouch for nothing.
 		_, _ = b.sums.WriteAt(binary.LittleEndian.AppendUint64(nil, sum), int64(8*i))

@@ -26,9 +26,9 @@ func stampOf(f *os.File) (s stamp, size int64, err error) {
 
 var errDamaged = errors.New("the cache file was changed from outside; its blocks will be checked and fetched again")
 
-// inspect gives errDamaged for a file that someone else has changed, and withdraws
+// inspectLocked gives errDamaged for a file that someone else has changed, and withdraws
 // its trust. b.fileMu is held, as for all that follows but isUncutSince.
-func (b *Blob) inspect() error {
+func (b *Blob) inspectLocked() error {
 	now, size, err := stampOf(b.file)
 	if err != nil {
 		return err
@@ -36,14 +36,14 @@ func (b *Blob) inspect() error {
 	if size == b.size && (b.changing > 0 || now == b.stamp) {
 		return nil
 	}
-	return cmp.Or(b.distrust(size), errDamaged)
+	return cmp.Or(b.distrustLocked(size), errDamaged)
 }
 
 // isUncutSince looks the file over, and reports whether its count of cuts is still this one.
 func (b *Blob) isUncutSince(cuts int32) bool {
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
-	if b.inspect() != nil {
+	if b.inspectLocked() != nil {
 		return false
 	}
 	b.mu.Lock()
@@ -51,10 +51,10 @@ func (b *Blob) isUncutSince(cuts int32) bool {
 	return b.cuts == cuts
 }
 
-// distrust makes every block prove itself again, in a file that now has this size.
-func (b *Blob) distrust(size int64) (err error) {
+// distrustLocked makes every block prove itself again, in a file that now has this size.
+func (b *Blob) distrustLocked(size int64) (err error) {
 	b.mu.Lock()
-	b.doubtBlocks(size)
+	b.doubtBlocksLocked(size)
 	b.unlock()
 	if size != b.size {
 		if err := b.file.Truncate(b.size); err != nil {
@@ -65,49 +65,49 @@ func (b *Blob) distrust(size int64) (err error) {
 	return err
 }
 
-// doubtBlocks withdraws the blocks past size, and leaves the rest unchecked. b.mu is held too.
-func (b *Blob) doubtBlocks(size int64) {
+// doubtBlocksLocked withdraws the blocks past size, and leaves the rest unchecked. b.mu is held too.
+func (b *Blob) doubtBlocksLocked(size int64) {
 	clear(b.landed)
 	b.cuts++
 	b.unsynced = true
-	for i := range b.blocks.atLeast(unchecked) {
+	for i := range b.blocks.hashed() {
 		off, n := b.extent(i)
 		if off+n <= size {
-			b.set(i, unchecked)
+			b.setLocked(i, unchecked)
 			continue
 		}
-		b.set(i, reserved)
+		b.setLocked(i, reserved)
 		b.lostBytes += n
 		b.c.damaged.Add(n)
 	}
 }
 
-// beginChange comes before Stoke's own writes and punches.
-func (b *Blob) beginChange() {
-	_ = b.inspect() // What it finds is withdrawn, and a bad disk fails the change too.
+// beginChangeLocked comes before Stoke's own writes and punches.
+func (b *Blob) beginChangeLocked() {
+	_ = b.inspectLocked() // What it finds is withdrawn, and a bad disk fails the change too.
 	b.changing++
 }
 
-func (b *Blob) endChange() {
+func (b *Blob) endChangeLocked() {
 	b.changing--
 	if b.changing == 0 {
-		b.restamp()
+		b.restampLocked()
 	}
 }
 
-func (b *Blob) restamp() {
+func (b *Blob) restampLocked() {
 	b.stamp, _, _ = stampOf(b.file) // After an error it matches nothing.
 }
 
-// finishFile runs when a Writer has written the last block, and reports whether the file has
+// finishFileLocked runs when a Writer has written the last block, and reports whether the file has
 // a hole. That means that it was punched while it filled, or only that the filesystem compresses.
-func (b *Blob) finishFile(window bool) (hasHole bool) {
-	defer b.restamp()
+func (b *Blob) finishFileLocked(window bool) (hasHole bool) {
+	defer b.restampLocked()
 	if hole, err := unix.Seek(int(b.file.Fd()), 0, unix.SEEK_HOLE); err == nil && hole < b.size {
 		return true
 	}
 	if !window {
-		_ = b.mark() // Seal tries again. Doing it now spares the index a second stamp.
+		_ = b.markLocked() // Seal tries again. Doing it now spares the index a second stamp.
 	}
 	return false
 }
@@ -116,14 +116,14 @@ func (b *Blob) finishFile(window bool) (hasHole bool) {
 // sees it at once after a crash, when the index is still behind and mappings live on.
 const mayBeMapped = fs.ModeSticky
 
-func (b *Blob) mark() error {
+func (b *Blob) markLocked() error {
 	info, err := b.file.Stat()
 	if err != nil || info.Mode()&mayBeMapped != 0 {
 		return err
 	}
-	defer b.restamp()
+	defer b.restampLocked()
 	b.mu.Lock()
-	b.markDirty()
+	b.markDirtyLocked()
 	b.mu.Unlock()
 	return b.file.Chmod(info.Mode() | mayBeMapped)
 }

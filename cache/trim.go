@@ -14,9 +14,9 @@ func (b *Blob) SetWindow(on bool) {
 		return
 	}
 	b.window = on
-	b.markDirty()
-	if b.sealable() {
-		b.announce(Completed)
+	b.markDirtyLocked()
+	if b.sealableLocked() {
+		b.announceLocked(Completed)
 	}
 }
 
@@ -60,7 +60,7 @@ func (b *Blob) trimmable(unread bool) (list []trimmable) {
 	if b.sealed {
 		return nil
 	}
-	for i, value := range b.blocks.atLeast(unchecked) {
+	for i, value := range b.blocks.hashed() {
 		if value.drained || unread {
 			list = append(list, trimmable{b, i, value})
 		}
@@ -84,7 +84,7 @@ func (b *Blob) drop(i int) (freed int64) {
 
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
-	b.endChange()
+	b.endChangeLocked()
 	if err != nil {
 		const problem = "cannot punch holes in the cache's files, so a model larger than the cache cannot be read"
 		b.c.log.Warn(problem+"; put --cache-dir on ext4 or XFS", "cause", err)
@@ -92,7 +92,7 @@ func (b *Blob) drop(i int) (freed int64) {
 	}
 	b.mu.Lock()
 	defer b.unlock()
-	b.set(i, absent)
+	b.setLocked(i, absent)
 	return b.footprint(i)
 }
 
@@ -101,19 +101,19 @@ func (b *Blob) beginPunch(i int) bool {
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
 	b.mu.Lock()
-	stays := b.sealed || b.blocks.get(i).state < unchecked || b.held(i)
+	stays := b.sealed || b.blocks.get(i).state < unchecked || b.heldLocked(i)
 	if !stays {
-		b.set(i, reserved)
+		b.setLocked(i, reserved)
 	}
 	b.unlock()
 	if !stays {
-		b.beginChange()
+		b.beginChangeLocked()
 	}
 	return !stays
 }
 
-// held reports whether a hold covers block i. b.mu is held.
-func (b *Blob) held(i int) bool {
+// heldLocked reports whether a hold covers block i.
+func (b *Blob) heldLocked(i int) bool {
 	for h := range b.holds {
 		if lo, hi := h.blocks(); lo <= i && i < hi {
 			return true

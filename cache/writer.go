@@ -30,10 +30,10 @@ func (b *Blob) Fill(lo, hi int, overdraw bool) (*Writer, error) {
 	defer b.punching.Unlock()
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
-	b.beginChange()
+	b.beginChangeLocked()
 	w, err := b.reserveBlocks(lo, hi, disk, overdraw)
 	if err != nil {
-		b.endChange()
+		b.endChangeLocked()
 	}
 	return w, err
 }
@@ -56,7 +56,7 @@ func (b *Blob) reserveBlocks(lo, hi int, disk diskState, overdraw bool) (*Writer
 	}
 	b.counted += need
 	for i := range w.fresh {
-		b.set(i, reserved)
+		b.setLocked(i, reserved)
 	}
 	return w, nil
 }
@@ -114,16 +114,16 @@ func (w *Writer) land(i int, have, n int64) error {
 	b := w.b
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
-	if err := b.inspect(); err != nil {
+	if err := b.inspectLocked(); err != nil {
 		return err
 	}
 	hasHole := false
 	if have == n {
 		b.mu.Lock()
-		isLast := b.completedBy(i)
+		isLast := b.completedByLocked(i)
 		window := b.window
 		b.mu.Unlock()
-		hasHole = isLast && b.finishFile(window)
+		hasHole = isLast && b.finishFileLocked(window)
 	}
 
 	b.mu.Lock()
@@ -138,13 +138,13 @@ func (w *Writer) land(i int, have, n int64) error {
 		}
 		b.landed[i] = max(b.landed[i], have)
 	} else {
-		b.vouch(i, nonZero(w.hash.Sum64()))
+		b.vouchLocked(i, nonZero(w.hash.Sum64()))
 		w.hash.Reset()
 	}
-	if hasHole && b.complete() {
-		b.doubtBlocks(b.size)
+	if hasHole && b.completeLocked() {
+		b.doubtBlocksLocked(b.size)
 	}
-	b.wake(i)
+	b.wakeLocked(i)
 	return nil
 }
 
@@ -159,12 +159,12 @@ func (w *Writer) Close() {
 	b := w.b
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
-	b.endChange()
+	b.endChangeLocked()
 	b.mu.Lock()
 	defer b.unlock()
 	for i := range w.fresh {
 		b.c.written(b.footprint(i))
-		b.set(i, absent)
+		b.setLocked(i, absent)
 	}
 	w.fresh = nil
 }

@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stoke.dev/stoke/internal/util/doctor"
+	"stoke.dev/stoke/internal/node/doctor"
 )
 
 func doctorCommand() *cobra.Command {

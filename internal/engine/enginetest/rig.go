@@ -68,7 +68,9 @@ func (r *Rig) open() {
 		TTL:   time.Hour, Patience: time.Minute, File: filepath.Join(r.Dir, "catalog.db"), Log: r.Log,
 	})
 	r.Check(err)
-	r.Registry, err = revision.Open(revision.Options{File: filepath.Join(r.Dir, "models.db"), Sources: r.Catalog, Changed: func() {}, Log: r.Log})
+	r.Registry, err = revision.Open(revision.Options{
+		File: filepath.Join(r.Dir, "models.db"), Sources: r.Catalog, Changed: func() {}, Log: r.Log,
+	})
 	r.Check(err)
 	r.Queue = prefetch.New(prefetch.Options{})
 	r.Background = background.New()

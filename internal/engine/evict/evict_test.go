@@ -39,7 +39,8 @@ func TestVictims(t *testing.T) {
 func TestPriorityComesAfterBeingOutdated(t *testing.T) {
 	now := time.Now()
 	got, _ := Victims([]Candidate{
-		{Name: "high", Bytes: 1, Priority: 5}, {Name: "low", Bytes: 1, Starts: 9, LastUsed: now}, {Name: "outdated", Bytes: 1, Priority: 9, Outdated: true},
+		{Name: "high", Bytes: 1, Priority: 5}, {Name: "low", Bytes: 1, Starts: 9, LastUsed: now},
+		{Name: "outdated", Bytes: 1, Priority: 9, Outdated: true},
 	}, 3, now)
 	if got[0].Name != "outdated" || got[1].Name != "low" {
 		t.Errorf("got %+v", got)

@@ -68,7 +68,8 @@ func (c *Checker) verifyFile(ctx context.Context, f revision.File, before cache.
 		}
 	}
 	if damaged > 0 {
-		c.Log.Error("cached bytes were damaged, and are being fetched again; check the disk under --cache-dir", "file", f.MountPath(), "bytes", damaged)
+		c.Log.Error("cached bytes were damaged, and are being fetched again; check the disk under --cache-dir",
+			"file", f.MountPath(), "bytes", damaged)
 	}
 	if damaged > 0 && wasWhole {
 		repairs = append(repairs, h.Want(0, f.Size, prefetch.Rest))

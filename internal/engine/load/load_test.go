@@ -116,7 +116,9 @@ func TestAJournalOutlivesTheDaemonAndNotTheMachine(t *testing.T) {
 		return j, records
 	}
 	j, _ := open("a")
-	for _, err := range []error{j.Write("org/m", record), j.Write("done", record), j.Remove("done"), j.Remove("never"), os.WriteFile(dir+"/cut", []byte("{"), 0o600)} {
+	for _, err := range []error{
+		j.Write("org/m", record), j.Write("done", record), j.Remove("done"), j.Remove("never"), os.WriteFile(dir+"/cut", []byte("{"), 0o600),
+	} {
 		if err != nil {
 			t.Fatal(err)
 		}

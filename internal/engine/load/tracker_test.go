@@ -2,6 +2,7 @@ package load
 
 import (
 	"errors"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"testing"
@@ -35,7 +36,8 @@ func trackerTest(t *testing.T, body func(*testing.T, *trackerRig)) {
 
 func (rig *trackerRig) startDaemon() {
 	rig.Tracker = NewTracker(Options{
-		Revisions: rig.Registry, JournalDir: filepath.Join(rig.Dir, "loads"), Boot: "1", Log: rig.Rig.Log, Started: func(string) { rig.started++ },
+		Revisions: rig.Registry, JournalDir: filepath.Join(rig.Dir, "loads"), Boot: "1", Log: slog.New(slog.DiscardHandler),
+		Started: func(string) { rig.started++ },
 	})
 }
 

@@ -6,7 +6,7 @@ import (
 	"io/fs"
 
 	"stoke.dev/stoke/gpuload"
-	"stoke.dev/stoke/internal/engine/store"
+	"stoke.dev/stoke/internal/engine/refusal"
 	"stoke.dev/stoke/internal/origin"
 )
 
@@ -38,9 +38,9 @@ func errorf(kind Kind, format string, args ...any) error {
 	return &Error{kind, fmt.Sprintf(format, args...)}
 }
 
-var kindOfStore = map[store.Kind]Kind{
-	store.NotFound: NotFound, store.Invalid: Invalid, store.Ambiguous: Invalid, store.Conflict: Conflict,
-	store.NoSpace: NoSpace, store.Unsettled: Unavailable, store.Incomplete: SourceFailed,
+var kindOfStore = map[refusal.Kind]Kind{
+	refusal.NotFound: NotFound, refusal.Invalid: Invalid, refusal.Ambiguous: Invalid, refusal.Conflict: Conflict,
+	refusal.NoSpace: NoSpace, refusal.Unsettled: Unavailable, refusal.Incomplete: SourceFailed,
 }
 
 var kindOfMemory = map[gpuload.Kind]Kind{
@@ -55,11 +55,11 @@ func classify(err error) error {
 	if own, ok := errors.AsType[*Error](err); ok {
 		return own
 	}
-	if refusal, ok := errors.AsType[*store.Refusal](err); ok {
-		return &Error{kindOfStore[refusal.Kind], refusal.Text}
+	if found, ok := errors.AsType[*refusal.Error](err); ok {
+		return &Error{kindOfStore[found.Kind], found.Text}
 	}
-	if refusal, ok := errors.AsType[*gpuload.Error](err); ok {
-		return &Error{kindOfMemory[refusal.Kind], refusal.Text}
+	if found, ok := errors.AsType[*gpuload.Error](err); ok {
+		return &Error{kindOfMemory[found.Kind], found.Text}
 	}
 	if failure, ok := errors.AsType[*origin.Error](err); ok && errors.Is(failure, fs.ErrNotExist) {
 		return &Error{NotFound, err.Error()}

@@ -48,7 +48,9 @@ func (s *Store) Plan(ctx context.Context, name string, choice model.Choice, pinn
 		return Plan{}, err
 	}
 	checkpoint := s.checkpointOf(t)
-	return Plan{Model: checkpoint.Model, Files: t.files, Weights: checkpoint.Weights, Omitted: r.Omitted(t.choice), Stale: stale, target: t}, nil
+	return Plan{
+		Model: checkpoint.Model, Files: t.files, Weights: checkpoint.Weights, Omitted: r.Omitted(t.choice), Stale: stale, target: t,
+	}, nil
 }
 
 // Pull starts to mirror what was planned, until ctx ends. A pull that cannot fit is

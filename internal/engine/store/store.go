@@ -22,7 +22,6 @@ import (
 	"stoke.dev/stoke/internal/engine/load"
 	"stoke.dev/stoke/internal/engine/object"
 	"stoke.dev/stoke/internal/engine/planner"
-	"stoke.dev/stoke/internal/engine/refusal"
 	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/engine/space"
 	"stoke.dev/stoke/internal/engine/tenant"
@@ -189,20 +188,3 @@ func (s *Store) Close() error {
 func (s *Store) flush() error {
 	return errors.Join(s.cache.Commit(), s.catalog.Flush(), s.revisions.Flush())
 }
-
-// A Refusal is an error that the one who asked can put right.
-type Refusal = refusal.Error
-
-// A Kind says how a request was at fault.
-type Kind = refusal.Kind
-
-// The kinds.
-const (
-	NotFound   = refusal.NotFound
-	Invalid    = refusal.Invalid
-	Ambiguous  = refusal.Ambiguous
-	Conflict   = refusal.Conflict
-	NoSpace    = refusal.NoSpace
-	Unsettled  = refusal.Unsettled
-	Incomplete = refusal.Incomplete
-)

@@ -185,8 +185,8 @@ func TestEachFileIsPulledOrReportedAsLeftOut(t *testing.T) {
 func attached(t *testing.T, s *Store, name string) string {
 	t.Helper()
 	c, err := s.Attachable(t.Context(), name)
-	if refusal, ok := errors.AsType[*Refusal](err); ok {
-		return fmt.Sprint("refusal ", refusal.Kind)
+	if found, ok := errors.AsType[*refusal.Error](err); ok {
+		return fmt.Sprint("refusal ", found.Kind)
 	}
 	if err != nil {
 		t.Fatal(err)

@@ -2,7 +2,6 @@ package hubserver
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -12,6 +11,7 @@ import (
 	"time"
 
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/refusal"
 	"stoke.dev/stoke/internal/engine/store"
 	"stoke.dev/stoke/internal/util/httpjson"
 )
@@ -90,8 +90,7 @@ func (s *Server) download(ctx context.Context, p, version string, out *fileReply
 }
 
 func isConflict(err error) bool {
-	refusal, ok := errors.AsType[*store.Refusal](err)
-	return ok && refusal.Kind == store.Conflict
+	return refusal.Is(err, refusal.Conflict)
 }
 
 // A fileReply is bytes [off, end) of a file. Its headers wait for its first byte, so

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"strings"
 
+	"stoke.dev/stoke/internal/engine/refusal"
 	"stoke.dev/stoke/internal/engine/store"
 	"stoke.dev/stoke/internal/engine/tenant"
 	"stoke.dev/stoke/internal/origin"
@@ -30,7 +31,7 @@ func (s *Server) find(ctx context.Context, c call) (repo, error) {
 	}
 	lookUp := func(name string) (m repo, absent bool, err error) {
 		snapshot, err := s.store.Snapshot(ctx, name)
-		_, absent = errors.AsType[*store.Refusal](err)
+		_, absent = errors.AsType[*refusal.Error](err)
 		return repo{snapshot, c.repo, s}, absent, err
 	}
 	onMain := c.revision == "main"
