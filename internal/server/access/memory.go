@@ -30,10 +30,14 @@ type pool struct {
 	name  string
 	all   *limit.Budget
 	share int64
+
+	// most is what one request is charged at most. It is more than half of the pool, so that two such
+	// never run at once, and less than a share, so that it need not wait for its caller's small requests.
+	most int64
 }
 
 func newPool(name string, size int64) *pool {
-	return &pool{name, limit.NewBudget(name, size, turnLimit), size * 3 / 4}
+	return &pool{name, limit.NewBudget(name, size, turnLimit), size * 3 / 4, size * 5 / 8}
 }
 
 // pools are apart so that requests which wait for a source do not stop the lists.
@@ -127,9 +131,9 @@ type reservation struct {
 }
 
 // take waits at the caller's share first, so that a flood from one caller is not in line ahead of the others.
-// A request that needs more than a share gets the whole share.
+// A request that needs more than the pool's most is charged that.
 func (a *admission) take(ctx context.Context, from *pool, cost int64) error {
-	room := from.share
+	room := from.most
 	for _, earlier := range a.reserved {
 		if earlier.from == from {
 			room -= earlier.cost
