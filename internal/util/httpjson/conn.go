@@ -67,10 +67,21 @@ func (s *spares) forget(c *conn) {
 	c.gone = true
 }
 
-func (s *spares) overfull() bool {
+// takeSurplus gives the connection to close if the line is overfull, now that c has been answered.
+// That is c only while all others are within their grace, since its client may be about to use it again.
+func (s *spares) takeSurplus(c *conn) *conn {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.line.Len() > s.most
+	if s.line.Len() <= s.most {
+		return nil
+	}
+	surplus := s.line.Front().Value.(*conn)
+	if time.Since(surplus.since) < grace {
+		surplus = c
+	}
+	s.removeLocked(surplus)
+	surplus.gone = true
+	return surplus
 }
 
 // makeRoom returns once there is room for one more. Meanwhile, new connections wait in the kernel.
@@ -142,9 +153,8 @@ func (c *conn) enter(state http.ConnState) {
 		c.headBytes.Store(0)
 		c.headLines.Store(0)
 		c.inHead.Store(true)
-		if c.spares.overfull() {
-			c.spares.forget(c)
-			c.abort()
+		if surplus := c.spares.takeSurplus(c); surplus != nil {
+			surplus.abort()
 		}
 	case http.StateClosed, http.StateHijacked:
 		c.spares.forget(c)

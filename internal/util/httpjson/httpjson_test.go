@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -126,6 +127,33 @@ func TestANewConnectionTakesThePlaceOfTheOldestSpareOne(t *testing.T) {
 		for _, err := range []error{get(second, "/"), get(third, "/"), <-long} {
 			if err != nil {
 				t.Errorf("another was closed: %v", err)
+			}
+		}
+	})
+}
+
+// A client may send its next request the moment that it has an answer, and not all clients retry.
+func TestAConnectionInUseOutlastsThoseThatAreIdle(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		listener := make(pipes)
+		stop := Serve(listener, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+			Protect(r)
+			time.Sleep(time.Minute)
+		}), 3, slog.New(slog.DiscardHandler))
+		defer func() { _ = stop() }()
+
+		var clients sync.WaitGroup
+		defer clients.Wait()
+		for range 3 { // These stay open after their one request.
+			idle := listener.dial()
+			clients.Go(func() { _ = get(idle, "/") })
+			synctest.Wait()
+		}
+		time.Sleep(2 * grace)
+		busy := listener.dial()
+		for i := range 2 {
+			if err := get(busy, "/"); err != nil {
+				t.Errorf("request %d got %v", i, err)
 			}
 		}
 	})
