@@ -27,8 +27,8 @@ type receipt struct {
 }
 
 var errNoRoomToWait = httpjson.Errorf(http.StatusTooManyRequests,
-	"the report was taken, but cannot wait for orders: over TLS, the limit is %d KiB for one that waits, and %d MiB for all that pass %d KiB",
-	smallReport>>10, maxBufferBytes>>20, freeBody>>10)
+	"the report was taken, but cannot wait for orders: over TLS, the limit is %d MiB for all that pass %d KiB",
+	maxBufferBytes>>20, freeBody>>10)
 
 func (s *Service) takeReport(w http.ResponseWriter, r *http.Request) {
 	got, err := s.readReport(w, r)
@@ -36,7 +36,7 @@ func (s *Service) takeReport(w http.ResponseWriter, r *http.Request) {
 		httpjson.Reply(w, nil, err)
 		return
 	}
-	if got.arrived != nil && closes(w) {
+	if got.arrived != nil && !mayWait(w, r) {
 		// It may not wait, and a plain answer would have the node send it again at once.
 		httpjson.Reply(w, nil, errNoRoomToWait)
 		return

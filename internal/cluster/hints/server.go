@@ -39,6 +39,9 @@ const strangerGrace = 500 * time.Millisecond
 const (
 	freeBody       = 4 << 10
 	maxBufferBytes = 24 << 20
+
+	// largestBuffer is what any number of records can leave, since one has at most 16 KiB.
+	largestBuffer = 64 << 10
 )
 
 // A Server serves HTTP on a bounded number of connections. A stranger is a connection
@@ -97,8 +100,19 @@ func trusted(next http.Handler) http.Handler {
 	})
 }
 
-// closes reports whether trusted found no room for a connection's buffer.
-func closes(w http.ResponseWriter) bool { return w.Header().Get("Connection") == "close" }
+// mayWait reports whether there is room for the buffer of a heartbeat's connection. One that
+// trusted took for a list of models gets its share here, and then stays open.
+func mayWait(w http.ResponseWriter, r *http.Request) bool {
+	if w.Header().Get("Connection") != "close" {
+		return true
+	}
+	c := r.Context().Value(connKey{}).(*conn)
+	if !c.server.growBuffer(c, largestBuffer) {
+		return false
+	}
+	w.Header().Del("Connection")
+	return true
+}
 
 // keepsBuffer reports whether a connection may stay open after a body of some length.
 // The room is for heartbeats, which recur, and not for lists of models.
@@ -109,10 +123,15 @@ func (s *Server) keepsBuffer(c *conn, length int64) bool {
 	if length < 0 || length > smallReport {
 		return false
 	}
+	return length <= freeBody || s.growBuffer(c, 2*length)
+}
+
+// growBuffer raises a connection's share of maxBufferBytes to size, if there is room.
+func (s *Server) growBuffer(c *conn, size int64) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	more := 2*length - c.buffer
-	if length <= freeBody || more <= 0 || !c.counted {
+	more := size - c.buffer
+	if more <= 0 || !c.counted {
 		return true
 	}
 	if s.buffers+more > maxBufferBytes {
