@@ -67,27 +67,27 @@ func (s *spares) forget(c *conn) {
 	c.gone = true
 }
 
-// takeSurplus gives the connection to close if the line is overfull, now that c has been answered.
-// That is c only while all others are within their grace, since its client may be about to use it again.
-func (s *spares) takeSurplus(c *conn) *conn {
+func (s *spares) overfull() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.line.Len() <= s.most {
-		return nil
+	return s.line.Len() > s.most
+}
+
+// trim closes the oldest connections while there are too many, if they have had their grace.
+func (s *spares) trim() {
+	for {
+		oldest, _ := s.takeOldest(s.most + 1)
+		if oldest == nil {
+			return
+		}
+		oldest.abort()
 	}
-	surplus := s.line.Front().Value.(*conn)
-	if time.Since(surplus.since) < grace {
-		surplus = c
-	}
-	s.removeLocked(surplus)
-	surplus.gone = true
-	return surplus
 }
 
 // makeRoom returns once there is room for one more. Meanwhile, new connections wait in the kernel.
 func (s *spares) makeRoom() {
 	for {
-		oldest, full := s.takeOldest()
+		oldest, full := s.takeOldest(s.most)
 		switch {
 		case !full:
 			return
@@ -99,11 +99,11 @@ func (s *spares) makeRoom() {
 	}
 }
 
-// takeOldest gives the connection to close if the line is full, or nil while all are within their grace.
-func (s *spares) takeOldest() (oldest *conn, full bool) {
+// takeOldest gives the connection to close if the line has so many, or nil while all are within their grace.
+func (s *spares) takeOldest(many int) (oldest *conn, full bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.line.Len() < s.most {
+	if s.line.Len() < many {
 		return nil, false
 	}
 	oldest = s.line.Front().Value.(*conn)
@@ -153,8 +153,9 @@ func (c *conn) enter(state http.ConnState) {
 		c.headBytes.Store(0)
 		c.headLines.Store(0)
 		c.inHead.Store(true)
-		if surplus := c.spares.takeSurplus(c); surplus != nil {
-			surplus.abort()
+		c.spares.trim()
+		if c.spares.overfull() { // Their clients may be about to use them again, and not all of those retry.
+			time.AfterFunc(grace, c.spares.trim)
 		}
 	case http.StateClosed, http.StateHijacked:
 		c.spares.forget(c)

@@ -158,3 +158,45 @@ func TestAConnectionInUseOutlastsThoseThatAreIdle(t *testing.T) {
 		}
 	})
 }
+
+func TestACrowdThatIsAnsweredAtOnceCanAskAgain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		listener := make(pipes)
+		stop := Serve(listener, http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+			if r.URL.Path == "/long" {
+				Protect(r)
+				time.Sleep(time.Minute)
+			}
+		}), 3, slog.New(slog.DiscardHandler))
+		defer func() { _ = stop() }()
+
+		crowd := make([]net.Conn, 8)
+		var clients sync.WaitGroup
+		for i := range crowd {
+			crowd[i] = listener.dial()
+			clients.Go(func() { _ = get(crowd[i], "/long") })
+			synctest.Wait()
+		}
+		clients.Wait()
+		synctest.Wait()
+		answering := func(conns []net.Conn) (count int) {
+			for _, c := range conns {
+				if get(c, "/") == nil {
+					count++
+				}
+				synctest.Wait()
+			}
+			return count
+		}
+		if got := answering(crowd[:2]); got != 2 {
+			t.Errorf("at once, %d of 2 are answered", got)
+		}
+		if got := answering(crowd[:2]); got != 0 {
+			t.Errorf("%d are still open after one more answer", got)
+		}
+		time.Sleep(2 * grace)
+		if got := answering(crowd[2:]); got != 3 {
+			t.Errorf("after their grace, %d are open", got)
+		}
+	})
+}

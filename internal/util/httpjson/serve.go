@@ -68,6 +68,9 @@ func checkHead(next http.Handler) http.Handler {
 		c := connOf(r)
 		c.inHead.Store(false) // A head that was read ahead, with the request before it, changes no state.
 		defer c.spares.add(c)
+		if c.spares.overfull() {
+			w.Header().Set("Connection", "close")
+		}
 		if secured, ok := c.Conn.(*tls.Conn); ok {
 			r.TLS = new(secured.ConnectionState()) // net/http sees only the wrapper.
 		}
