@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
@@ -15,19 +14,17 @@ import (
 	"stoke.dev/stoke/internal/util/kvfile"
 )
 
-const filesPerTask = 1024
+const (
+	repairsAtOnce = 16
+	accessSamples = 256
+)
 
 // load matches the index to the files, and deletes either without the other.
 func (c *Cache) load() error {
-	folder, err := os.Open(filepath.Join(c.dir, blobDir))
-	if err != nil {
-		return err
-	}
-	defer folder.Close()
-	var names []string
+	var files []fs.DirEntry
 	var listing errgroup.Group
 	listing.Go(func() (err error) {
-		names, err = folder.Readdirnames(-1)
+		files, err = listUnsorted(filepath.Join(c.dir, blobDir))
 		return err
 	})
 	index, records, err := kvfile.Open(filepath.Join(c.dir, indexFile), c.log)
@@ -37,24 +34,12 @@ func (c *Cache) load() error {
 	}
 	c.index = index
 	c.loadEpochs(records)
-	blobs, err := c.recoverAll(folder, names, records)
-	if err := errors.Join(listErr, err); err != nil {
-		index.Close()
-		return err
+	if listErr == nil {
+		listErr = c.recoverAll(files, records)
 	}
-
-	c.blobs = make(map[ID]*Blob, len(blobs))
-	for i, b := range blobs {
-		// A crash may have lost blocks that were read and never checked, and the kernel may still have those.
-		if id, isOwn := idOf(names[i]); isOwn && (b == nil || b.stamp == stamp{}) {
-			c.newEpochLocked(id)
-		}
-		if b != nil {
-			b.epoch = c.epochs[b.id]
-			b.counted = b.diskBytes
-			c.used += b.diskBytes
-			c.blobs[b.id] = b
-		}
+	if listErr != nil {
+		index.Close()
+		return listErr
 	}
 	for id := range records {
 		if c.blobs[ID(id)] == nil {
@@ -64,74 +49,93 @@ func (c *Cache) load() error {
 	return nil
 }
 
-// recoverAll gives the blob of each name, or nil where there is none.
-func (c *Cache) recoverAll(folder *os.File, names []string, records map[string][]byte) ([]*Blob, error) {
-	if len(names) == 0 {
-		return nil, nil
+func listUnsorted(dir string) ([]fs.DirEntry, error) {
+	folder, err := os.Open(dir)
+	if err != nil {
+		return nil, err
 	}
-	blobs := make([]*Blob, len(names))
-	at := place{folder: int(folder.Fd()), user: uint32(os.Geteuid())}
-	var tasks errgroup.Group
-	tasks.SetLimit(2 * runtime.GOMAXPROCS(0))
-	for first := 0; first < len(names); first += filesPerTask {
-		tasks.Go(func() error {
-			for i := first; i < min(first+filesPerTask, len(names)); i++ {
-				var err error
-				blobs[i], err = c.recoverFile(at, names[i], records)
-				if errors.Is(err, fs.ErrPermission) {
-					return err
-				}
-				if err != nil { // Its blocks stay unchecked, and the other files are still good.
-					c.log.Error("cannot open a cache file; check the disk under --cache-dir", "cause", err)
-				}
-			}
-			return nil
-		})
-	}
-	return blobs, tasks.Wait()
+	defer folder.Close()
+	return folder.ReadDir(-1)
 }
 
-// A place is the open folder of blobs, and the user who opened it.
-type place struct {
-	folder int
-	user   uint32
-}
-
-// recoverFile brings a record in line with its file. For a file that is as it was
-// recorded, that costs one system call.
-func (c *Cache) recoverFile(at place, name string, records map[string][]byte) (*Blob, error) {
-	id, isOwn := idOf(name)
-	if !isOwn {
-		return nil, nil
-	}
-	b := c.decode(id, records[string(id)])
-	var st unix.Stat_t
-	if err := unix.Fstatat(at.folder, name, &st, unix.AT_SYMLINK_NOFOLLOW); err != nil {
-		return b, &fs.PathError{Op: "stat", Path: c.path(id), Err: err}
-	}
-	if b == nil || st.Mode&unix.S_IFMT != unix.S_IFREG {
-		return nil, os.Remove(c.path(id))
-	}
-	if st.Uid != at.user {
-		if err := unix.Faccessat(at.folder, name, unix.R_OK|unix.W_OK, unix.AT_EACCESS); err != nil {
-			return b, &fs.PathError{Op: "open", Path: c.path(id), Err: err}
+// recoverAll brings the records in line with the files. One that was complete and synced costs
+// no system call: each open compares a file with its record, before any of it is read.
+func (c *Cache) recoverAll(files []fs.DirEntry, records map[string][]byte) error {
+	c.blobs = make(map[ID]*Blob, len(files))
+	var repairs errgroup.Group
+	repairs.SetLimit(repairsAtOnce)
+	for _, file := range files {
+		id, isOwn := idOf(file.Name())
+		if !isOwn {
+			continue
 		}
+		b := c.decode(id, records[string(id)])
+		if !file.Type().IsRegular() {
+			b = nil
+		}
+		if b != nil {
+			c.blobs[id] = b
+		}
+		if b != nil && b.stamp != (stamp{}) {
+			b.believe()
+			continue
+		}
+		// A crash may have lost blocks that were read and never checked, and the kernel may still have those.
+		c.newEpochLocked(id)
+		repairs.Go(func() error { return c.repair(id, b) })
 	}
-	if b.stamp == (stamp{}) {
-		// The file may hold more than the index says, and may even have been
-		// completed and mapped in the second before a crash.
-		b.sealed = st.Mode&unix.S_ISVTX != 0
-		return b, b.recoverUnsynced()
+	if err := repairs.Wait(); err != nil {
+		return err
 	}
+	for _, b := range c.blobs {
+		b.epoch = c.epochs[b.id]
+		b.counted = b.diskBytes
+		c.used += b.diskBytes
+	}
+	return c.checkAccess()
+}
+
+// believe takes a file that was recorded after its sync for what its record says.
+func (b *Blob) believe() {
 	b.sealed = true
-	unchanged := b.stamp == stamp{st.Ino, st.Ctim.Nano()} && st.Size == b.size
-	if unchanged && b.cachedBytes == b.size {
-		for i, value := range b.blocks.hashed() {
-			value.state = readable
-			b.putLocked(i, value)
+	if b.cachedBytes < b.size {
+		return
+	}
+	for i, value := range b.blocks.hashed() {
+		value.state = readable
+		b.putLocked(i, value)
+	}
+}
+
+// repair deals with a file that has no record, and so no blob, or that was not synced.
+// Only a lack of permission stops the start.
+func (c *Cache) repair(id ID, b *Blob) (err error) {
+	if b == nil {
+		err = os.Remove(c.path(id))
+	} else {
+		err = b.recoverUnsynced()
+	}
+	if err != nil && !errors.Is(err, fs.ErrPermission) { // Its blocks stay unchecked, and the other files are still good.
+		c.log.Error("cannot open a cache file; check the disk under --cache-dir", "cause", err)
+		return nil
+	}
+	return err
+}
+
+// checkAccess tries some of the files, which finds a folder that another user has filled.
+func (c *Cache) checkAccess() error {
+	tried := 0
+	for id := range c.blobs {
+		err := unix.Faccessat(unix.AT_FDCWD, c.path(id), unix.R_OK|unix.W_OK, unix.AT_EACCESS)
+		if errors.Is(err, fs.ErrPermission) {
+			return &fs.PathError{Op: "open", Path: c.path(id), Err: err}
+		}
+		tried++
+		if tried == accessSamples {
+			break
 		}
 	}
-	return b, nil
+	return nil
 }
 
 // recoverUnsynced frees, or else counts, whatever the file has beyond its recorded blocks.
@@ -141,6 +145,12 @@ func (b *Blob) recoverUnsynced() error {
 		return err
 	}
 	defer f.Close()
+	info, err := f.Stat()
+	if err != nil {
+		return err
+	}
+	// It may even have been completed and mapped, in the second before a crash.
+	b.sealed = info.Mode()&mayBeMapped != 0
 	b.forgetHoles(f)
 	next := 0
 	for i := range b.blocks.hashed() {

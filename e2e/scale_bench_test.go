@@ -159,8 +159,11 @@ func (c *crowd) compareLoads() {
 	for range scaleRuns {
 		for i, spare := range []int64{2 * loadBytes, 0} {
 			c.startToFirstRead(c.refill() + spare)
-			time.Sleep(6 * time.Second)
+			// A daemon's first write to each index copies it, which would add the same to both sides.
+			c.run("evict", crowdModel(1))
+			c.run("pull", crowdModel(1))
 			name, files := c.uploadLoad()
+			time.Sleep(6 * time.Second)
 			before := c.cpu()
 			times[i] = append(times[i], c.timeLoad(name, files))
 			cpus[i] = append(cpus[i], c.cpu()-before)

@@ -8,6 +8,7 @@ package revision
 import (
 	"encoding/json"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 
@@ -76,6 +77,7 @@ func (g *Registry) decode(manifest []byte, records map[string][]byte) *Revision 
 		return nil
 	}
 	m.Restore(src)
+	m.Files = slices.Clone(m.Files) // The decoder leaves up to as much room again.
 	r := g.newRevision(m)
 	_ = json.Unmarshal(records[historyKey+r.key], &r.history) // Without one it is merely cold.
 	return r

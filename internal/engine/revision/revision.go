@@ -9,7 +9,7 @@ package revision
 import (
 	"iter"
 	"path"
-	"slices"
+	"sort"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -33,7 +33,9 @@ type Revision struct {
 
 	mu        sync.Mutex // Guards the fields below.
 	history   History
-	view      *view // Of Files and the history's facts, or nil.
+	view      *view    // Of Files and the history's facts, or nil.
+	summary   *Summary // Of the selected choice, or nil.
+	changes   int      // Of what summary depends on.
 	forgotten bool
 }
 
@@ -104,11 +106,15 @@ func (r *Revision) IDs() []cache.ID { return r.ids }
 
 // Find looks a file up by its path in the revision.
 func (r *Revision) Find(rel string) (File, bool) {
-	i, ok := slices.BinarySearchFunc(r.Files, rel, func(f model.File, rel string) int { return strings.Compare(f.Path, rel) })
+	i, ok := r.search(rel)
 	if !ok {
 		return File{}, false
 	}
 	return File{r.Files[i], r, r.ids[i]}, true
+}
+
+func (r *Revision) search(rel string) (i int, ok bool) {
+	return sort.Find(len(r.Files), func(i int) int { return strings.Compare(rel, r.Files[i].Path) })
 }
 
 // File completes one of Files.

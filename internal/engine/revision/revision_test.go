@@ -183,6 +183,24 @@ func TestOnlyAPullOrAPinSettlesWhatAnAttachGets(t *testing.T) {
 	})
 }
 
+func TestASummaryFollowsTheSelectedCheckpoint(t *testing.T) {
+	test(t, func(t *testing.T, rig *enginetest.Rig) {
+		r := rig.Upload("a/m", quants)
+		expect := func(want string) {
+			t.Helper()
+			r.DropTree()
+			if files := slices.Collect(r.Summary().Files()); len(files) != 1 || files[0] != rig.File(r, want) {
+				t.Errorf("it has %+v; want %s", files, want)
+			}
+		}
+		r.Summary()
+		r.NoteRead("m-Q8_0.gguf")
+		expect("m-Q8_0.gguf")
+		r.NoteNamed(model.Choice{File: "m-Q4_0.gguf"})
+		expect("m-Q4_0.gguf")
+	})
+}
+
 func TestANewFactChangesTheAnswersThatWereRemembered(t *testing.T) {
 	test(t, func(t *testing.T, rig *enginetest.Rig) {
 		const index = "model.safetensors.index.json"
@@ -190,9 +208,13 @@ func TestANewFactChangesTheAnswersThatWereRemembered(t *testing.T) {
 		if missing := r.Select(model.Choice{}).Missing; len(missing) > 0 {
 			t.Fatalf("before its index is read, it lacks %v", missing)
 		}
+		r.Summary()
 		r.Learn(func(facts model.Facts) { facts.Indexes[index] = []string{"first.safetensors", "second.safetensors"} })
 		if missing := r.Select(model.Choice{}).Missing; !slices.Equal(missing, []string{"second.safetensors"}) {
 			t.Errorf("after its index is read, it lacks %v", missing)
+		}
+		if missing := r.Summary().Missing; missing != "second.safetensors" {
+			t.Errorf("its summary lacks %q", missing)
 		}
 	})
 }

@@ -95,6 +95,7 @@ func (r *Revision) Learn(change func(model.Facts)) {
 		h.Facts = h.Facts.Clone()
 		change(h.Facts)
 		r.view = nil
+		r.outdateSummaryLocked()
 	})
 }
 
@@ -217,7 +218,10 @@ func (r *Revision) NoteRead(file string) {
 	}
 	read := model.Choice{File: file, Load: true}
 	if _, isCheckpoint := r.Tree().Containing(file); isCheckpoint && r.Select(read).Alternative {
-		r.update(func(h *History) { h.Choice = read })
+		r.update(func(h *History) {
+			h.Choice = read
+			r.outdateSummaryLocked()
+		})
 	}
 }
 
@@ -234,6 +238,7 @@ func (r *Revision) NoteNamed(c model.Choice) {
 	r.update(func(h *History) {
 		h.Choice = c
 		h.Named = &c
+		r.outdateSummaryLocked()
 	})
 }
 

@@ -86,6 +86,7 @@ func (m *Manager) forgetNeedless(name string) (forgotten []*revision.Revision) {
 	if state == nil {
 		return nil
 	}
+	defer m.dropIdleTreesLocked(state)
 	for _, a := range m.needlessLocked(state) {
 		m.Revisions.Forget(a.Revision)
 		m.ledger.remove(a)
@@ -100,6 +101,14 @@ func (m *Manager) forgetNeedless(name string) (forgotten []*revision.Revision) {
 		delete(m.models, name)
 	}
 	return forgotten
+}
+
+func (m *Manager) dropIdleTreesLocked(state *modelState) {
+	for _, a := range state.accounts {
+		if !m.inUse[a] {
+			a.DropTree()
+		}
+	}
 }
 
 // needlessLocked gives those of a model's revisions that nothing needs.

@@ -41,19 +41,23 @@ func (s *Store) Holdings() []Holding {
 		if len(r.Files) == 0 || r.History().Fragment || r.IsUnusedCollection() {
 			continue
 		}
-		activity := s.space.Activity(r)
-		list = append(list, Holding{s.held(r, r.Selected(), activity), s.heldCheckpoints(r, activity)})
+		activity, summary := s.space.Activity(r), r.Summary()
+		holding := Holding{Held: s.held(r, summary, activity)}
+		if !summary.IsOnlyCheckpoint {
+			holding.Checkpoints = s.heldCheckpoints(r, activity)
+		}
+		list = append(list, holding)
 	}
 	return list
 }
 
-func (s *Store) held(r *revision.Revision, c model.Choice, activity space.Activity) Held {
-	h := Held{Model: s.measure(r, c, activity)}
-	if c.All { // It has more than the model, and is no worse for lacking one more adapter.
+func (s *Store) held(r *revision.Revision, summary *revision.Summary, activity space.Activity) Held {
+	h := Held{Model: s.measure(r, summary, activity)}
+	if summary.Choice.All { // It has more than the model, and is no worse for lacking one more adapter.
 		h.Digest = r.Select(model.Choice{}).WeightsDigest
 	}
-	checkpoint := r.Select(c).Checkpoint
 	bringsIt := func(files []model.File) bool {
+		checkpoint := r.Select(summary.Choice).Checkpoint
 		return checkpoint.IsZero() || slices.Contains(files, checkpoint.Weights[0])
 	}
 	h.Fetching = h.CachedBytes < h.TotalBytes && slices.ContainsFunc(activity.Promised, bringsIt)
@@ -62,12 +66,6 @@ func (s *Store) held(r *revision.Revision, c model.Choice, activity space.Activi
 
 func (s *Store) heldCheckpoints(r *revision.Revision, activity space.Activity) (list []Held) {
 	tree := r.Tree()
-	if len(tree.Checkpoints) == 1 {
-		only := tree.Checkpoints[0]
-		if only.Name == r.Select(r.Selected()).Checkpoint.Name && slices.Equal(only.SetNames(), []string{only.Name}) {
-			return nil
-		}
-	}
 	uncached := 0
 	for _, c := range tree.Checkpoints {
 		cached := slices.ContainsFunc(c.Weights, func(f model.File) bool { return s.cache.Info(r.ID(f)).CachedBytes > 0 })
@@ -78,7 +76,7 @@ func (s *Store) heldCheckpoints(r *revision.Revision, activity space.Activity) (
 		if file == "" {
 			continue
 		}
-		h := s.held(r, model.Choice{File: file, Load: true}, activity)
+		h := s.held(r, r.Summarize(model.Choice{File: file, Load: true}), activity)
 		h.Sets = c.SetNames()
 		if !cached { // A tokenizer that it shares is not a part of this checkpoint worth the name.
 			h.CachedBytes = 0

@@ -36,8 +36,14 @@ type Model struct {
 }
 
 func (s *Store) describe(r *revision.Revision, c model.Choice) Model {
+	return s.describeBy(r, r.Summarize(c))
+}
+
+func (s *Store) describeSelected(r *revision.Revision) Model { return s.describeBy(r, r.Summary()) }
+
+func (s *Store) describeBy(r *revision.Revision, summary *revision.Summary) Model {
 	activity := s.space.Activity(r)
-	m := s.measure(r, c, activity)
+	m := s.measure(r, summary, activity)
 	m.Fetching = len(activity.Promised) > 0 && m.CachedBytes < m.TotalBytes
 	m.Pinned = len(activity.Pins) > 0
 	for _, p := range activity.Pins {
@@ -48,24 +54,21 @@ func (s *Store) describe(r *revision.Revision, c model.Choice) Model {
 	return m
 }
 
-func (s *Store) describeSelected(r *revision.Revision) Model { return s.describe(r, r.Selected()) }
-
-// measure is describe without the pins and the fetches.
-func (s *Store) measure(r *revision.Revision, c model.Choice, activity space.Activity) Model {
-	selected, history := r.Select(c), r.History()
+// measure is describeBy without the pins and the fetches.
+func (s *Store) measure(r *revision.Revision, summary *revision.Summary, activity space.Activity) Model {
+	history := r.History()
 	m := Model{
-		Name: r.Name, Revision: r.Revision, Checkpoint: selected.Checkpoint.Name, Digest: selected.WeightsDigest,
+		Name: r.Name, Revision: r.Revision, Checkpoint: summary.Checkpoint, Digest: summary.WeightsDigest, Missing: summary.Missing,
 		Outdated: history.Outdated, OpenFiles: activity.OpenFiles, LastUsed: history.LastUsed, Confirmed: history.Confirmed,
 	}
-	for _, f := range selected.Files {
+	for f := range summary.Files() {
 		m.TotalBytes += f.Size
-		m.CachedBytes += s.cache.Info(r.ID(f)).CachedBytes
+		m.CachedBytes += s.cache.Info(f.ID).CachedBytes
 	}
-	if len(selected.Missing) > 0 {
-		m.Missing = selected.Missing[0]
+	m.Complete = m.CachedBytes == m.TotalBytes && m.Missing == "" && !summary.LacksWeights
+	for f := range summary.Needed() {
+		m.Complete = m.Complete && s.cache.Info(f.ID).CachedBytes == f.Size
 	}
-	loadable := m.Missing == "" && !selected.LacksWeights && s.allCached(r, selected.Needed)
-	m.Complete = m.CachedBytes == m.TotalBytes && loadable
 	return m
 }
 
@@ -128,8 +131,8 @@ func (s *Store) Coverage(m Model, n int) []float64 {
 	cells := make([]float64, n)
 	cellsPerByte := float64(n) / float64(m.TotalBytes)
 	var base int64
-	for _, f := range r.Select(r.Selected()).Files {
-		s.cache.Extents(r.ID(f), func(off, length int64) {
+	for f := range r.Summary().Files() {
+		s.cache.Extents(f.ID, func(off, length int64) {
 			from, to := float64(base+off)*cellsPerByte, float64(base+off+length)*cellsPerByte
 			for i := int(from); i < n && float64(i) < to; i++ {
 				cells[i] += min(to, float64(i+1)) - max(from, float64(i))

@@ -46,7 +46,7 @@ func (s *scanner) pass() (stopped int64, err error) {
 		return 0, err
 	}
 	defer recoverAs(errDamaged, &err, debug.SetPanicOnFault(true))
-	db, err := bolt.Open(s.path, 0o600, &bolt.Options{ReadOnly: true})
+	db, err := bolt.Open(s.path, 0o600, &bolt.Options{ReadOnly: true, MmapFlags: syscall.MAP_POPULATE}) // Else each page is a read of its own.
 	if err != nil {
 		return 0, explainOpen(s.path, err)
 	}
