@@ -133,13 +133,22 @@ func (c *Cache) InUse(id ID) bool {
 	return b.inUseLocked()
 }
 
-// inUseLocked is InUse. b.fileMu is held.
-func (b *Blob) inUseLocked() bool {
-	info := b.Info()
-	if info.Open {
-		return true
+// Mapped reports whether the blob is open or mapped in another process, whether or not it is open here too.
+func (c *Cache) Mapped(id ID) bool {
+	b := c.find(id)
+	if b == nil {
+		return false
 	}
-	if !info.Sealed || !b.c.hasLeases || b.removed {
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	return b.mappedLocked()
+}
+
+// inUseLocked is InUse. b.fileMu is held, as for mappedLocked.
+func (b *Blob) inUseLocked() bool { return b.Info().Open || b.mappedLocked() }
+
+func (b *Blob) mappedLocked() bool {
+	if !b.Info().Sealed || !b.c.hasLeases || b.removed {
 		return false
 	}
 	if b.file != nil {

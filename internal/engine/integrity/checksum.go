@@ -90,7 +90,7 @@ func (c *Checker) CheckIfPossible(ctx context.Context, h *object.Handle) error {
 	if err := c.Check(ctx, h); !errors.Is(err, errNoChecksum) {
 		return err
 	}
-	return nil
+	return context.Cause(ctx) // It may be the caller who gave up, and not the source.
 }
 
 // checkAgainst is Check for a caller that has its own way to the checksum.
@@ -145,6 +145,7 @@ func (c *Checker) compare(ctx context.Context, h *object.Handle, sum *origin.Che
 	case matches:
 		h.Blob().MarkVetted()
 		c.suspects.copyPassed(h.File.ID)
+		h.File.SetSuspect(false)
 	default:
 		c.reject(h, sum)
 	}
@@ -181,6 +182,8 @@ func (c *Checker) reject(h *object.Handle, sum *origin.Checksum) {
 	c.checksumFailures.Add(1)
 	h.Blob().Discard()
 	c.suspects.copyDiscarded(f.ID)
+	f.SetSuspect(true)
+	_ = c.Revisions.Flush() // Before the verdict is told. What fails is tried again by itself.
 	c.Log.Error("a file does not match its source's checksum, and is discarded; restart whatever has read it",
 		"file", f.MountPath(), "algorithm", sum.Algorithm)
 }

@@ -55,10 +55,19 @@ type Checker struct {
 
 // New returns a checker that does nothing by itself until Start.
 func New(opts Options) *Checker {
-	return &Checker{
+	c := &Checker{
 		Options: opts, hashing: make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/2)), condemned: func(string, string) {},
 		queue: queue{due: map[*revision.Revision]bool{}, busySources: map[string]bool{}},
 	}
+	// What had failed before a restart is checked before it is read, and gets one more try.
+	for _, r := range c.Revisions.Under("") {
+		for _, path := range r.History().Suspects {
+			if f, ok := r.Find(path); ok && !c.HasFailed(f) {
+				c.suspects.countFailure(f.ID, placeOf(f))
+			}
+		}
+	}
+	return c
 }
 
 // Start begins the checks and the scrub. events is the cache's Watch.
@@ -138,7 +147,10 @@ func (c *Checker) Forget(r *revision.Revision) {
 }
 
 // Pardon allows another try at a file that has failed, which a user has had evicted.
-func (c *Checker) Pardon(f revision.File) { c.suspects.pardon(f) }
+func (c *Checker) Pardon(f revision.File) {
+	c.suspects.pardon(f)
+	f.SetSuspect(false)
+}
 
 // HasFailed reports whether a copy of the file has failed its checksum.
 func (c *Checker) HasFailed(f revision.File) bool {

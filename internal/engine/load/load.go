@@ -30,6 +30,7 @@ const (
 type Load struct {
 	opened    map[string]bool
 	awaited   map[string]bool // The other shards of the checkpoints that have been begun.
+	lagging   map[string]int  // For each shard, the readers who opened the first after another had, and have yet to open this.
 	ends      time.Time       // Unless there is more progress.
 	holdsTo   time.Time       // The same, counting only progress through the plain name.
 	passed    time.Time       // When it first had opened every shard.
@@ -80,6 +81,7 @@ type Opened struct {
 func (e Opened) apply(l *Load, now time.Time) (actions []Action) {
 	if !l.Running(now) {
 		l.opened, l.awaited = map[string]bool{}, map[string]bool{}
+		l.lagging = nil
 		l.passed = time.Time{}
 		if e.Fresh && !e.Again {
 			l.uncounted = true
@@ -95,8 +97,9 @@ func (e Opened) apply(l *Load, now time.Time) (actions []Action) {
 			delete(l.opened, shard)
 		}
 	}
-	if l.opened[e.File] && !e.Again {
-		return actions
+	takesName := e.MayHold && !l.Holds(now) // Readers of MODEL@REVISION have been alone so far.
+	if l.opened[e.File] && !e.Again && !takesName {
+		return append(actions, e.repeat(l, now)...)
 	}
 
 	wasAwaited := l.awaited[e.File]
@@ -118,6 +121,30 @@ func (e Opened) apply(l *Load, now time.Time) (actions []Action) {
 	}
 	return append(actions, Save)
 }
+
+// repeat follows the open of a file that the load has opened before. That is progress only
+// for a second reader of the shards, who is behind the first.
+func (e Opened) repeat(l *Load, now time.Time) []Action {
+	if len(e.Shards) > 0 && e.File == e.Shards[0] {
+		if l.lagging == nil {
+			l.lagging = map[string]int{}
+		}
+		for _, shard := range e.Shards[1:] {
+			l.lagging[shard]++
+		}
+		return nil
+	}
+	if l.lagging[e.File] == 0 {
+		return nil
+	}
+	l.lagging[e.File]--
+	if l.lagging[e.File] == 0 {
+		delete(l.lagging, e.File)
+	}
+	return Progressed{e.MayHold}.apply(l, now)
+}
+
+func (l *Load) isBetweenShards() bool { return len(l.awaited) > 0 || len(l.lagging) > 0 }
 
 // beginsAnotherPass reports whether a loader is back at the first shard, after a later one.
 func (e Opened) beginsAnotherPass(l *Load) bool {
@@ -174,7 +201,7 @@ func (Failed) apply(l *Load, _ time.Time) []Action {
 type Superseded struct{}
 
 func (Superseded) apply(l *Load, now time.Time) []Action {
-	if len(l.awaited) > 0 {
+	if l.isBetweenShards() {
 		return nil
 	}
 	return Failed{}.apply(l, now)
@@ -185,7 +212,7 @@ func (Superseded) apply(l *Load, now time.Time) []Action {
 type Evicted struct{}
 
 func (Evicted) apply(l *Load, now time.Time) []Action {
-	if len(l.awaited) > 0 && l.Holds(now) {
+	if l.isBetweenShards() && l.Holds(now) {
 		return nil
 	}
 	*l = Load{}

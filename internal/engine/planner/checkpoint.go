@@ -60,7 +60,7 @@ func (p *Planner) fetchRest(ctx context.Context, use *space.Use, joined *plan, f
 		use.Keep(files)
 		return
 	}
-	if err := p.Promise(use, files); err != nil {
+	if err := p.Promise(use, files, space.UntilIdle); err != nil {
 		if p.setWindowed(r, true) {
 			p.Log.Warn("reading through a sliding window, so the next start will be cold too", "cause", err)
 		}
@@ -153,8 +153,8 @@ func (p *Planner) startSiblings(ctx context.Context, shard string) {
 }
 
 // Promise gets room for files to be whole, and then ends their revision's sliding window.
-func (p *Planner) Promise(use *space.Use, files []model.File) error {
-	if err := use.Promise(files); err != nil {
+func (p *Planner) Promise(use *space.Use, files []model.File, term space.Term) error {
+	if err := use.Promise(files, term); err != nil {
 		return err
 	}
 	// Room for a tokenizer says nothing of whether the weights have any.

@@ -134,4 +134,12 @@ func (p *Planner) swapIndex(r *revision.Revision, index string) (before string) 
 }
 
 // Forget drops what is kept of a revision that has been evicted or forgotten.
-func (p *Planner) Forget(r *revision.Revision) { p.swapIndex(r, "") }
+func (p *Planner) Forget(r *revision.Revision) {
+	p.mu.Lock()
+	delete(p.indexes, r)
+	underWay := p.plans[r]
+	p.mu.Unlock()
+	if underWay != nil {
+		underWay.reset()
+	}
+}

@@ -155,18 +155,26 @@ func (g *Registry) Manifests() []*catalog.Manifest {
 	return list
 }
 
-// Confirm gives the revision of a manifest that its source showed at the time listed, and
-// makes it the current one. A partial manifest becomes that only if it has weights, and
-// nothing better is known. changed says that the name's Family is not what it was.
-func (g *Registry) Confirm(m *catalog.Manifest, listed time.Time) (r *Revision, changed bool) {
-	r = g.Current(m.Name)
-	if m.Partial && (r != nil || !slices.ContainsFunc(m.Files, model.IsWeights)) {
-		r, changed = g.AddFragment(m)
-	} else if r == nil || r.Revision != m.Revision {
-		r, changed = g.makeCurrent(m), true
+// A Sighting is a manifest, and when its source showed it.
+type Sighting struct {
+	*catalog.Manifest
+	Listed time.Time // Zero if that is not known.
+	Insist bool      // Take it even if a later listing has shown another revision.
+}
+
+// Confirm gives the revision of a sighting, and makes it the current one. A partial manifest
+// becomes that only if it has weights, and nothing better is known. It gives nil for a sighting
+// that a later one has overtaken. changed says that the name's Family is not what it was.
+func (g *Registry) Confirm(seen Sighting) (r *Revision, changed bool) {
+	r = g.Current(seen.Name)
+	if seen.Partial && (r != nil || !slices.ContainsFunc(seen.Files, model.IsWeights)) {
+		r, changed = g.AddFragment(seen.Manifest)
+	} else if r == nil || r.Revision != seen.Revision {
+		r = g.makeCurrent(seen)
+		return r, r != nil
 	}
-	if h := r.History(); listed.After(h.Confirmed) && !h.Outdated {
-		r.update(func(h *History) { h.Confirmed = listed })
+	if h := r.History(); seen.Listed.After(h.Confirmed) && !h.Outdated {
+		r.update(func(h *History) { h.Confirmed = seen.Listed })
 	}
 	return r, changed
 }
@@ -181,7 +189,8 @@ func (r *Revision) inherit(replaced *Revision) {
 	r.history.Facts = old.Facts.Carry(replaced.Files, r.Files)
 }
 
-func (g *Registry) makeCurrent(m *catalog.Manifest) *Revision {
+func (g *Registry) makeCurrent(seen Sighting) *Revision {
+	m := seen.Manifest
 	r := g.Get(keyOf(m))
 	if r == nil {
 		r = g.newRevision(m)
@@ -193,6 +202,9 @@ func (g *Registry) makeCurrent(m *catalog.Manifest) *Revision {
 
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if family := g.families[m.Name]; !seen.Insist && family != nil && family.Current.wasConfirmedAfter(seen.Listed) {
+		return nil
+	}
 	r, _ = g.enterLocked(r)
 	family := g.families[r.Name]
 	if old := family.Current; old != nil && old != r {
@@ -202,8 +214,16 @@ func (g *Registry) makeCurrent(m *catalog.Manifest) *Revision {
 	r.update(func(h *History) {
 		h.Outdated = false
 		h.Fragment = false
+		if seen.Listed.After(h.Confirmed) {
+			h.Confirmed = seen.Listed
+		}
 	})
 	return r
+}
+
+// wasConfirmedAfter is false for no revision.
+func (r *Revision) wasConfirmedAfter(t time.Time) bool {
+	return r != nil && r.History().Confirmed.After(t)
 }
 
 // AddFragment gives the revision of a manifest that is not to become the current one.

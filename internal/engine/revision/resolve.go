@@ -37,14 +37,20 @@ func (v Resolver) Resolve(ctx context.Context, p string, purpose catalog.Purpose
 	if place, ok := v.Exact(ctx, p); ok {
 		return place, nil
 	}
-	m, rel, err := v.Catalog.Model(ctx, p, purpose)
-	if err == nil && purpose == catalog.ToRead && v.knowsOnlyInner(m.Name, p) {
-		m, rel, err = v.Catalog.Model(ctx, p, catalog.ToReadAsNamed)
+	// A manifest may be overtaken between the catalog and the registry, so the catalog is asked
+	// again. If it says the same, its listing is one that was saved, and all that there is.
+	for insist := false; ; insist = true {
+		m, rel, err := v.Catalog.Model(ctx, p, purpose)
+		if err == nil && purpose == catalog.ToRead && v.knowsOnlyInner(m.Name, p) {
+			m, rel, err = v.Catalog.Model(ctx, p, catalog.ToReadAsNamed)
+		}
+		if err != nil {
+			return Place{}, err
+		}
+		if r := v.confirm(m, insist); r != nil {
+			return Place{Revision: r, Rel: rel}, nil
+		}
 	}
-	if err != nil {
-		return Place{}, err
-	}
-	return Place{Revision: v.confirm(m), Rel: rel}, nil
 }
 
 // knowsOnlyInner reports whether the model at root is unknown here, while a folder of it
@@ -61,8 +67,8 @@ func (v Resolver) knowsOnlyInner(root, p string) bool {
 	return false
 }
 
-func (v Resolver) confirm(m *catalog.Manifest) *Revision {
-	r, changed := v.Registry.Confirm(m, v.Catalog.Listed(m))
+func (v Resolver) confirm(m *catalog.Manifest, insist bool) *Revision {
+	r, changed := v.Registry.Confirm(Sighting{m, v.Catalog.Listed(m), insist})
 	if changed {
 		v.FamilyChanged(r.Name)
 	}
@@ -130,7 +136,7 @@ func (v Resolver) atSource(ctx context.Context, name, revision string) *Revision
 			continue
 		}
 		if m.Revision == revision || m.Commit() == revision {
-			return v.confirm(m)
+			return v.confirm(m, true)
 		}
 		if released := m.AsFormatOne(); released.Revision == revision {
 			r, _ := v.Registry.AddFragment(released)

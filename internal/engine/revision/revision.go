@@ -9,6 +9,7 @@ package revision
 import (
 	"iter"
 	"path"
+	"slices"
 	"sort"
 	"strings"
 	"sync"
@@ -51,6 +52,8 @@ type History struct {
 	Outdated  bool          `json:"outdated,omitempty"` // It is not its name's current revision.
 	Windowed  bool          `json:"windowed,omitempty"` // It did not fit when last loaded.
 	Fragment  bool          `json:"fragment,omitempty"` // It has only some of its folder's tree, and stands for no model.
+	// Suspects are the files whose last copy failed its checksum. Replaced, never changed in place.
+	Suspects []string `json:"suspects,omitempty"`
 }
 
 // Traffic counts what has been fetched for a revision since the daemon started.
@@ -177,6 +180,19 @@ func (r *Revision) CountStart() { r.update(func(h *History) { h.Starts++ }) }
 
 // NoteScrubbed records that the revision's bytes have just been read back from the disk.
 func (r *Revision) NoteScrubbed() { r.update(func(h *History) { h.Scrubbed = time.Now() }) }
+
+// SetSuspect records whether the file's last copy failed its checksum.
+func (f File) SetSuspect(suspect bool) {
+	if slices.Contains(f.Revision.History().Suspects, f.Path) == suspect {
+		return
+	}
+	f.Revision.update(func(h *History) {
+		h.Suspects = slices.DeleteFunc(slices.Clone(h.Suspects), func(path string) bool { return path == f.Path })
+		if suspect {
+			h.Suspects = append(h.Suspects, f.Path)
+		}
+	})
+}
 
 // SetWindowed records whether the revision is read through a sliding window, and reports whether that is a change.
 func (r *Revision) SetWindowed(on bool) (changed bool) {

@@ -102,7 +102,7 @@ func TestAPartialManifestDoesNotReplaceAKnownRevision(t *testing.T) {
 		whole := rig.Upload("a/m", plain)
 		part := &catalog.Manifest{Name: "a/m", Dir: "a/m", Source: whole.Source, Files: whole.Files[1:], Partial: true}
 		part.Revision = model.Revision(part.Files)
-		fragment, changed := rig.Registry.Confirm(part, time.Now())
+		fragment, changed := rig.Registry.Confirm(revision.Sighting{Manifest: part, Listed: time.Now()})
 		if h := fragment.History(); !changed || !h.Fragment || !h.Confirmed.IsZero() || rig.Registry.Current("a/m") != whole {
 			t.Errorf("the fragment is %+v", h)
 		}
@@ -215,6 +215,21 @@ func TestANewFactChangesTheAnswersThatWereRemembered(t *testing.T) {
 		}
 		if missing := r.Summary().Missing; missing != "second.safetensors" {
 			t.Errorf("its summary lacks %q", missing)
+		}
+	})
+}
+
+// A reader may take a manifest from the catalog just before a pull lists again, and confirm it just after.
+func TestAnOlderListingDoesNotReplaceTheCurrentRevision(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := enginetest.New(t, 10<<20)
+		old := r.Upload("a/m", enginetest.Sizes{"model.safetensors": 100})
+		listed := old.History().Confirmed
+		time.Sleep(time.Second)
+		latest := r.Upload("a/m", enginetest.Sizes{"model.safetensors": 100})
+		r.Registry.Confirm(revision.Sighting{Manifest: old.Manifest, Listed: listed})
+		if r.Registry.Current("a/m") != latest {
+			t.Error("the name, and every pin that follows it, went back to the older revision")
 		}
 	})
 }

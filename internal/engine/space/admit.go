@@ -4,13 +4,13 @@ package space
 
 import (
 	"fmt"
-	"maps"
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/engine/model"
 	"stoke.dev/stoke/internal/engine/refusal"
 	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/engine/tenant"
+	"stoke.dev/stoke/internal/util/backoff"
 	"stoke.dev/stoke/internal/util/units"
 )
 
@@ -27,14 +27,32 @@ func (m *Manager) Fits(r *revision.Revision, files []model.File, forPin bool) er
 	return m.admit(demand{model: r.Name, wanted: m.footprints(r, files), forPin: forPin, granted: func() {}})
 }
 
-// Promise is Fits, and keeps that room for as long as the revision is busy. The space
-// itself is freed as the bytes arrive.
-func (u *Use) Promise(files []model.File) error {
+// A Term says how long a promise lasts.
+type Term int
+
+// The terms.
+const (
+	UntilEnd  Term = iota + 1 // Of its use, as for a pull.
+	UntilIdle                 // Of its revision, as for a load, whose readers outlast its fetch.
+)
+
+// A promise is the room that a revision has been given for one blob.
+type promise struct {
+	size      int64
+	uses      int // Those that have it until their end.
+	untilIdle bool
+}
+
+// Promise is Fits, and keeps that room. The space itself is freed as the bytes arrive. A use makes one promise.
+func (u *Use) Promise(files []model.File, term Term) error {
 	m := u.m
 	wanted := m.footprints(u.Revision, files)
 	err := m.admit(demand{model: u.Revision.Name, wanted: wanted, granted: func() {
-		m.promiseLocked(u.account, wanted)
+		m.promiseLocked(u.account, wanted, term)
 		u.files = files
+		if term == UntilEnd {
+			u.promised = wanted
+		}
 	}})
 	if err == nil {
 		m.awaitRemovals(wanted)
@@ -43,80 +61,154 @@ func (u *Use) Promise(files []model.File) error {
 	return err
 }
 
-// Keep is Promise for files that are whole, and so have their room already.
+// Keep is Promise until idle, for files that are whole and so have their room already.
 func (u *Use) Keep(files []model.File) {
 	m := u.m
 	wanted := m.footprints(u.Revision, files)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.promiseLocked(u.account, wanted)
+	m.promiseLocked(u.account, wanted, UntilIdle)
 }
 
-func (m *Manager) promiseLocked(a *account, wanted footprints) {
-	added := maps.Clone(wanted)
-	maps.DeleteFunc(added, func(id cache.ID, _ int64) bool {
-		_, had := a.promised[id]
-		return had
-	})
-	m.ledger.reserve(added)
+func (m *Manager) promiseLocked(a *account, wanted footprints, term Term) {
+	for id, size := range wanted {
+		m.changePromiseLocked(a, id, func(p *promise) {
+			p.size = size
+			if term == UntilIdle {
+				p.untilIdle = true
+			} else {
+				p.uses++
+			}
+		})
+	}
+}
+
+// changePromiseLocked is the one place where a promise changes, and its reservation with it.
+func (m *Manager) changePromiseLocked(a *account, id cache.ID, change func(*promise)) {
 	a.promising.Lock()
 	defer a.promising.Unlock()
-	if a.promised == nil {
-		a.promised = footprints{}
+	p, had := a.promised[id]
+	change(&p)
+	if p.uses > 0 || p.untilIdle {
+		if a.promised == nil {
+			a.promised = map[cache.ID]promise{}
+		}
+		a.promised[id] = p
+		if !had {
+			m.ledger.reserve(footprints{id: p.size})
+		}
+		return
 	}
-	maps.Copy(a.promised, added)
+	if had {
+		delete(a.promised, id)
+		m.ledger.release(footprints{id: p.size})
+	}
+	if len(a.promised) == 0 {
+		a.promised = nil
+	}
 }
 
-// admit grants or refuses a demand. One that the free space covers waits for no eviction.
+// admit grants or refuses a demand. Before it refuses, it has the daemon's own checks let go of what could be evicted.
 func (m *Manager) admit(d demand) error {
-	short, err := m.tryAdmit(d, m.Cache.Usage(), 0)
-	if short <= 0 {
-		return err
-	}
-
-	m.evicting.Lock() // What is counted as freeable must not be freed meanwhile, or it would count twice.
-	defer m.evicting.Unlock()
-	usage := m.Cache.Usage()
-	var freeable int64
-	for more := range m.survey(claimant{Tenant: m.Tenants().Owner(d.model)}).freeable(d.wanted) {
-		freeable += more
-		short -= more
-		if short > 0 {
-			continue
+	for retries := 0; ; retries++ {
+		err := m.admitNow(d)
+		if err == nil || retries == maxRetries || !m.StopQuietWork(nil, errRoomNeeded) {
+			return err
 		}
-		short, err = m.tryAdmit(d, usage, freeable) // Others may have been granted room since the first try.
-		if short <= 0 {
+		if !backoff.Sleep(m.Background.Context(), retryPause) {
 			return err
 		}
 	}
-	short, err = m.tryAdmit(d, usage, freeable)
-	if short <= 0 {
-		return err
-	}
-	return errNoRoom(d, short, usage)
 }
 
-// tryAdmit grants a demand, or refuses it for its tenant's sake, or says by how much the cache is short.
-func (m *Manager) tryAdmit(d demand, usage cache.Usage, freeable int64) (short int64, err error) {
+// evictable is blobs that could be freed: any, and those of the demand's own tenant.
+type evictable struct{ all, own map[cache.ID]bool }
+
+// admitNow waits for no eviction if the free space covers the demand.
+func (m *Manager) admitNow(d demand) error {
+	short, err := m.tryAdmit(d, m.Cache.Usage(), evictable{})
+	if short.bytes <= 0 {
+		return err
+	}
+
+	m.evicting.Lock() // What is counted as evictable must not be freed meanwhile, or it would count twice.
+	defer m.evicting.Unlock()
+	usage := m.Cache.Usage()
+	counted := evictable{map[cache.ID]bool{}, map[cache.ID]bool{}}
+	exhausted := map[bool]bool{} // By whether the search was among the tenant's own.
+	for {
+		short, err = m.tryAdmit(d, usage, counted) // Others may have been granted room, or some of what was counted.
+		switch {
+		case short.bytes <= 0:
+			return err
+		case exhausted[short.ownOnly] && short.ownOnly:
+			return errOverShare(d, m.quotaOf(short.Tenant), short.bytes)
+		case exhausted[short.ownOnly]:
+			return errNoRoom(d, short.bytes, usage)
+		}
+		exhausted[short.ownOnly] = !m.countMore(counted, short, d.wanted)
+	}
+}
+
+// countMore adds blobs that would end a shortage, and reports whether it found enough.
+func (m *Manager) countMore(counted evictable, short shortage, wanted footprints) (enough bool) {
+	found := counted.all
+	if short.ownOnly {
+		found = counted.own
+	}
+	for b := range m.survey(short.claimant).freeable() {
+		if _, isWanted := wanted[b.id]; isWanted || found[b.id] {
+			continue
+		}
+		found[b.id] = true
+		counted.all[b.id] = true
+		short.bytes -= b.disk
+		if short.bytes <= 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// tryAdmit grants a demand, or refuses it for good, or says what would have to be evicted for it.
+func (m *Manager) tryAdmit(d demand, usage cache.Usage, counted evictable) (shortage, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.catchUpLocked()
 	if err := m.fitsShareLocked(d); err != nil {
-		return 0, err
+		return shortage{}, err
 	}
-	// The capacity does not change as bytes are fetched, which the free space does.
-	totals := m.ledger.all
-	taken := totals.Disk + totals.Reserved - totals.KeptDisk
+	var missing int64
 	for id, size := range d.wanted {
 		if !m.ledger.isKept(id) {
-			taken += size - m.ledger.diskOf(id)
+			missing += size - m.ledger.diskOf(id)
 		}
 	}
-	short = taken - usage.Capacity - freeable
+	owner := m.owners.Owner(d.model)
+	if quota := m.quota(owner); quota > 0 {
+		short := m.ledger.tenant(owner.Name).committed() + missing - m.stillLooseLocked(counted.own) - quota
+		if short > 0 {
+			return shortage{claimant{owner, true}, short}, nil
+		}
+	}
+	// The capacity does not change as bytes are fetched, which the free space does.
+	short := m.ledger.all.committed() + missing - m.stillLooseLocked(counted.all) - usage.Capacity
 	if short <= 0 {
 		d.granted()
 	}
-	return short, nil
+	return shortage{claimant{owner, false}, short}, nil
+}
+
+// committed is the disk that will be taken once the kept blobs are whole.
+func (t Totals) committed() int64 { return t.Disk + t.Reserved - t.KeptDisk }
+
+func (m *Manager) stillLooseLocked(blobs map[cache.ID]bool) (bytes int64) {
+	for id := range blobs {
+		if !m.ledger.isKept(id) {
+			bytes += m.ledger.diskOf(id)
+		}
+	}
+	return bytes
 }
 
 func (f footprints) sum() (bytes int64) {
@@ -156,12 +248,18 @@ type share struct {
 	bytes, reserved int64
 }
 
+func (m *Manager) quotaOf(t *tenant.Tenant) share {
+	return share{name: "the cache quota of " + t.Name, bytes: m.quota(t)}
+}
+
 // shareLocked gives a tenant's quota. The tenants with none share what the quotas leave,
 // which bounds only their pins.
 func (m *Manager) shareLocked(d demand) (s share, limited bool) {
 	owner := m.owners.Owner(d.model)
-	if quota := m.quota(owner); quota > 0 {
-		return share{"the cache quota of " + owner.Name, quota, m.ledger.tenant(owner.Name).Reserved}, true
+	if m.quota(owner) > 0 {
+		s = m.quotaOf(owner)
+		s.reserved = m.ledger.tenant(owner.Name).Reserved
+		return s, true
 	}
 	quotas := m.owners.Reserved(m.Cache.Limit())
 	if !d.forPin || quotas == 0 {
@@ -187,11 +285,14 @@ func (m *Manager) fitsShareLocked(d demand) error {
 			taken -= size
 		}
 	}
-	taken = max(0, taken)
-	need := d.wanted.sum()
-	if need+taken <= s.bytes {
-		return nil
+	if short := d.wanted.sum() + max(0, taken) - s.bytes; short > 0 {
+		return errOverShare(d, s, short)
 	}
+	return nil
+}
+
+func errOverShare(d demand, s share, short int64) error {
+	need := d.wanted.sum()
 	return refusal.New(refusal.NoSpace, "%s needs %s, and %s is %s, of which %s is pinned or in use; unpin a model, or change the quota",
-		d.model, units.Size(need), s.name, units.Size(s.bytes), units.Size(taken))
+		d.model, units.Size(need), s.name, units.Size(s.bytes), units.Size(s.bytes+short-need))
 }

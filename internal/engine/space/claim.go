@@ -64,4 +64,16 @@ func (c *Claim) StopTasks(r *revision.Revision, cause error) (found bool) {
 }
 
 // Remove deletes those of the blobs that are not in use, and gives the disk that this frees.
-func (c *Claim) Remove() (freed int64) { return c.m.remove(c.ids) }
+// A load that goes on with other files no longer has room kept for these.
+func (c *Claim) Remove() (freed int64) {
+	m := c.m
+	freed = m.remove(c.ids)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, id := range c.ids {
+		for _, a := range m.ledger.usersOf(id) {
+			m.changePromiseLocked(a, id, func(p *promise) { p.untilIdle = false })
+		}
+	}
+	return freed
+}

@@ -150,8 +150,8 @@ func (m *Manager) shortOfPromise(a *account, c claimant) int64 {
 	defer m.mu.Unlock()
 	m.catchUpLocked()
 	var missing int64
-	for id, size := range a.promised {
-		missing += size - m.ledger.diskOf(id)
+	for id, p := range a.promised {
+		missing += p.size - m.ledger.diskOf(id)
 		if missing >= maxAhead {
 			break
 		}

@@ -78,7 +78,7 @@ type account struct {
 
 	// To change promised takes both locks, so that a read can look at it without the manager's.
 	promising sync.RWMutex
-	promised  footprints // Until it is idle.
+	promised  map[cache.ID]promise
 }
 
 // A modelState is what the manager knows of one name.
@@ -165,6 +165,7 @@ func (m *Manager) catchUpLocked() {
 		}
 		for _, a := range m.ledger.usersOf(id) {
 			m.doubtful[a.Name] = true
+			m.stale[a] = true
 		}
 	}
 }
@@ -188,11 +189,13 @@ func (m *Manager) requeueLocked() {
 		return
 	}
 	for a := range m.stale {
-		if a.isBusy() || m.leftovers[a] || !m.ledger.hasLoose(a) {
+		h := a.History()
+		// What an outdated revision shares with its successor goes with that.
+		hasOwnLoose := m.ledger.hasLoose(a) && (!h.Outdated || m.holdsBytesLocked(a.Revision))
+		if a.isBusy() || m.leftovers[a] || !hasOwnLoose {
 			m.idle.Delete(a)
 			continue
 		}
-		h := a.History()
 		m.idle.Put(a, a.owner.Name, evict.Candidate{
 			Name: a.Key(), Priority: a.owner.Priority, Starts: h.Starts, LastUsed: h.LastUsed, Outdated: h.Outdated,
 		})

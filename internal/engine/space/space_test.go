@@ -95,7 +95,7 @@ func (r *rig) pull(rev *revision.Revision) error {
 	defer synctest.Wait()
 	_, use := r.m.Begin(r.T.Context(), rev, Fetching)
 	defer use.End()
-	if err := use.Promise(rev.Files); err != nil {
+	if err := use.Promise(rev.Files, UntilEnd); err != nil {
 		return err
 	}
 	rev.Touch()
@@ -305,7 +305,7 @@ func TestRoomIsMadeAheadOfALoadAndSmallFilesAreSweptAfterIt(t *testing.T) {
 		crowd := r.crowd(30)
 		f := r.File(r.upload("a/new", 20), "model.safetensors")
 		_, use := r.m.Begin(t.Context(), f.Revision, Fetching)
-		r.Check(use.Promise(f.Revision.Files))
+		r.Check(use.Promise(f.Revision.Files, UntilIdle))
 		r.Check(r.write(f, 0, 1, prefetch.Rest))
 		synctest.Wait()
 		if free := 30*mib - r.m.TenantBytes()["team"]; free < 20*mib-enginetest.BlockSize || free > 21*mib {

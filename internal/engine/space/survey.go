@@ -83,7 +83,7 @@ func (s *survey) standingOf(a *account) *standing {
 	now := &standing{spared: s.spared[a.owner.Name], busy: a.isBusy(), windowed: h.Windowed, outdated: h.Outdated, lastUsed: h.LastUsed}
 	s.m.mu.Unlock()
 	if !now.busy && !now.spared {
-		now.busy = s.m.hasFileInUse(a.Revision)
+		now.busy = s.m.hasFileInUse(a)
 	}
 	s.standings[a] = now
 	return now
@@ -92,17 +92,26 @@ func (s *survey) standingOf(a *account) *standing {
 // hasFileInUse reports whether the daemon has one of a revision's files open, or another
 // process has one mapped. Finding a mapping takes four system calls, and no loader keeps
 // only a config mapped, so small files that hold no weights are not asked about.
-func (m *Manager) hasFileInUse(r *revision.Revision) bool {
-	for f := range r.All() {
-		if m.Cache.Info(f.ID).Open {
-			return true
-		}
+func (m *Manager) hasFileInUse(a *account) bool {
+	for f := range a.All() {
 		mayBeMapped := f.Size > smallFile || model.IsWeights(f.File)
-		if mayBeMapped && m.Cache.InUse(f.ID) {
+		inUse := m.Cache.Info(f.ID).Open || mayBeMapped && m.Cache.InUse(f.ID)
+		if inUse && !m.isUsedByAnother(f.ID, a) {
 			return true
 		}
 	}
 	return false
+}
+
+// isUsedByAnother reports whether the use of a shared blob is better put down to another
+// revision: one that is busy, or one that is current while this one is not.
+func (m *Manager) isUsedByAnother(id cache.ID, a *account) bool {
+	isOutdated := a.History().Outdated
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.ContainsFunc(m.ledger.usersOf(id), func(other *account) bool {
+		return other != a && (other.isBusy() || isOutdated && !other.History().Outdated)
+	})
 }
 
 // blobsOf gives the loose blobs that go with a revision. Revisions share unchanged
@@ -228,23 +237,20 @@ func (s *survey) window() (ids []cache.ID) {
 	return ids
 }
 
-// freeable yields the bytes that could be freed, a victim at a time, apart from the wanted blobs. It frees nothing.
-func (s *survey) freeable(wanted footprints) iter.Seq[int64] {
-	isWanted := func(id cache.ID) bool {
-		_, ok := wanted[id]
-		return ok
-	}
-	return func(yield func(int64) bool) {
+// freeable yields the blobs that could be freed, in the order that they would be. It frees nothing.
+func (s *survey) freeable() iter.Seq[looseBlob[*account]] {
+	return func(yield func(looseBlob[*account]) bool) {
 		for v := range s.victims() {
-			v.blobs = slices.DeleteFunc(v.blobs, func(b looseBlob[*account]) bool { return isWanted(b.id) })
-			if !yield(v.disk()) {
-				return
+			for _, b := range v.blobs {
+				if !yield(b) {
+					return
+				}
 			}
 		}
 		for _, id := range s.active() {
 			info := s.m.Cache.Info(id)
 			canBeTrimmed := !info.Sealed && !info.Sealable
-			if canBeTrimmed && !isWanted(id) && !yield(info.DiskBytes) {
+			if canBeTrimmed && !yield(looseBlob[*account]{id: id, disk: info.DiskBytes}) {
 				return
 			}
 		}

@@ -97,6 +97,11 @@ func (m *Manager) forgetNeedless(name string) (forgotten []*revision.Revision) {
 		state.accounts = slices.DeleteFunc(state.accounts, func(other *account) bool { return other == a })
 		forgotten = append(forgotten, a.Revision)
 	}
+	for _, a := range state.accounts {
+		if len(forgotten) > 0 { // One of those may have been its successor.
+			m.stale[a] = true
+		}
+	}
 	if len(state.accounts) == 0 && len(state.pins) == 0 {
 		delete(m.models, name)
 	}

@@ -35,7 +35,10 @@ type Use struct {
 	kind    Kind
 	cancel  context.CancelCauseFunc // Nil unless it is a task.
 	detach  func() bool
-	files   []model.File // What it has been promised room for. m.mu guards it.
+
+	// m.mu guards these.
+	files    []model.File // What it has been promised room for,
+	promised footprints   // and the same if that ends with it.
 }
 
 // OpenFile is a reader's use of a revision.
@@ -102,13 +105,15 @@ func (u *Use) End() {
 	if u.kind != Quiet {
 		m.version++
 	}
+	for id := range u.promised {
+		m.changePromiseLocked(a, id, func(p *promise) { p.uses-- })
+	}
 	if a.isBusy() {
 		return
 	}
-	m.ledger.release(a.promised)
-	a.promising.Lock()
-	a.promised = nil
-	a.promising.Unlock()
+	for id := range a.promised {
+		m.changePromiseLocked(a, id, func(p *promise) { p.untilIdle = false })
+	}
 	m.stale[a] = true
 	if len(a.tasks) == 0 {
 		a.tasks = nil
@@ -131,7 +136,7 @@ func (a *account) has(kind Kind) bool {
 func (a *account) isPromised(id cache.ID) bool {
 	a.promising.RLock()
 	defer a.promising.RUnlock()
-	return a.promised[id] > 0
+	return a.promised[id].size > 0
 }
 
 // IsPromised reports whether one of the revision's blobs has been given room to be whole.
@@ -174,13 +179,14 @@ func (m *Manager) Activity(r *revision.Revision) Activity {
 	return found
 }
 
-// StopQuietWork ends the quiet tasks of a revision, or with nil of all. It reports whether
+// StopQuietWork ends the quiet tasks of a revision, or with nil of all that are idle. It reports whether
 // there were any. They begin again at their next turn.
 func (m *Manager) StopQuietWork(r *revision.Revision, cause error) (found bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for a := range m.inUse {
-		if r != nil && a.Revision != r {
+		isMeant := a.Revision == r || r == nil && !a.isBusy()
+		if !isMeant {
 			continue
 		}
 		for u := range a.tasks {

@@ -233,12 +233,7 @@ func (s *Store) isBeingRead(plan removal) bool {
 			return true
 		}
 	}
-	for id := range plan.doomed {
-		if !s.objects.Has(id) && s.cache.InUse(id) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(slices.Collect(maps.Keys(plan.doomed)), s.cache.Mapped)
 }
 
 // stopWork ends the work that would refill the blobs, and reports whether there was any.

@@ -3,6 +3,7 @@ package store
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"strings"
 	"time"
 
@@ -65,7 +66,7 @@ func (s *Store) Pull(ctx context.Context, plan Plan, pinned bool) (*Pull, error)
 func (s *Store) pull(ctx context.Context, t target, pinned bool) (*Pull, error) {
 	ctx, use := s.space.Begin(ctx, t.revision, space.Fetching)
 	t.revision = use.Revision
-	err := s.planner.Promise(use, t.files)
+	err := s.planner.Promise(use, t.files, space.UntilEnd)
 	if err == nil && pinned {
 		err = s.pin(t, space.Pin{})
 	}
@@ -82,7 +83,7 @@ func (s *Store) pull(ctx context.Context, t target, pinned bool) (*Pull, error) 
 		defer use.End()
 		p.err = s.planner.Fetch(ctx, t.revision, t.files, prefetch.Mirror)
 		if p.err == nil {
-			p.err = s.flush()
+			p.err = cmp.Or(s.flush(), s.checkStillWhole(t))
 		}
 		s.checker.HandleEvents() // So that its result counts no copy of what it has found wrong.
 	})
@@ -91,6 +92,16 @@ func (s *Store) pull(ctx context.Context, t target, pinned bool) (*Pull, error) 
 		return nil, prefetch.ErrClosed
 	}
 	return p, nil
+}
+
+// checkStillWhole finds a file whose sync has failed, in the pull's own commit or an earlier one.
+func (s *Store) checkStillWhole(t target) error {
+	for _, f := range t.files {
+		if f.Size > 0 && !s.cache.Info(t.revision.ID(f)).Complete {
+			return fmt.Errorf("%s was fetched, and did not reach the disk whole; check the disk under --cache-dir, and pull again", f.Path)
+		}
+	}
+	return nil
 }
 
 // PausedUntil gives the end of a delay that the source has stated, and that holds up
