@@ -124,12 +124,12 @@ func untilRefused(t *testing.T, successes int, limit string, call func(i int) ra
 
 func TestWhatOutlastsItsRequestIsLimitedUnderACap(t *testing.T) {
 	c := startWithOneModel(t)
-	large := manyTensors(50_000, 120)
-	untilRefused(t, 2, tableLimit, func(i int) rawAnswer { return c.publish(t, fmt.Sprint("v", i), large) })
+	large := func(i int) string { return manyTensors(50_000+i, 120) } // Equal tables would count once.
+	untilRefused(t, 2, tableLimit, func(i int) rawAnswer { return c.publish(t, fmt.Sprint("v", i), large(i)) })
 	attach := postOf("/v1/attach", `"device":"cpu","variant":"v0"`)
 	together(t, 100, func(int) rawAnswer { return c.stall(t, attach) }) // They share its table.
 	eventually(t, "v1 is unloaded", func() bool { return c.send(t, postOf("/v1/gpu/unload", `"variant":"v1"`)).status == http.StatusOK })
-	if got := c.publish(t, "again", large); got.status != http.StatusOK {
+	if got := c.publish(t, "again", large(2)); got.status != http.StatusOK {
 		t.Errorf("after an unload, a publish gave %v", got)
 	}
 
@@ -214,7 +214,7 @@ func TestAllLimitsAtOnceFitUnderACap(t *testing.T) {
 	c.holdHeads(t, 600, head[:len(head)-4])
 
 	// The node's operator is still let in.
-	more := publishOf("more", manyTensors(100_000, 120))
+	more := publishOf("more", manyTensors(99_999, 120))
 	more.token = token
 	c.expect(t, more, http.StatusTooManyRequests, tableLimit)
 	if status := c.status(); len(status.Residents) != 1 {

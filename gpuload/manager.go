@@ -104,6 +104,8 @@ type resident struct {
 	table  *table
 	files  []string      // Those that it was loaded from. They name its components.
 	loaded chan struct{} // Closed when Loading ends.
+
+	published bool // Publish made it.
 }
 
 type tier struct {

@@ -2,6 +2,7 @@ package gpuload
 
 import (
 	"regexp"
+	"slices"
 	"strings"
 
 	"stoke.dev/stoke/internal/engine/weights"
@@ -39,7 +40,8 @@ func (m *Manager) Publish(req Request, tensors []Tensor) (*Lease, error) {
 			req.Variant, req.Checkpoint.Model)
 	}
 	r := m.beginLocked(req.key(), t, req.priority())
-	r.table = layout
+	r.table = m.sharedLocked(layout)
+	r.published = true
 	m.mu.Unlock()
 	if err := m.allocate(r, t); err != nil {
 		m.release(r)
@@ -48,6 +50,22 @@ func (m *Manager) Publish(req Request, tensors []Tensor) (*Lease, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.leaseLocked(r), nil
+}
+
+// sharedLocked gives another arena's table if it equals t, as those of a model's ranks do, and otherwise t.
+func (m *Manager) sharedLocked(t *table) *table {
+	same := func(a, b Tensor) bool {
+		sameName := a.Name == b.Name && a.Component == b.Component
+		samePlace := a.Offset == b.Offset && a.Bytes == b.Bytes
+		return sameName && samePlace && a.DType == b.DType && slices.Equal(a.Shape, b.Shape)
+	}
+	for _, r := range m.residents {
+		settled := r.published || !r.Loading // A load sets its table without the lock.
+		if settled && r.table != nil && slices.EqualFunc(r.table.tensors, t.tensors, same) {
+			return r.table
+		}
+	}
+	return t
 }
 
 // Commit makes a published arena one that others can attach to.

@@ -4,6 +4,8 @@ package service
 
 import (
 	"context"
+	"crypto/sha256"
+	"fmt"
 	"maps"
 	"regexp/syntax"
 	"strings"
@@ -127,31 +129,45 @@ func stepsOf(re *syntax.Regexp) int {
 	return steps
 }
 
-// tableCost checks the tensors that a caller publishes, and gives the memory that their table takes.
-func tableCost(tensors []api.Tensor) (int64, error) {
+// A table stands for the tensors of a published variant. Variants whose tables are equal share one.
+type table struct {
+	digest [sha256.Size]byte
+	cost   int64
+}
+
+// tableOf checks the tensors that a caller publishes, and gives the memory that their table takes.
+func tableOf(tensors []api.Tensor) (table, error) {
 	if len(tensors) > MaxTensors {
-		return 0, errorf(TooLarge, "there are %d tensors, and the limit is %d; publish them as several variants", len(tensors), MaxTensors)
+		return table{}, errorf(TooLarge, "there are %d tensors, and the limit is %d; publish them as several variants",
+			len(tensors), MaxTensors)
 	}
 	var cost int64
+	hash := sha256.New()
 	for _, t := range tensors {
 		if len(t.Name)+len(t.Component) > weights.MaxNameBytes || len(t.Shape) > weights.MaxDims {
-			return 0, errorf(Invalid, "the tensor %.40q is past the limit of %d bytes in a name, and %d dimensions; change it",
+			return table{}, errorf(Invalid, "the tensor %.40q is past the limit of %d bytes in a name, and %d dimensions; change it",
 				t.Name, weights.MaxNameBytes, weights.MaxDims)
 		}
 		cost += int64(tensorCost + len(t.Name) + len(t.Component) + 8*cap(t.Shape))
+		fmt.Fprintf(hash, "%q%q%q%d", t.Name, t.DType, t.Component, t.Shape)
 	}
-	return cost, nil
+	return table{[sha256.Size]byte(hash.Sum(nil)), cost}, nil
 }
 
 // roomForTableLocked refuses a table that does not fit beside those of the variants that are still resident.
-func (s *Service) roomForTableLocked(cost int64) error {
+func (s *Service) roomForTableLocked(added table) error {
 	resident := map[gpuload.Key]bool{}
 	for _, r := range s.memory.Residents() {
 		resident[r.Key] = resident[r.Key] || !r.External
 	}
-	maps.DeleteFunc(s.tableCosts, func(key gpuload.Key, _ int64) bool { return !resident[key] })
-	for _, other := range s.tableCosts {
-		cost += other
+	maps.DeleteFunc(s.tables, func(key gpuload.Key, _ table) bool { return !resident[key] })
+	cost := added.cost
+	counted := map[table]bool{added: true}
+	for _, other := range s.tables {
+		if !counted[other] {
+			counted[other] = true
+			cost += other.cost
+		}
 	}
 	if cost > maxPublishedBytes {
 		return errorf(Busy, "the tables of published tensors would pass their limit of %d MiB; `stoke gpu unload` a variant, or publish fewer",

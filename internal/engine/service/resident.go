@@ -73,14 +73,14 @@ func (s *Service) Publish(ctx context.Context, caller tenant.Caller, req api.Res
 	if !caller.In(tenant.Operator, request.Tenant) {
 		return nil, errorf(Forbidden, "only an operator of %s may publish for it", request.Tenant)
 	}
-	cost, err := tableCost(req.Tensors)
+	table, err := tableOf(req.Tensors)
 	if err != nil {
 		return nil, err
 	}
 
 	s.publishing.Lock()
 	defer s.publishing.Unlock()
-	if err := cmp.Or(s.roomForArena(request), s.roomForTableLocked(cost)); err != nil {
+	if err := cmp.Or(s.roomForArena(request), s.roomForTableLocked(table)); err != nil {
 		return nil, err
 	}
 	tensors := make([]gpuload.Tensor, len(req.Tensors))
@@ -91,7 +91,7 @@ func (s *Service) Publish(ctx context.Context, caller tenant.Caller, req api.Res
 	if err != nil {
 		return nil, classify(err)
 	}
-	s.tableCosts[lease.Key] = cost
+	s.tables[lease.Key] = table
 	return &Lease{arena: lease}, nil
 }
 

@@ -56,13 +56,13 @@ type Service struct {
 	hostAttaches, gpuAttaches atomic.Int64 // Those that found their weights resident.
 	summaries                 summaries
 
-	publishing sync.Mutex // Held for a whole publish. Guards tableCosts.
-	tableCosts map[gpuload.Key]int64
+	publishing sync.Mutex // Held for a whole publish. Guards tables.
+	tables     map[gpuload.Key]table
 }
 
 // New joins memory tiers to the store.
 func New(opts Options) *Service {
-	s := &Service{opts: opts, store: opts.Store, tableCosts: map[gpuload.Key]int64{}}
+	s := &Service{opts: opts, store: opts.Store, tables: map[gpuload.Key]table{}}
 	s.memory = gpuload.New(gpuload.Options{
 		HostBudget: opts.HostBudget, GPUBudget: opts.GPUBudget, GPUQuota: s.gpuQuota, Changed: s.store.Notify, Log: opts.Log,
 	})
