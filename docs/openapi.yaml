@@ -130,7 +130,7 @@ paths:
   /v1/publish:
     post:
       tags: [node]
-      summary: Lease an empty arena for `tensors`. The request may have 16 MiB, and 100,000 tensors.
+      summary: Lease an empty arena for `tensors`. The request may have 32 MiB, and 150,000 tensors.
       description: Write them, then send the line `commit` on the connection. The answer is the line `{}`, or an Error.
       requestBody: {$ref: "#/components/requestBodies/Resident"}
       responses: {"200": {$ref: "#/components/responses/Arena"}, default: {$ref: "#/components/responses/Error"}}

@@ -22,7 +22,7 @@ const (
 	nodeLimit   = "limit of 640 requests"
 	workLimit   = "limit of 32 MiB for requests"
 	listLimit   = "limit of 16 MiB for lists"
-	tableLimit  = "limit of 32 MiB; `stoke gpu unload`"
+	tableLimit  = "limit of 40 MiB; `stoke gpu unload`"
 )
 
 // largestHead gives a request the head that takes the most memory, and one of the tenant's tokens.
@@ -73,7 +73,7 @@ func TestConnectionsCrowdNobodyOutUnderACap(t *testing.T) {
 
 func TestLargeBodiesTakeTurnsUnderACap(t *testing.T) {
 	c := startWithOneModel(t)
-	largest := manyTensors(100_000, 120)
+	largest := manyTensors(150_000, 78)
 	together(t, 12, func(i int) rawAnswer { return c.send(t, publishOf(fmt.Sprint("v", i), largest)) }, workLimit, tableLimit)
 
 	paths := requestTo("POST /api/models/{repo}/paths-info/{revision}", "main")
@@ -124,7 +124,7 @@ func untilRefused(t *testing.T, successes int, limit string, call func(i int) ra
 
 func TestWhatOutlastsItsRequestIsLimitedUnderACap(t *testing.T) {
 	c := startWithOneModel(t)
-	large := func(i int) string { return manyTensors(50_000+i, 120) } // Equal tables would count once.
+	large := func(i int) string { return manyTensors(60_000+i, 120) } // Equal tables would count once.
 	untilRefused(t, 2, tableLimit, func(i int) rawAnswer { return c.publish(t, fmt.Sprint("v", i), large(i)) })
 	attach := postOf("/v1/attach", `"device":"cpu","variant":"v0"`)
 	together(t, 100, func(int) rawAnswer { return c.stall(t, attach) }) // They share its table.
@@ -193,7 +193,7 @@ func TestAllLimitsAtOnceFitUnderACap(t *testing.T) {
 	c.origin.Put("org/big/w", synth.Noise(size, 1))
 	big, err := c.Pull(t.Context(), api.ModelRequest{Model: "org/big"}, nil)
 	check(t, err)
-	if got := c.publish(t, "v", manyTensors(100_000, 120)); got.status != http.StatusOK {
+	if got := c.publish(t, "v", manyTensors(150_000, 78)); got.status != http.StatusOK {
 		t.Fatal(got)
 	}
 
@@ -214,7 +214,7 @@ func TestAllLimitsAtOnceFitUnderACap(t *testing.T) {
 	c.holdHeads(t, 600, head[:len(head)-4])
 
 	// The node's operator is still let in.
-	more := publishOf("more", manyTensors(99_999, 120))
+	more := publishOf("more", manyTensors(149_999, 78))
 	more.token = token
 	c.expect(t, more, http.StatusTooManyRequests, tableLimit)
 	if status := c.status(); len(status.Residents) != 1 {

@@ -59,7 +59,7 @@ var limitedRoutes = map[string]limitedRoute{
 	"POST /v1/attach":      modelRoute(`,"device":"cpu"`),
 	"POST /v1/declare":     modelRoute(`,"device":"cpu"`),
 	"POST /v1/publish": {
-		body: `{"model":"NAME","device":"cpu","variant":"v","tensors":[` + oneTensor + `]}`, name: "org/m", maxBody: 16 * MiB,
+		body: `{"model":"NAME","device":"cpu","variant":"v","tensors":[` + oneTensor + `]}`, name: "org/m", maxBody: 32 * MiB,
 	},
 
 	"GET /api/whoami-v2":                            hubRoute("/api/whoami-v2", ""),
@@ -267,7 +267,8 @@ func TestEachNameAndRuleKeepsToItsLimitUnderACap(t *testing.T) {
 		{128, 400, "128 bytes", func(n int) rawRequest { return postOf("/v1/attach", `"device":%q`, xs(n)) }},
 		{128, 400, "128 bytes", func(n int) rawRequest { return postOf("/v1/declare", `"device":"cpu","variant":%q`, xs(n)) }},
 
-		{100_000, 413, "100000 tensors", func(n int) rawRequest { return publishOf("many", manyTensors(n, 100)) }},
+		{150_000, 413, "150000 tensors", func(n int) rawRequest { return publishOf("many", manyTensors(n, 60)) }},
+		{40 * MiB / 400, 413, "40 MiB", func(n int) rawRequest { return publishOf("wide", manyTensors(n, 200)) }},
 		{1024, 400, "1024 bytes", func(n int) rawRequest { return publishOf("long", manyTensors(1, n)) }},
 		{16, 400, "16 dimensions", func(n int) rawRequest {
 			return publishOf("deep", `{"name":"t","dtype":"U8","shape":`+asJSON(slices.Repeat([]int{1}, n))+"}")

@@ -9,12 +9,12 @@ import (
 
 // heapLimit makes the collector work harder as the heap nears it. The daemon's live
 // data is usually far smaller: bytes stream through it into the cache's files.
-const heapLimit = 192 << 20
+const heapLimit = 176 << 20
 
 // limitFor gives the collector's soft limit for a heap that has this much in use. A
 // limit that a large cache's records do not fit under would save no memory, and keep
 // the collector running without a pause.
-func limitFor(liveBytes int64) int64 { return max(heapLimit, liveBytes*3/2) }
+func limitFor(liveBytes int64) int64 { return max(heapLimit, liveBytes*4/3) }
 
 // limitHeap keeps the limit at that until ctx ends.
 func limitHeap(ctx context.Context) {

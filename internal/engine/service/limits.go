@@ -28,11 +28,13 @@ const (
 	maxRuleBytes = 256
 	maxRuleSteps = 4000 // Of one request's compiled rules. Each may be taken at each byte of a tensor's name.
 
-	// MaxTensors is the most that can be published as one variant.
-	MaxTensors        = 100_000
-	maxPublishedBytes = 32 << 20 // For the tables of all published variants.
-	maxCustomArenas   = 1024     // Those that are published, declared or sliced.
-	maxSlices         = 64       // Of one model, for one tenant. Each has a table of all its tensors.
+	// MaxTensors is the most that can be published as one variant. The largest open checkpoints have about 140,000.
+	MaxTensors = 150_000
+	// MaxTableBytes is for the tables of all published variants, by TableBytes.
+	MaxTableBytes = 40 << 20
+
+	maxCustomArenas = 1024 // Those that are published, declared or sliced.
+	maxSlices       = 64   // Of one model, for one tenant. Each has a table of all its tensors.
 )
 
 // What things take in memory, in bytes.
@@ -148,10 +150,15 @@ func tableOf(tensors []api.Tensor) (table, error) {
 			return table{}, errorf(Invalid, "the tensor %.40q is past the limit of %d bytes in a name, and %d dimensions; change it",
 				t.Name, weights.MaxNameBytes, weights.MaxDims)
 		}
-		cost += int64(tensorCost + len(t.Name) + len(t.Component) + 8*cap(t.Shape))
+		cost += TableBytes(t)
 		fmt.Fprintf(hash, "%q%q%q%d", t.Name, t.DType, t.Component, t.Shape)
 	}
 	return table{[sha256.Size]byte(hash.Sum(nil)), cost}, nil
+}
+
+// TableBytes is about the memory that a published tensor's description takes.
+func TableBytes(t api.Tensor) int64 {
+	return int64(tensorCost + len(t.Name) + len(t.Component) + 8*cap(t.Shape))
 }
 
 // roomForTableLocked refuses a table that does not fit beside those of the variants that are still resident.
@@ -169,9 +176,9 @@ func (s *Service) roomForTableLocked(added table) error {
 			cost += other.cost
 		}
 	}
-	if cost > maxPublishedBytes {
+	if cost > MaxTableBytes {
 		return errorf(Busy, "the tables of published tensors would pass their limit of %d MiB; `stoke gpu unload` a variant, or publish fewer",
-			maxPublishedBytes>>20)
+			MaxTableBytes>>20)
 	}
 	return nil
 }

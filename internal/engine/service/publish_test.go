@@ -41,13 +41,13 @@ func TestRanksThatPublishEqualTablesShareOne(t *testing.T) {
 		}
 	}
 
-	for width := int64(2); width <= 3; width++ {
+	for width := int64(2); width <= 4; width++ {
 		lease, err := publish(fmt.Sprint("width-", width), width)
 		check(t, err)
 		if got := lease.arena.Tensors[0].Shape[1]; got != width {
 			t.Errorf("a table of width %d has %d", width, got)
 		}
 	}
-	_, err = publish("width-4", 4)
-	refused(t, err, Busy, "limit of 32 MiB")
+	_, err = publish("width-5", 5)
+	refused(t, err, Busy, "limit of 40 MiB")
 }

@@ -18,7 +18,7 @@ import (
 )
 
 var (
-	publishBody = access.Body{Bytes: 16 << 20, Growth: 12}
+	publishBody = access.Body{Bytes: 32 << 20, Growth: 12}
 	tensorBody  = access.Body{Bytes: 8 << 10, Items: 64}
 )
 
@@ -30,6 +30,7 @@ func readPublish(w http.ResponseWriter, r *http.Request) (req api.ResidentReques
 func decodePublish(body io.Reader, req *api.ResidentRequest) error {
 	in := limit.NewStream(bufio.NewReaderSize(body, 8<<10))
 	var text json.RawMessage
+	var tableBytes int64
 	readTensor := func() error {
 		if len(req.Tensors) == service.MaxTensors {
 			return limit.TooLarge("the request", "%d tensors", service.MaxTensors)
@@ -43,6 +44,10 @@ func decodePublish(body io.Reader, req *api.ResidentRequest) error {
 		}
 		if tensor.DType == "" { // Without one it could be far shorter than what it decodes to.
 			return errors.New("a tensor has no dtype")
+		}
+		tableBytes += service.TableBytes(tensor)
+		if tableBytes > service.MaxTableBytes {
+			return limit.TooLarge("the table of tensors", "%d MiB", service.MaxTableBytes>>20)
 		}
 		req.Tensors = append(req.Tensors, tensor)
 		return nil
