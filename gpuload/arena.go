@@ -14,7 +14,6 @@ import (
 const (
 	chunkBytes = 4 << 20
 	lanes      = 8
-	maxLoads   = 2
 )
 
 // An arena is one allocation that other processes can map. It lives until it is
@@ -37,6 +36,7 @@ type put func(off, n int64, read func([]byte) error) error
 type chunk struct {
 	off, n int64
 	read   func(ctx context.Context, p []byte, scratch *[]byte) error
+	await  func(context.Context) error // Returns once its last byte has come, with no buffer. Nil if it never waits.
 }
 
 // fill writes the chunks in about their order, and seals the arena.
@@ -66,7 +66,7 @@ func fill(ctx context.Context, a arena, chunks []chunk) error {
 // copyOf gives the chunks that copy the first size bytes of another arena.
 func copyOf(from arena, size int64) (chunks []chunk) {
 	for off := int64(0); off < size; off += chunkBytes {
-		chunks = append(chunks, chunk{off, min(chunkBytes, size-off), func(_ context.Context, p []byte, _ *[]byte) error {
+		chunks = append(chunks, chunk{off: off, n: min(chunkBytes, size-off), read: func(_ context.Context, p []byte, _ *[]byte) error {
 			return from.readAt(p, off)
 		}})
 	}

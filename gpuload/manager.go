@@ -119,7 +119,7 @@ type Manager struct {
 	opts  Options
 	host  *tier
 	gpus  func() ([]*tier, error)
-	loads chan struct{}
+	loads turns
 
 	room sync.Mutex // Held to evict and to take a budget, and before mu.
 
@@ -130,7 +130,8 @@ type Manager struct {
 
 // New returns a manager. CUDA is opened only when a GPU is first asked for.
 func New(opts Options) *Manager {
-	m := &Manager{opts: opts, host: &tier{name: Host, budget: opts.HostBudget, alloc: allocHost}, loads: make(chan struct{}, maxLoads)}
+	m := &Manager{opts: opts, host: &tier{name: Host, budget: opts.HostBudget, alloc: allocHost}}
+	m.loads.taken = make(chan struct{}, maxLoads)
 	m.leaving = map[*resident]bool{}
 	m.gpus = sync.OnceValues(func() ([]*tier, error) {
 		gpus, err := openCUDA()
@@ -403,11 +404,5 @@ func (m *Manager) load(ctx context.Context, r *resident, t *tier, from *resident
 	if err := m.allocate(r, t); err != nil {
 		return err
 	}
-	select {
-	case m.loads <- struct{}{}:
-		defer func() { <-m.loads }()
-		return fill(ctx, r.arena, chunks)
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
+	return m.loads.fill(ctx, r.arena, chunks)
 }

@@ -204,11 +204,13 @@ func cut(t weights.Tensor, dim int, s Slicing) (part, error) {
 func (p part) chunks(list []chunk, f File) []chunk {
 	for done := int64(0); done < p.Bytes; {
 		at := p.from + done/p.run*p.stride + done%p.run
-		c := chunk{p.Offset + done, min(chunkBytes, p.run-done%p.run), func(ctx context.Context, out []byte, _ *[]byte) error {
-			return f.ReadAt(ctx, out, at)
-		}}
+		c := chunk{off: p.Offset + done, n: min(chunkBytes, p.run-done%p.run)}
+		c.read = func(ctx context.Context, out []byte, _ *[]byte) error { return f.ReadAt(ctx, out, at) }
+		last := at + c.n - 1
+		c.await = func(ctx context.Context) error { return f.ReadAt(ctx, make([]byte, 1), last) }
 		if rows := min(chunkBytes/p.stride, (p.Bytes-done)/p.run); rows > 1 { // One read for many short rows.
 			c.n = rows * p.run
+			last = at + (rows-1)*p.stride + p.run - 1
 			c.read = func(ctx context.Context, out []byte, scratch *[]byte) error {
 				if *scratch == nil {
 					*scratch = make([]byte, chunkBytes)
