@@ -27,7 +27,7 @@ demo: build ## A cold and a warm start from an embedded S3 store
 	bin/stoke demo
 
 # These move gigabytes, which takes minutes under the race detector. `make soak` runs them under it.
-BULK = HintLimits|ManyOpenFiles|UnderACap|BenchMeasuresARunningMount|ShardsThatFit|NeverDeliveredWhole|LargerThanTheCacheIsDelivered|StartTogetherShare
+BULK = SeesASecondCopy|HintLimits|ManyOpenFiles|UnderACap|BenchMeasuresARunningMount|ShardsThatFit|NeverDeliveredWhole|LargerThanTheCacheIsDelivered|StartTogetherShare
 
 # The mount tests run apart from the rest, since a starved daemon looks like a failed one to its peers.
 test: ## Unit and mount tests, nearly all under the race detector

@@ -31,7 +31,7 @@ func States() []string { return []string{Cold, Disk, PageCache, Memory, GPU} }
 // execPattern stands for the user's own loader.
 const execPattern = "exec"
 
-// Options say what to measure. The caller fills in every field but Exec.
+// Options say what to measure. The caller fills in every field but Exec, RealLoader and Rest.
 type Options struct {
 	Patterns []string
 	States   []string
@@ -41,11 +41,17 @@ type Options struct {
 	Stoke    string        // The stoke binary, whose `bench worker` calls Work.
 	Version  string
 	Progress io.Writer // Gets a line for each run.
+
+	RealLoader string        // A Python with transformers, whose from_pretrained is timed in place of Patterns.
+	Rest       time.Duration // Before each cold run.
 }
 
 func (o Options) patterns() []string {
 	if o.Exec != "" {
 		return []string{execPattern}
+	}
+	if o.RealLoader != "" {
+		return []string{realPattern}
 	}
 	return o.Patterns
 }

@@ -3,6 +3,8 @@ package bench
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -46,6 +48,7 @@ type Setup struct {
 	StallEvery    int           `json:"stall_every,omitempty"` // One request in this many stalls,
 	StallFor      time.Duration `json:"stall_ns,omitempty"`    // for this long.
 
+	TLS        bool   `json:"tls,omitempty"`    // The origin serves over TLS.
 	Keeper     bool   `json:"keeper,omitempty"` // Stoke is read through a keeper.
 	Dir        string `json:"-"`                // On the disk to measure.
 	StokeFlags string `json:"-"`                // More flags for `stoke serve`.
@@ -62,6 +65,7 @@ type comparison struct {
 	workload
 	files         synth.Model
 	origin        *s3stub.Server
+	certificate   []byte // The origin's, as PEM, if it has one.
 	report        *Report
 	tools         []Peer // Stoke, then its peers.
 	work, sockets string
@@ -74,13 +78,23 @@ func Compare(ctx context.Context, setup Setup, opts Options) (_ *Report, err err
 	if !opts.wants(Cold) && !opts.wants(Disk) && !opts.wants(PageCache) {
 		return nil, errors.New("other tools have no memory or gpu state; measure those with `stoke bench MODEL`")
 	}
+	if opts.RealLoader != "" && setup.Format == "gguf" {
+		return nil, errors.New("the real loader reads safetensors; drop --format gguf")
+	}
+	if err := opts.checkRealLoader(ctx); err != nil {
+		return nil, err
+	}
 	c := &comparison{Options: opts, Setup: setup}
 	c.tools = append([]Peer{{Name: stokeName, Mount: strings.TrimSpace("{stoke} serve --source s3://{bucket} --s3-endpoint {endpoint}" +
 		" --mount {mount} --cache-dir {cache} --socket {socket} " + setup.StokeFlags)}}, setup.Peers...)
 	if setup.Keeper {
 		c.tools[0].Mount = "{stoke} keep --mount {mount} --keeper {socket}.keeper & " + c.tools[0].Mount + " --keeper {socket}.keeper"
 	}
-	c.origin, err = s3stub.Start()
+	if setup.TLS {
+		c.origin, c.certificate, err = s3stub.StartTLS()
+	} else {
+		c.origin, err = s3stub.Start()
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -163,8 +177,13 @@ func (c *comparison) makeFolders() (err error) {
 		return fmt.Errorf("%w; choose another --dir", err)
 	}
 	c.sockets, err = os.MkdirTemp("", "stoke-")
+	if err == nil && c.TLS {
+		err = os.WriteFile(c.certificateFile(), c.certificate, 0o600)
+	}
 	return err
 }
+
+func (c *comparison) certificateFile() string { return filepath.Join(c.sockets, "origin.pem") }
 
 // inTurn gives the items in an order that moves on with each round.
 func inTurn[T any](items []T, round int) []T {
@@ -175,6 +194,7 @@ func inTurn[T any](items []T, round int) []T {
 func (c *comparison) cold(ctx context.Context) error {
 	var wire []float64
 	for run := range c.Runs {
+		c.rest(ctx)
 		seconds, err := c.timeWire(ctx)
 		if err != nil {
 			return err
@@ -196,6 +216,7 @@ func (c *comparison) cold(ctx context.Context) error {
 }
 
 func (c *comparison) coldRun(ctx context.Context, p Peer, pattern string) error {
+	c.rest(ctx)
 	ctx, cancel := c.limit(ctx)
 	var pulling sync.WaitGroup
 	var got *sample
@@ -224,7 +245,9 @@ func (c *comparison) timeWire(ctx context.Context) (float64, error) {
 	if c.PerConnection > 0 {
 		parts = min(64, cmp.Or(c.Total, 64*c.PerConnection)/c.PerConnection*2/int64(len(c.shards))+2)
 	}
-	transport := &http.Transport{}
+	authority := x509.NewCertPool()
+	authority.AppendCertsFromPEM(c.certificate)
+	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: authority}}
 	defer transport.CloseIdleConnections()
 	group, ctx := errgroup.WithContext(ctx)
 	began := time.Now()

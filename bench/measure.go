@@ -129,12 +129,56 @@ func (o Options) startRank(ctx context.Context, job loader.Job) (*rank, func(), 
 	return r, stop, nil
 }
 
-// load times one load of the model in dir. The clock starts just before first is
-// called, which may download the model, or start to watch a mount's process.
-func (o Options) load(ctx context.Context, w workload, dir, pattern string, first func(context.Context) error) (*sample, error) {
-	if pattern == execPattern {
-		return o.loadByCommand(ctx, dir, first)
+// A stopwatch is told when a load's timed part begins and ends.
+type stopwatch struct {
+	start func(context.Context) error // It may download the model.
+	stop  func()
+}
+
+// load times one load of the model in dir, through a mount that process pid serves, or none if
+// it is 0. The clock starts just before first is called, if there is one.
+func (o Options) load(ctx context.Context, w workload, dir, pattern string, pid int, first func(context.Context) error) (*sample, error) {
+	stopTool := func() (float64, int64) { return 0, 0 }
+	stopMachine := func() machineUse { return machineUse{} }
+	clock := stopwatch{
+		start: func(ctx context.Context) error {
+			stopMachine = watchMachine()
+			if pid != 0 {
+				stopTool = watch(pid)
+			}
+			if first == nil {
+				return nil
+			}
+			return first(ctx)
+		},
+		stop: func() {
+			stopMachine()
+			stopTool()
+		},
 	}
+
+	var s *sample
+	var err error
+	switch pattern {
+	case execPattern:
+		s, err = o.loadByCommand(ctx, dir, clock)
+	case realPattern:
+		s, err = o.loadWithTransformers(ctx, w, dir, clock)
+	default:
+		s, err = o.loadByPattern(ctx, w, dir, pattern, clock)
+	}
+	clock.stop()
+	if err != nil {
+		return nil, err
+	}
+	machine := stopMachine()
+	s.MachineCPUSeconds = machine.cpuSeconds
+	s.PageCacheBytes = machine.pageCacheBytes
+	s.CPUSeconds, s.PeakMemoryBytes = stopTool()
+	return s, nil
+}
+
+func (o Options) loadByPattern(ctx context.Context, w workload, dir, pattern string, clock stopwatch) (*sample, error) {
 	p, _ := loader.Find(pattern)
 	var ranks []*rank
 	for i := range p.Ranks {
@@ -146,7 +190,7 @@ func (o Options) load(ctx context.Context, w workload, dir, pattern string, firs
 		ranks = append(ranks, r)
 	}
 	s := &sample{began: time.Now(), passes: p.Passes}
-	if err := first(ctx); err != nil {
+	if err := clock.start(ctx); err != nil {
 		return nil, err
 	}
 	for _, r := range ranks {
@@ -159,22 +203,8 @@ func (o Options) load(ctx context.Context, w workload, dir, pattern string, firs
 		}
 		s.add(w, result)
 	}
+	clock.stop() // Before the ranks are ended.
 	return s, nil
-}
-
-// loadWatching is load through a mount that process pid serves, or none if it is 0.
-func (o Options) loadWatching(ctx context.Context, w workload, dir, pattern string, pid int) (*sample, error) {
-	stop := func() (float64, int64) { return 0, 0 }
-	s, err := o.load(ctx, w, dir, pattern, func(context.Context) error {
-		if pid != 0 {
-			stop = watch(pid)
-		}
-		return nil
-	})
-	if cpu, peak := stop(); err == nil {
-		s.CPUSeconds, s.PeakMemoryBytes = cpu, peak
-	}
-	return s, err
 }
 
 func (s *sample) add(w workload, r loader.Result) {
@@ -191,9 +221,9 @@ func (s *sample) add(w workload, r loader.Result) {
 	}
 }
 
-func (o Options) loadByCommand(ctx context.Context, dir string, first func(context.Context) error) (*sample, error) {
+func (o Options) loadByCommand(ctx context.Context, dir string, clock stopwatch) (*sample, error) {
 	s := &sample{began: time.Now()}
-	if err := first(ctx); err != nil {
+	if err := clock.start(ctx); err != nil {
 		return nil, err
 	}
 	// The path goes through the environment, so no name can be read as shell.

@@ -31,6 +31,9 @@ type mounted struct {
 // Mount measures loads of a model through a running daemon. It evicts only that
 // checkpoint, and skips the states that would disturb a pin or another reader.
 func Mount(ctx context.Context, node *client.Node, name string, opts Options) (*Report, error) {
+	if err := opts.checkRealLoader(ctx); err != nil {
+		return nil, err
+	}
 	status, err := node.Status(ctx)
 	if err != nil {
 		return nil, err
@@ -121,6 +124,9 @@ func (m *mounted) measureState(ctx context.Context, report *Report, state string
 			} else if err != nil {
 				return err
 			}
+			if state == Cold {
+				m.rest(ctx)
+			}
 			s, err := m.measure(ctx, pattern)
 			report.record(stokeName, pattern, state, s, err)
 			if ctx.Err() != nil {
@@ -163,7 +169,7 @@ func (m *mounted) measure(ctx context.Context, pattern string) (*sample, error) 
 	}
 	limited, cancel := m.limit(ctx)
 	defer cancel()
-	s, err := m.loadWatching(limited, m.workload, m.dir, pattern, m.pid)
+	s, err := m.load(limited, m.workload, m.dir, pattern, m.pid, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -16,17 +16,18 @@ import (
 
 // A Report is one benchmark's results. As JSON it is also a baseline.
 type Report struct {
-	Version  string    `json:"version"`
-	Time     time.Time `json:"time"`
-	Machine  string    `json:"machine"`
-	Model    string    `json:"model"`
-	Bytes    int64     `json:"bytes"` // Of its weights.
-	Shards   int       `json:"shards"`
-	Setup    *Setup    `json:"setup,omitempty"` // Absent for a running mount.
-	Limits   Limits    `json:"limits"`
-	Subjects []Subject `json:"subjects"`
-	Results  []*Result `json:"results"`
-	Notes    []string  `json:"notes,omitempty"`
+	Version     string    `json:"version"`
+	Time        time.Time `json:"time"`
+	Machine     string    `json:"machine"`
+	Model       string    `json:"model"`
+	Bytes       int64     `json:"bytes"` // Of its weights.
+	Shards      int       `json:"shards"`
+	Setup       *Setup    `json:"setup,omitempty"` // Absent for a running mount.
+	RestSeconds float64   `json:"rest_seconds"`    // Before each cold run.
+	Limits      Limits    `json:"limits"`
+	Subjects    []Subject `json:"subjects"`
+	Results     []*Result `json:"results"`
+	Notes       []string  `json:"notes,omitempty"`
 
 	progress io.Writer
 }
@@ -53,6 +54,10 @@ type Run struct {
 	PeakMemoryBytes    int64   `json:"peak_memory_bytes"` // The tool's anonymous memory.
 	OriginRequests     int64   `json:"origin_requests"`
 	OriginBytes        int64   `json:"origin_bytes"`
+
+	MachineCPUSeconds float64 `json:"machine_cpu_seconds"`      // Of every process and the kernel, an embedded origin too.
+	PageCacheBytes    int64   `json:"page_cache_bytes"`         // The most that the machine's page cache grew by.
+	ImportSeconds     float64 `json:"import_seconds,omitempty"` // The real loader's, which are part of Seconds.
 }
 
 // A Spread sums up one figure over the runs.
@@ -72,7 +77,7 @@ func summarise(values []float64) Spread {
 }
 
 // A Result is one tool reading in one pattern from one state. Figures without a
-// Spread are medians, but for the memory, which is the highest.
+// Spread are medians, but for the memory and the page cache, which are the highest.
 type Result struct {
 	Subject string `json:"subject"`
 	Pattern string `json:"pattern"`
@@ -91,13 +96,17 @@ type Result struct {
 	Checked            bool    `json:"checked"` // Every run's bytes were right.
 	Runs               []Run   `json:"runs"`
 
+	MachineCPUSecondsPerGiB float64 `json:"machine_cpu_seconds_per_gib"`
+	PageCacheCopies         float64 `json:"page_cache_copies"` // The page cache's growth over the model's size.
+	ImportSeconds           float64 `json:"import_seconds,omitempty"`
+
 	samples []*sample
 }
 
 func newReport(opts Options, model string, w workload) *Report {
 	return &Report{
 		Version: opts.Version, Time: time.Now().UTC().Truncate(time.Second), Machine: describeMachine(),
-		Model: model, Bytes: w.bytes(), Shards: len(w.shards), progress: opts.Progress,
+		Model: model, Bytes: w.bytes(), Shards: len(w.shards), RestSeconds: opts.Rest.Seconds(), progress: opts.Progress,
 	}
 }
 
@@ -197,6 +206,9 @@ func (r *Result) summarise(bytes int64) {
 	r.FirstTensorSeconds = over(func(run Run) float64 { return run.FirstTensorSeconds })
 	r.BytesPerSecond = float64(bytes) / r.Seconds.Median
 	r.CPUSecondsPerGiB = over(func(run Run) float64 { return run.CPUSeconds }).Median / float64(bytes) * (1 << 30)
+	r.MachineCPUSecondsPerGiB = over(func(run Run) float64 { return run.MachineCPUSeconds }).Median / float64(bytes) * (1 << 30)
+	r.PageCacheCopies = over(func(run Run) float64 { return float64(run.PageCacheBytes) }).Max / float64(bytes)
+	r.ImportSeconds = over(func(run Run) float64 { return run.ImportSeconds }).Median
 	r.OriginRequests = int64(over(func(run Run) float64 { return float64(run.OriginRequests) }).Median)
 	r.OriginBytes = int64(over(func(run Run) float64 { return float64(run.OriginBytes) }).Median)
 }

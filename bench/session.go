@@ -88,6 +88,11 @@ func (s *session) command() *exec.Cmd {
 		name, _, _ := strings.Cut(v, "=")
 		return slices.Contains(s3stub.Env, name+"=")
 	})
+	if s.c.TLS { // The AWS SDKs, Go and OpenSSL, and curl each have their own.
+		for _, name := range []string{"AWS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE"} {
+			cmd.Env = append(cmd.Env, name+"="+s.c.certificateFile())
+		}
+	}
 	for _, v := range s.Env {
 		cmd.Env = append(cmd.Env, fill(v, func(value string) string { return value }))
 	}
@@ -118,12 +123,12 @@ func (s *session) measure(ctx context.Context, pattern string) (*sample, error) 
 	var err error
 	switch {
 	case s.server != nil:
-		got, err = c.loadWatching(ctx, c.workload, s.dir, pattern, s.server.PID())
+		got, err = c.load(ctx, c.workload, s.dir, pattern, s.server.PID(), nil)
 	case s.filled:
-		got, err = c.loadWatching(ctx, c.workload, s.dir, pattern, 0)
+		got, err = c.load(ctx, c.workload, s.dir, pattern, 0, nil)
 	default:
 		var usage Run
-		got, err = c.load(ctx, c.workload, s.dir, pattern, func(ctx context.Context) error { return s.download(ctx, &usage) })
+		got, err = c.load(ctx, c.workload, s.dir, pattern, 0, func(ctx context.Context) error { return s.download(ctx, &usage) })
 		if err == nil {
 			got.CPUSeconds, got.PeakMemoryBytes = usage.CPUSeconds, usage.PeakMemoryBytes
 		}

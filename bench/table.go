@@ -3,6 +3,7 @@ package bench
 import (
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 
 	"stoke.dev/stoke/internal/util/units"
@@ -10,7 +11,7 @@ import (
 
 var columns = []string{
 	"State", "Pattern", "Tool", "First byte", "First tensor", "Last byte", "Range", "Speed", "Ratio", "CPU s/GiB", "Memory",
-	"Requests", "Fetched",
+	"Requests", "Fetched", "Machine s/GiB", "Page cache",
 }
 
 func duration(seconds float64) string {
@@ -43,6 +44,8 @@ func (r *Result) cells() []string {
 		units.Speed(r.BytesPerSecond), orDash(r.Ratio > 0, fmt.Sprintf("%.2f", r.Ratio)),
 		orDash(r.PeakMemoryBytes > 0, fmt.Sprintf("%.2f", r.CPUSecondsPerGiB)), orDash(r.PeakMemoryBytes > 0, units.Size(r.PeakMemoryBytes)),
 		fmt.Sprint(r.OriginRequests), units.Size(r.OriginBytes),
+		orDash(r.MachineCPUSecondsPerGiB > 0, fmt.Sprintf("%.2f", r.MachineCPUSecondsPerGiB)),
+		orDash(r.State == Cold || r.State == Disk, fmt.Sprintf("%.2f", r.PageCacheCopies)),
 	}
 }
 
@@ -60,6 +63,9 @@ func (r *Report) facts() [][2]string {
 			return units.Speed(float64(n))
 		}
 		origin := fmt.Sprintf("embedded; %v to first byte, %s a connection, %s in all", s.FirstByte, speed(s.PerConnection), speed(s.Total))
+		if s.TLS {
+			origin += "; over TLS"
+		}
 		if s.StallEvery > 0 {
 			origin += fmt.Sprintf("; 1 request in %d stalls for %v", s.StallEvery, s.StallFor)
 		}
@@ -70,6 +76,13 @@ func (r *Report) facts() [][2]string {
 			origin += "; Stoke is pulling another model"
 		}
 		facts = append(facts, [2]string{"Origin", origin})
+	}
+	if slices.ContainsFunc(r.Results, func(result *Result) bool { return result.State == Cold }) {
+		rest := "none, so cold runs may reuse the last one's pages"
+		if r.RestSeconds > 0 {
+			rest = fmt.Sprintf("%g s before each cold run", r.RestSeconds)
+		}
+		facts = append(facts, [2]string{"Rest", rest})
 	}
 	for _, limit := range []struct {
 		name    string
@@ -86,6 +99,7 @@ func (r *Report) facts() [][2]string {
 // legend says how to read the figures.
 func (r *Report) legend() []string {
 	lines := []string{"Times are medians, and Range is the fastest and slowest run. CPU and Memory are the tool's own."}
+	lines = append(lines, "Machine is the CPU time of everything that ran. Page cache is its peak growth, in copies of the model.")
 	if r.Setup != nil {
 		lines = append(lines, "Ratio is the time over the wire's when cold, and otherwise over that of plain local files.")
 	}
@@ -93,6 +107,9 @@ func (r *Report) legend() []string {
 		lines = append(lines, "The bytes went to your own command, so they were not checked.")
 	} else {
 		lines = append(lines, "Every byte of every run with figures was checked.")
+	}
+	if i := slices.IndexFunc(r.Results, func(result *Result) bool { return result.ImportSeconds > 0 }); i >= 0 {
+		lines = append(lines, "Times are from the start of Python, whose imports took about "+duration(r.Results[i].ImportSeconds)+".")
 	}
 	return append(lines, r.Notes...)
 }

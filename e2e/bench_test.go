@@ -2,9 +2,11 @@ package e2e
 
 import (
 	"encoding/json"
+	"math"
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/bench"
@@ -18,7 +20,7 @@ func TestBenchMeasuresARunningMount(t *testing.T) {
 		n, page := serve(t, origin, flags...), scratch(t)+"/report.html"
 		n.run("pull", "m/consolidated.safetensors", "--pin")
 		var report bench.Report
-		n.runJSON(&report, "bench", "m/model.safetensors.index.json", "--pattern", "all", "--runs", "1", "--html", page)
+		n.runJSON(&report, "bench", "m/model.safetensors.index.json", "--pattern", "all", "--runs", "1", "--rest", "0", "--html", page)
 		if len(report.Results) != len(bench.Patterns())*3 {
 			t.Fatalf("%d results: %q", len(report.Results), report.Notes)
 		}
@@ -83,10 +85,54 @@ func TestCompareReadsThroughAKeeper(t *testing.T) {
 	t.Parallel()
 	var report bench.Report
 	newNode(t, "").runJSON(&report,
-		strings.Fields("bench compare --keeper --size 8MiB --runs 1 --state cold --pattern safetensors --peers none")...)
+		strings.Fields("bench compare --rest 0 --keeper --size 8MiB --runs 1 --state cold --pattern safetensors --peers none")...)
 	if !report.Results[0].Checked || !strings.Contains(report.Subjects[0].Settings, "stoke keep") {
 		t.Errorf("got %+v", report)
 	}
+}
+
+func TestCompareServesOverTLSAndSaysHowItRested(t *testing.T) {
+	t.Parallel()
+	n, peers := newNode(t, ""), scratch(t)+"/peers.yaml"
+	const download = `python3 -c "import sys, urllib.request as u; assert sys.argv[1].startswith('https:'); ` +
+		`u.urlretrieve(sys.argv[1], sys.argv[2])" {endpoint}/{bucket}/{model}/model.safetensors {dir}/model.safetensors`
+	config, _ := json.Marshal(map[string]any{"peers": []map[string]any{{"name": "download", "download": download}}})
+	check(t, os.WriteFile(peers, config, 0o600))
+	args := strings.Fields("bench compare --tls --size 8MiB --shards 1 --runs 1 --state cold --pattern safetensors --peers-file " + peers)
+	began := time.Now()
+	out := n.run(append(args, "--rest", "2s")...)
+	if time.Since(began) < 3*2*time.Second {
+		t.Error("it did not rest before the wire and both tools")
+	}
+	if strings.Contains(out, "failed") || !strings.Contains(out, "over TLS") || !strings.Contains(out, "2 s before each cold run") {
+		t.Errorf("got\n%s", out)
+	}
+}
+
+// Other tests change the page cache too, so this one runs by itself.
+func TestCompareSeesASecondCopyAndTheWorkOfOtherProcesses(t *testing.T) {
+	n, peers := newNode(t, ""), scratch(t)+"/peers.yaml"
+	const download = `python3 -c "import sys, urllib.request as u; u.urlretrieve(sys.argv[1], sys.argv[2])" ` +
+		`{endpoint}/{bucket}/{model}/model.safetensors {dir}/model.safetensors`
+	config, _ := json.Marshal(map[string]any{"peers": []map[string]any{
+		{"name": "once", "download": download},
+		{"name": "twice", "download": download + " && cp --reflink=never {dir}/model.safetensors {dir}/copy && sleep 0.2 && rm {dir}/copy"},
+	}})
+	check(t, os.WriteFile(peers, config, 0o600))
+	var report bench.Report
+	n.runJSON(&report, strings.Fields("bench compare --rest 0 --size 256MiB --shards 1 --runs 1 --state cold --pattern safetensors "+
+		"--first-byte 0 --connection-speed 0 --total-speed 0 --peers-file "+peers)...)
+	for i, copies := range []float64{1, 2} {
+		r := report.Results[1+i]
+		if math.Abs(r.PageCacheCopies-copies) > 0.45 || r.Runs[0].MachineCPUSeconds <= r.Runs[0].LoaderCPUSeconds {
+			t.Errorf("%s has %.2f copies, and %+v", r.Subject, r.PageCacheCopies, r.Runs[0])
+		}
+	}
+}
+
+func TestBenchRefusesAPythonWithNoTransformers(t *testing.T) {
+	t.Parallel()
+	newNode(t, "").fails(1, []string{"bench", "compare", "--real-loader", "false"}, "needs a Python with torch and transformers")
 }
 
 func TestCompareChecksBytesAndCleansUp(t *testing.T) {
@@ -102,7 +148,7 @@ func TestCompareChecksBytesAndCleansUp(t *testing.T) {
 		{"name": "broken", "mount": "echo no licence for {mount}; exit 3"},
 	}})
 	check(t, os.WriteFile(peers, config, 0o600))
-	args := strings.Fields("bench compare --size 8MiB --shards 1 --runs 1 --pattern transformers --dir " + dir + " --peers-file " + peers)
+	args := strings.Fields("bench compare --rest 0 --size 8MiB --shards 1 --runs 1 --pattern transformers --dir " + dir + " --peers-file " + peers)
 	var report bench.Report
 	n.runJSON(&report, append(args, "--html", peers+".html")...)
 	if report.Limits.WireSeconds == 0 || len(report.Results) != 5+6+6 {

@@ -233,11 +233,27 @@ func TestRealPeersRunFromTheirPresets(t *testing.T) {
 	}
 	needProgram(t, "s3fs", "the s3fs package")
 	var report bench.Report
-	newNode(t, "").runJSON(&report, strings.Fields("bench compare --size 32MiB --runs 1 --pattern transformers --peers rclone,s3fs,s5cmd")...)
+	newNode(t, "").runJSON(&report,
+		strings.Fields("bench compare --rest 0 --tls --size 32MiB --runs 1 --pattern transformers --peers rclone,s3fs,s5cmd")...)
 	for _, r := range report.Results {
 		if !r.Checked {
 			t.Errorf("got %+v", r)
 		}
+	}
+}
+
+func TestRealLoaderIsTimedFromItsStart(t *testing.T) {
+	t.Parallel()
+	var report bench.Report
+	newNode(t, "").runJSON(&report,
+		strings.Fields("bench compare --rest 0 --real-loader python --size 32MiB --runs 1 --state cold --peers s5cmd")...)
+	for _, r := range report.Results {
+		if r.Pattern != "from_pretrained" || !r.Checked || r.ImportSeconds <= 0 || r.ImportSeconds >= r.Seconds.Median {
+			t.Errorf("got %+v", r)
+		}
+	}
+	if len(report.Results) != 2 {
+		t.Errorf("%d results", len(report.Results))
 	}
 }
 

@@ -16,6 +16,7 @@ import (
 
 	"stoke.dev/stoke/bench"
 	"stoke.dev/stoke/internal/util/config"
+	"stoke.dev/stoke/internal/util/units"
 )
 
 func benchCommand() *cobra.Command {
@@ -63,6 +64,8 @@ func newBenchFlags(cmd *cobra.Command, r *reporter, patterns string) *benchFlags
 		"cold, disk, page-cache, memory or gpu, separated by commas, or all")
 	config.Var(flags, &b.opts.Runs, "runs", "count", "3", config.Count(1, 1000), "how often to run each")
 	config.Var(flags, &b.opts.Timeout, "timeout", "duration", "10m", parseTimeout, "the limit on each run")
+	config.Var(flags, &b.opts.Rest, "rest", "duration", "6s", units.ParseDuration, "the pause before each cold run")
+	flags.StringVar(&b.opts.RealLoader, "real-loader", "", "time transformers' from_pretrained in this Python, in place of the patterns")
 	flags.StringVar(&b.opts.Exec, "exec", "", "time this shell command in place of the patterns; {} is the model's folder")
 	flags.StringVar(&b.html, "html", "", "also write a page with charts to this file")
 	flags.StringVar(&b.baseline, "baseline", "", "fail if Stoke is slower than in this earlier --json output")

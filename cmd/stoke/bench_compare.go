@@ -49,6 +49,7 @@ Name any other tool in a --peers-file:
 	config.Var(flags, &setup.StallEvery, "stall-every", "count", "0", config.Count(0, 1e9), "stall one request in this many")
 	config.Var(flags, &setup.StallFor, "stall-for", "duration", "2s", units.ParseDuration, "how long a stall lasts")
 	flags.BoolVar(&setup.WhilePulling, "while-pulling", false, "have Stoke pull another model during its cold runs")
+	flags.BoolVar(&setup.TLS, "tls", false, "have the origin serve over TLS")
 	flags.BoolVar(&setup.Keeper, "keeper", false, "read Stoke through a keeper")
 	flags.StringVar(&setup.StokeFlags, "stoke-flags", "", "more flags for the daemon under test")
 	flags.StringVar(&setup.Dir, "dir", "/var/tmp", "a folder on the disk to measure")

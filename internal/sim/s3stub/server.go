@@ -4,6 +4,7 @@
 package s3stub
 
 import (
+	"crypto/tls"
 	"fmt"
 	"maps"
 	"net"
@@ -59,6 +60,7 @@ type object struct {
 type Server struct {
 	URL  string
 	wire limiter
+	tls  *tls.Config // Nil for plain HTTP.
 
 	mu       sync.Mutex // Guards the fields below.
 	http     *http.Server
@@ -82,11 +84,16 @@ func (s *Server) listen(address string) error {
 	if err != nil {
 		return err
 	}
+	scheme := "http://"
+	if s.tls != nil {
+		scheme = "https://"
+		listener = tls.NewListener(listener, s.tls)
+	}
 	server := &http.Server{Handler: s, ReadHeaderTimeout: time.Minute}
 	s.mu.Lock()
 	s.http = server
 	if s.URL == "" {
-		s.URL = "http://" + listener.Addr().String()
+		s.URL = scheme + listener.Addr().String()
 	}
 	s.mu.Unlock()
 	go func() { _ = server.Serve(listener) }() // It ends with Close.
@@ -101,7 +108,10 @@ func (s *Server) Close() {
 }
 
 // Restart listens again after Close, at the same address.
-func (s *Server) Restart() error { return s.listen(strings.TrimPrefix(s.URL, "http://")) }
+func (s *Server) Restart() error {
+	_, address, _ := strings.Cut(s.URL, "://")
+	return s.listen(address)
+}
 
 func (s *Server) with(change func()) {
 	s.mu.Lock()
