@@ -148,7 +148,8 @@ func TestCompareChecksBytesAndCleansUp(t *testing.T) {
 		{"name": "broken", "mount": "echo no licence for {mount}; exit 3"},
 	}})
 	check(t, os.WriteFile(peers, config, 0o600))
-	args := strings.Fields("bench compare --rest 0 --size 8MiB --shards 1 --runs 1 --pattern transformers --dir " + dir + " --peers-file " + peers)
+	args := strings.Fields("bench compare --rest 0 --size 8MiB --shards 1 --runs 1 --pattern transformers --dir " + dir +
+		" --peers-file " + peers)
 	var report bench.Report
 	n.runJSON(&report, append(args, "--html", peers+".html")...)
 	if report.Limits.WireSeconds == 0 || len(report.Results) != 5+6+6 {

@@ -58,8 +58,9 @@ func openIn(t *testing.T, dir string, source origin.Source) (_ *Store, stop func
 	return s, stop
 }
 
-func startPull(t *testing.T, s *Store, name string) *Pull {
-	plan, err := s.Plan(t.Context(), name, model.Choice{}, false)
+// startPull pulls the model m.
+func startPull(t *testing.T, s *Store) *Pull {
+	plan, err := s.Plan(t.Context(), "m", model.Choice{}, false)
 	must(t, err)
 	pull, err := s.Pull(t.Context(), plan, false)
 	must(t, err)
@@ -72,7 +73,7 @@ func TestAPullThatIsEvictedWhileItAsksForAChecksumFails(t *testing.T) {
 		source := &enginetest.Source{}
 		source.Put("m/model.bin", make([]byte, 50_000))
 		s := openOver(t, slowSums{source})
-		pull := startPull(t, s, "m")
+		pull := startPull(t, s)
 		_, _, err := s.Evict(t.Context(), "m")
 		must(t, err)
 		<-pull.Done()
@@ -87,7 +88,7 @@ func TestARefusedEvictionLeavesAPullThatIsCheckingTheMappedFile(t *testing.T) {
 		source := &enginetest.Source{}
 		source.Put("m/model.bin", make([]byte, 50_000))
 		s := openOver(t, slowSums{source})
-		pull := startPull(t, s, "m")
+		pull := startPull(t, s)
 		f, err := s.Open(t.Context(), "m/model.bin", "")
 		must(t, err)
 		if !f.Seal() {
@@ -129,7 +130,7 @@ func TestALoadKeepsItsRevisionWhenAVolumeOpenedItsShardFirst(t *testing.T) {
 					must(t, f.ReadAt(t.Context(), text, 0))
 					return string(text)
 				}
-				pull := startPull(t, s, "m")
+				pull := startPull(t, s)
 				<-pull.Done()
 				if volumeFirst {
 					read("m@" + pull.Progress().Revision + "/" + first)
@@ -137,7 +138,7 @@ func TestALoadKeepsItsRevisionWhenAVolumeOpenedItsShardFirst(t *testing.T) {
 
 				got := read("m/" + first)
 				upload("new")
-				<-startPull(t, s, "m").Done()
+				<-startPull(t, s).Done()
 				got += ", " + read("m/"+second)
 				if got != "old 1, old 2" {
 					t.Errorf("one load read %s", got)
@@ -162,14 +163,14 @@ func TestASecondReplicaKeepsItsRevisionAfterTheFirstHasOpenedEveryShard(t *testi
 			must(t, err)
 			return f
 		}
-		<-startPull(t, s, "m").Done()
+		<-startPull(t, s).Done()
 
 		slow := open(first)
 		defer slow.Close()
 		open(first).Close()
 		open(second).Close()
 		upload("new")
-		<-startPull(t, s, "m").Done()
+		<-startPull(t, s).Done()
 		next := open(second)
 		defer next.Close()
 		if next.access.Revision != slow.access.Revision {
@@ -184,7 +185,7 @@ func TestAFileThatHasFailedItsChecksumIsCheckedFirstAfterARestart(t *testing.T) 
 		source.Put("m/model.bin", make([]byte, 50_000))
 		source.Damage("m/model.bin", 100)
 		s, stop := openIn(t, dir, source)
-		pull := startPull(t, s, "m")
+		pull := startPull(t, s)
 		<-pull.Done()
 		if pull.Err() == nil {
 			t.Fatal("a damaged file was pulled")
