@@ -112,6 +112,7 @@ func (r *Rig) Upload(name string, files Sizes) *revision.Revision {
 	for path, size := range files {
 		src.(*Source).Put(key+"/"+path, r.Noise(size))
 	}
+	time.Sleep(time.Millisecond) // On a clock that stands still, a listing under way would pass for a later one.
 	r.Catalog.Expire(name, true)
 	place, err := r.Resolver().Find(r.T.Context(), name, catalog.ToTakeFolder)
 	r.Check(err)

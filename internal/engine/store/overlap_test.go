@@ -60,6 +60,7 @@ func openIn(t *testing.T, dir string, source origin.Source) (_ *Store, stop func
 
 // startPull pulls the model m.
 func startPull(t *testing.T, s *Store) *Pull {
+	time.Sleep(time.Millisecond) // So that no listing under way passes for a later one.
 	plan, err := s.Plan(t.Context(), "m", model.Choice{}, false)
 	must(t, err)
 	pull, err := s.Pull(t.Context(), plan, false)
