@@ -314,7 +314,7 @@ lease = Lease(sys.argv[1], "/v1/publish", {"model": "m", "device": "cpu", "varia
 lease.commit()
 print(len(lease.arena["tensors"]))
 try:
-    Lease(sys.argv[1], "/v1/publish", {"model": "m", "tensors": [{"name": "x" * 1000, "dtype": "U8"}] * 20_000})
+    Lease(sys.argv[1], "/v1/publish", {"model": "m", "tensors": [{"name": "x" * 1000, "dtype": "U8"}] * 40_000})
 except StokeError as error:
     print(error.status, error)`
 	python := needProgram(t, "python3", "the python3 package")
