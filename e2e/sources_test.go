@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"stoke.dev/stoke/internal/sim/s3stub"
 	"stoke.dev/stoke/internal/sim/synth"
 )
 
@@ -162,4 +163,26 @@ func TestAnOpenOfABaseModelListsNoAdapterAgain(t *testing.T) {
 	if got := treeListings.Load(); got > 0 {
 		t.Errorf("%d requests listed the adapters' files", got)
 	}
+}
+
+func TestOneFailedListingDoesNotGiveAPullTheLastRevision(t *testing.T) {
+	t.Parallel()
+	origin, next := newOrigin(t), synth.Noise(MiB, 2)
+	origin.Put("m/w", synth.Noise(MiB, 1))
+	n := serve(t, origin)
+	n.run("pull", "m")
+	n.quiet()
+	origin.Put("m/w", next)
+	var failed sync.Map // By query.
+	origin.SetFault(func(w http.ResponseWriter, r *http.Request, _ http.Handler) bool {
+		_, before := failed.LoadOrStore(r.URL.RawQuery, true)
+		if before || !r.URL.Query().Has("list-type") {
+			return false
+		}
+		s3stub.Refuse(w, http.StatusInternalServerError, "InternalError")
+		return true
+	})
+	n.run("pull", "m")
+	origin.Close()
+	n.mustRead("m/w", next)
 }

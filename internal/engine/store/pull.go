@@ -41,7 +41,7 @@ func (s *Store) Plan(ctx context.Context, name string, choice model.Choice, pinn
 		return Plan{}, cmp.Or(err, t.unread)
 	}
 	r := t.revision
-	stale := !t.exact && r.History().Confirmed.Before(began)
+	stale := isStale(r, t.exact, began)
 	if limit := s.catalog.RateLimit(r.Dir); stale && limit != nil {
 		return Plan{}, limit
 	}

@@ -5,11 +5,13 @@ package store
 import (
 	"context"
 	"errors"
+	"time"
 
 	"stoke.dev/stoke/internal/engine/catalog"
 	"stoke.dev/stoke/internal/engine/model"
 	"stoke.dev/stoke/internal/engine/refusal"
 	"stoke.dev/stoke/internal/engine/revision"
+	"stoke.dev/stoke/internal/util/backoff"
 )
 
 // A target is what a pull or a pin is of.
@@ -33,10 +35,7 @@ const (
 // target finds what a name means. The choice's File is taken from the name. The target
 // comes with an Ambiguous refusal too.
 func (s *Store) target(ctx context.Context, name string, choice model.Choice, want freshness) (target, error) {
-	if want != withinTTL {
-		s.catalog.Expire(name, want == forced)
-	}
-	place, err := s.resolver.FindWhole(ctx, name, catalog.ToTake, want == forced)
+	place, err := s.find(ctx, name, want)
 	if err != nil {
 		return target{}, err
 	}
@@ -58,6 +57,30 @@ func (s *Store) target(ctx context.Context, name string, choice model.Choice, wa
 	selected := r.Select(t.choice)
 	t.files = selected.Files
 	return t, s.refuse(t, selected)
+}
+
+// find looks a name up. The catalog lets the last listing stand at a source's first failure,
+// since a reader may be waiting. An operator can wait for a retry or two.
+func (s *Store) find(ctx context.Context, name string, want freshness) (revision.Place, error) {
+	const tries = 3
+	began := time.Now()
+	if want != withinTTL {
+		s.catalog.Expire(name, want == forced)
+	}
+	for try := 1; ; try++ {
+		place, err := s.resolver.FindWhole(ctx, name, catalog.ToTake, want == forced)
+		if err != nil || want != forced || try == tries || !isStale(place.Revision, place.Exact, began) {
+			return place, err
+		}
+		if !backoff.Sleep(ctx, backoff.Source.Pause(try+2)) { // Longer than the catalog's own pause.
+			return place, context.Cause(ctx)
+		}
+	}
+}
+
+// isStale reports whether a plain name's revision has not been shown by its source since a moment.
+func isStale(r *revision.Revision, exact bool, since time.Time) bool {
+	return !exact && r.History().Confirmed.Before(since)
 }
 
 // refuse says why a target cannot be taken, or is nil.
