@@ -37,6 +37,7 @@ type chunk struct {
 	off, n int64
 	read   func(ctx context.Context, p []byte, scratch *[]byte) error
 	await  func(context.Context) error // Returns once its last byte has come, with no buffer. Nil if it never waits.
+	stored func()                      // Is told once the chunk is in the arena. May be nil.
 }
 
 // fill writes the chunks in about their order, and seals the arena.
@@ -51,6 +52,9 @@ func fill(ctx context.Context, a arena, chunks []chunk) error {
 					err = context.Cause(ctx)
 					if err == nil {
 						err = write(chunks[i].off, chunks[i].n, func(p []byte) error { return chunks[i].read(ctx, p, &scratch) })
+					}
+					if err == nil && chunks[i].stored != nil {
+						chunks[i].stored()
 					}
 				}
 				return err

@@ -59,31 +59,29 @@ func (t *turns) fill(ctx context.Context, a arena, chunks []chunk) error {
 func (t *turns) fillUntilStalled(ctx context.Context, a arena, chunks []chunk) (left []chunk, err error) {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	var reads atomic.Int64
+	var finished atomic.Int64
 	go func() {
 		ticker := time.NewTicker(stalledAfter)
 		defer ticker.Stop()
-		for before := int64(0); ; before = reads.Load() {
+		for before := int64(0); ; before = finished.Load() {
 			select {
 			case <-ticker.C:
 			case <-ctx.Done():
 				return
 			}
-			if reads.Load() == before && t.waiting.Load() > 0 {
+			if finished.Load() == before && t.waiting.Load() > 0 {
 				stop(errStalled)
 			}
 		}
 	}()
 
-	// A chunk that has been read is stored, unless that fails the whole load.
+	// A stall hides the other lanes' errors, so a chunk is done only once it is stored.
 	done := make([]bool, len(chunks))
 	watched := slices.Clone(chunks)
-	for i, c := range chunks {
-		watched[i].read = func(ctx context.Context, p []byte, scratch *[]byte) error {
-			err := c.read(ctx, p, scratch)
-			done[i] = err == nil
-			reads.Add(1)
-			return err
+	for i := range watched {
+		watched[i].stored = func() {
+			done[i] = true
+			finished.Add(1)
 		}
 	}
 	err = fill(ctx, a, watched)

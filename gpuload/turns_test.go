@@ -2,7 +2,9 @@ package gpuload
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -60,5 +62,40 @@ func TestLoadsFromASilentSourceKeepNoOtherWaiting(t *testing.T) {
 		}
 		<-resumed
 		synctest.Wait()
+	})
+}
+
+// A lateFailingArena fails its first store, after the load has been told to give up its turn.
+type lateFailingArena struct {
+	arena
+	stores atomic.Int64
+}
+
+func (*lateFailingArena) seal() error { return nil }
+
+func (a *lateFailingArena) lane(work func(put) error) error {
+	return work(func(_, _ int64, read func([]byte) error) error {
+		if err := read(nil); err != nil || a.stores.Add(1) > 1 {
+			return err
+		}
+		time.Sleep(10 * stalledAfter)
+		return errors.New("the device has failed")
+	})
+}
+
+func TestAChunkWhoseStoreFailsDuringAStallIsLeftToDo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var loads turns
+		loads.waiting.Add(1)
+		left, err := loads.fillUntilStalled(t.Context(), &lateFailingArena{}, []chunk{
+			{read: func(context.Context, []byte, *[]byte) error { return nil }},
+			{off: 1, read: func(ctx context.Context, _ []byte, _ *[]byte) error {
+				<-ctx.Done()
+				return context.Cause(ctx)
+			}},
+		})
+		if !errors.Is(err, errStalled) || len(left) != 2 {
+			t.Errorf("%d chunks are left, with %v; want both", len(left), err)
+		}
 	})
 }
