@@ -135,7 +135,7 @@ func cappedCgroup(t *testing.T, most int64) string {
 			parent, file = "/sys/fs/cgroup", "memory.max"
 		}
 	}
-	dir, err := os.MkdirTemp(parent, "stoke-hints-")
+	dir, err := os.MkdirTemp(parent, "stoke-capped-")
 	if err != nil {
 		lacks(t, "this test needs to make a memory cgroup: %v", err)
 	}

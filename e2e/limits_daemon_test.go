@@ -57,7 +57,7 @@ func startCapped(t *testing.T, origin *s3stub.Server) *cappedNode {
 		n.start()
 		return c
 	}
-	cgroup := daemonCgroup(t)
+	cgroup := cappedCgroup(t, daemonMemory)
 	n.binary = scratch(t) + "/capped"
 	check(t, os.WriteFile(n.binary, fmt.Appendf(nil, "#!/bin/sh -e\necho $$ >%s/cgroup.procs\nexec %s \"$@\"\n", cgroup, stoke), 0o700))
 	n.start()
@@ -67,34 +67,6 @@ func startCapped(t *testing.T, origin *s3stub.Server) *cappedNode {
 		c.checkPeak(t)
 	})
 	return c
-}
-
-// daemonCgroup makes a child of the test's own memory cgroup, with the cap.
-func daemonCgroup(t *testing.T) string {
-	needRoot(t)
-	own, err := os.ReadFile("/proc/self/cgroup")
-	check(t, err)
-	var parent, file string
-	for line := range strings.FieldsSeq(string(own)) {
-		if _, path, ok := strings.Cut(line, ":memory:"); ok {
-			parent = "/sys/fs/cgroup/memory" + path
-			file = "/memory.limit_in_bytes"
-			break
-		}
-		if path, ok := strings.CutPrefix(line, "0::"); ok {
-			parent = "/sys/fs/cgroup" + path
-			file = "/memory.max"
-		}
-	}
-	dir, err := os.MkdirTemp(parent, "stoke-daemon-")
-	if err != nil {
-		lacks(t, "this test needs to make a memory cgroup: %v", err)
-	}
-	t.Cleanup(func() { eventually(t, "the cgroup is removed", func() bool { return os.Remove(dir) == nil }) })
-	if err := os.WriteFile(dir+file, fmt.Append(nil, daemonMemory), 0); err != nil {
-		lacks(t, "this test needs a cgroup with the memory controller: %v", err)
-	}
-	return dir
 }
 
 // checkPeak also counts the pages that the cgroup is not charged for, such as the program's own.
