@@ -45,6 +45,7 @@ func (q *Queue) startTickingLocked(now time.Time) {
 func (q *Queue) tick() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	q.collectLocked()
 	now := time.Now()
 	for _, l := range q.active {
 		l.pace.adapt(now, l.bytes)
@@ -64,6 +65,7 @@ func (q *Queue) tick() bool {
 		l.active = l.hasWorkLocked()
 		return !l.active
 	})
+	q.publishSpeedLocked()
 	q.ticking = q.needsTicksLocked()
 	return q.ticking
 }

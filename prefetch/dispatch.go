@@ -19,6 +19,7 @@ const maxWriters = 3
 // dispatchLocked starts fetches while there are slots and wants.
 func (q *Queue) dispatchLocked() {
 	now := time.Now()
+	q.readmitCrowdedLocked()
 	for class := range classes {
 		for {
 			l := q.nextLaneLocked(class, now)
@@ -29,6 +30,19 @@ func (q *Queue) dispatchLocked() {
 		}
 	}
 	q.startTickingLocked(now)
+}
+
+// readmitCrowdedLocked lines up the wants of the crowded jobs that have room for a writer again.
+func (q *Queue) readmitCrowdedLocked() {
+	for j := range q.crowded {
+		if j.writers.Load() >= maxWriters {
+			continue
+		}
+		delete(q.crowded, j)
+		for _, w := range j.wants {
+			w.lineUpLocked()
+		}
+	}
 }
 
 // nextLaneLocked gives the lane whose first want of a class goes next, or nil if none may.
@@ -67,8 +81,8 @@ func (w *Want) takeTurnLocked(now time.Time) {
 		w.lineUpLocked()
 	case l != w.lane:
 		w.joinLineLocked(l)
-	case w.class > Lent && j.writers >= maxWriters:
-		j.crowded = true
+	case w.class > Lent && j.writers.Load() >= maxWriters:
+		q.crowded[j] = true
 		w.leaveLineLocked()
 	case l != q.checks && !j.mayTryLocked(now):
 		w.leaveLineLocked()
@@ -90,6 +104,7 @@ func (w *Want) startRangeLocked(now time.Time) {
 		w.turn = q.nextTurnLocked()
 	}
 	f := &fetch{job: j, lane: l, class: w.class, span: blocks, checkOnly: checkable, began: now, filled: now}
+	f.flow.filled = now
 	if j.whole && !checkable {
 		f.whole = true
 		f.wanted = blocks
@@ -191,6 +206,7 @@ func (f *fetch) finish(err error) {
 	f.cancel(errAborted)
 
 	q.mu.Lock()
+	j.collectLocked()
 	now := time.Now()
 	f.releaseLocked()
 	f.noteOutcomeLocked(err, now)

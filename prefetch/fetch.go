@@ -38,10 +38,11 @@ type fetch struct {
 	began     time.Time
 	ctx       context.Context
 	cancel    context.CancelCauseFunc
+	bytes     int64 // What has arrived. Only the fetch's own goroutine uses it.
+	flow      flow
 
-	// Guarded by q.mu.
+	// Guarded by q.mu, and as recent as the last collection of the flow.
 	off, end int64 // What is left.
-	bytes    int64
 	current  *attempt
 	filled   time.Time // When it began, or last filled its buffer.
 	moving   bool      // That was recent, so it counts against the cap that all lanes share.
@@ -116,6 +117,7 @@ func (f *fetch) nextAttempt(off, n int64) *attempt {
 	q := f.job.q
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	f.collectLocked()
 	f.off = off
 	f.end = off + n
 	f.current = f.winner
@@ -161,7 +163,7 @@ func (f *fetch) stream(a *attempt, w *cache.Writer) (retry bool, err error) {
 			return true, err
 		}
 	}
-	body := &pulse{body: a.body, fetch: f, noted: time.Now()}
+	body := &pulse{body: a.body, flow: &f.flow, noted: time.Now()}
 	if _, err := io.CopyN(io.Discard, body, off-a.off); err != nil { // A hedge, or a whole pass, may start behind.
 		return true, err
 	}
@@ -170,7 +172,7 @@ func (f *fetch) stream(a *attempt, w *cache.Writer) (retry bool, err error) {
 	defer buffers.Put(buf)
 	for ; n > 0; off, n = w.Remaining() {
 		got, readErr := io.ReadFull(body, buf[:min(n, bufferSize-off%bufferSize)])
-		f.arrived(int64(got))
+		f.arrived(int64(got), readErr == nil)
 		_, err := w.Write(buf[:got])
 		f.written()
 		if err != nil {
@@ -181,72 +183,4 @@ func (f *fetch) stream(a *attempt, w *cache.Writer) (retry bool, err error) {
 		}
 	}
 	return false, nil
-}
-
-// A pulse counts a body as alive while bytes come, even too slowly to fill a buffer.
-type pulse struct {
-	body   io.Reader
-	fetch  *fetch
-	noted  time.Time
-	wanted bool // The bytes are new, so they are also the file's progress.
-}
-
-func (p *pulse) Read(buf []byte) (int, error) {
-	n, err := p.body.Read(buf)
-	if n > 0 && time.Since(p.noted) > tickEvery {
-		p.noted = time.Now()
-		j := p.fetch.job
-		j.q.mu.Lock()
-		p.fetch.moved = p.noted
-		if p.wanted {
-			j.progress = p.noted
-		}
-		j.q.mu.Unlock()
-	}
-	return n, err
-}
-
-// arrived counts n bytes that are about to be written.
-func (f *fetch) arrived(n int64) {
-	q := f.job.q
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	f.writing = true
-	f.job.writers++
-	if n == 0 {
-		return
-	}
-	f.off += n
-	f.bytes += n
-	f.lane.bytes += n
-	q.stats.Bytes += n
-	q.latest = f.lane
-
-	now := time.Now()
-	f.job.progress = now
-	f.moved = now
-	if brokeOff := f.off%bufferSize != 0 && f.off < f.end; brokeOff {
-		return
-	}
-	if now.Sub(f.filled) <= stalledAfter {
-		f.lane.sluggish = false
-		f.setMovingLocked(true)
-	}
-	f.filled = now
-}
-
-// written ends a write. A slow one moves the watchdog's clock on.
-func (f *fetch) written() {
-	j := f.job
-	j.q.mu.Lock()
-	defer j.q.mu.Unlock()
-	f.writing = false
-	f.since = f.since.Add(time.Since(f.moved))
-	j.writers--
-	if j.crowded && j.writers < maxWriters {
-		j.crowded = false
-		for _, w := range j.wants {
-			w.lineUpLocked()
-		}
-	}
 }

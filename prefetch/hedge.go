@@ -136,6 +136,7 @@ func (f *fetch) race(hedge *attempt, end int64) {
 	}
 	q := f.job.q
 	q.mu.Lock()
+	f.collectLocked()
 	stillWanted := f.hedge == hedge && f.current != nil
 	won := err == nil && stillWanted && f.isCrawlingLocked(time.Now())
 	if f.hedge == hedge {

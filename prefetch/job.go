@@ -2,6 +2,7 @@ package prefetch
 
 import (
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"stoke.dev/stoke/cache"
@@ -14,12 +15,12 @@ type Job struct {
 	src  Source
 	lane *lane
 
+	writers atomic.Int32 // The fetches that are writing, or waiting to.
+
 	wants    []*Want
 	eager    int // Wants for the whole blob, whose fetches need not be sparing.
 	fetches  []*fetch
 	claimed  map[int]bool // Blocks that a fetch is bringing.
-	writers  int          // The fetches that are writing, or waiting to.
-	crowded  bool         // A want has left the line because there were too many writers.
 	idle     func()       // Called when the last fetch in flight ends.
 	whole    bool         // The next fetch, or the one in flight, takes the blob in one pass.
 	progress time.Time    // When new bytes last came.

@@ -100,7 +100,11 @@ func (j *Job) retryingLocked(now time.Time) {
 
 // hasJustTimedOutLocked reports whether a want has just failed, and no byte has come since.
 func (j *Job) hasJustTimedOutLocked(now time.Time) bool {
-	return now.Sub(j.gaveUp) < repeatWithin && j.progress.Before(j.gaveUp)
+	if now.Sub(j.gaveUp) >= repeatWithin {
+		return false
+	}
+	j.collectLocked()
+	return j.progress.Before(j.gaveUp)
 }
 
 // addRepeatLocked fails a reader's want that follows a timeout, or has the source asked afresh for it.
@@ -157,6 +161,7 @@ func (w *Want) isLateLocked(now time.Time) bool {
 // expireLocked fails the wants that are late. One that has had all of the patience takes
 // the file's others with it, but for a pull's, which goes by its own clock.
 func (j *Job) expireLocked(now time.Time) {
+	j.collectLocked()
 	isLate := func(w *Want) bool { return w.isLateLocked(now) }
 	if !slices.ContainsFunc(j.wants, isLate) {
 		return

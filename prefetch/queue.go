@@ -13,6 +13,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -49,6 +50,7 @@ type Queue struct {
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 	running sync.WaitGroup
+	speed   atomic.Int64 // Stats.Speed at the last tick.
 
 	mu        sync.Mutex       // Guards the fields below, and all state of lanes, jobs and wants.
 	lanes     map[string]*lane // By Source.Origin.
@@ -56,6 +58,7 @@ type Queue struct {
 	active    []*lane          // The lanes that have fetches or wants in line, or had at the last tick.
 	latest    *lane            // The lane that last brought bytes.
 	moving    tally            // The fetches of all lanes that have not stalled.
+	crowded   map[*Job]bool    // The jobs of which a want has left the line because there were too many writers.
 	bandwidth bucket
 	stats     Stats // Without what Stats reads off the lanes.
 	turns     int64 // Numbers the places in line.
@@ -79,7 +82,7 @@ func New(opts Options) *Queue {
 	opts.MaxConnections = cmp.Or(opts.MaxConnections, 128)
 	opts.Patience = cmp.Or(opts.Patience, 30*time.Second)
 	opts.RangeBlocks = cmp.Or(opts.RangeBlocks, 8)
-	q := &Queue{opts: opts, lanes: map[string]*lane{}, bandwidth: bucket{rate: float64(opts.MaxBandwidth)}}
+	q := &Queue{opts: opts, lanes: map[string]*lane{}, crowded: map[*Job]bool{}, bandwidth: bucket{rate: float64(opts.MaxBandwidth)}}
 	q.checks = newLane(q)
 	q.latest = q.checks
 	q.ctx, q.cancel = context.WithCancelCause(context.Background())
@@ -105,6 +108,16 @@ func (q *Queue) Close() {
 func (q *Queue) Stats() Stats {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	q.collectLocked()
+	return q.statsLocked()
+}
+
+// Speed is Stats.Speed, at most one tick old. It takes no lock, so it may be called for each read.
+func (q *Queue) Speed() float64 { return float64(q.speed.Load()) }
+
+func (q *Queue) publishSpeedLocked() { q.speed.Store(int64(q.statsLocked().Speed)) }
+
+func (q *Queue) statsLocked() Stats {
 	s := q.stats
 	for _, l := range q.active {
 		if l != q.latest && l != q.checks && l.moving.own() > 0 {
