@@ -12,11 +12,13 @@ import (
 // A method whose name ends in Locked needs mu, unless its comment names fileMu.
 type Blob struct {
 	c    *Cache
+	disk *disk
 	id   ID
 	size int64
 
 	writing  sync.Mutex // The kernel lets one write at a time into a file, and has the others spin.
 	punching sync.Mutex // Held while holes are made, which keeps new Writers out of them.
+	unstaged signal     // Raised when a staged block reaches the file, or is withdrawn.
 
 	// fileMu is held to open, examine, mark or delete the file. It guards the fields below.
 	fileMu   sync.Mutex
@@ -30,7 +32,9 @@ type Blob struct {
 	file        *os.File // Open while there are refs, or changes to sync.
 	sums        *os.File // See Sums.
 	blocks      blockMap
-	landed      map[int]int64 // Bytes that have arrived of blocks not yet whole.
+	landed      map[int]int64 // Bytes in the file of blocks not yet whole.
+	staging     *staging
+	followers   []*Follower
 	holds       map[*Hold]bool
 	cachedBytes int64
 	diskBytes   int64
@@ -45,10 +49,13 @@ type Blob struct {
 	vetted      bool  // These very bytes have been held against the source's checksum.
 	sealed      bool  // It may be mapped, so it is never punched.
 	window      bool  // It must stay punchable, so it is never sealed.
+
+	directFailed bool  // A direct write has failed, so there are no more.
+	writeFailure error // Why a staged block was last withdrawn, since the last Fill.
 }
 
 func (c *Cache) newBlob(id ID, size int64) *Blob {
-	return &Blob{c: c, id: id, size: size, blocks: blockMap{count: c.blocksIn(size)}}
+	return &Blob{c: c, disk: c.disk, id: id, size: size, blocks: blockMap{count: c.blocksIn(size)}}
 }
 
 func (c *Cache) blocksIn(size int64) int { return int((size + c.blockSize - 1) / c.blockSize) }
@@ -117,18 +124,33 @@ func (b *Blob) setLocked(i int, to state) {
 	if was >= unchecked && to < unchecked {
 		b.shareSumLocked(i, 0)
 		b.vetted = false
+		if staged := b.stagedLocked(i); staged != nil {
+			b.unstageLocked(staged)
+		}
 	}
 }
 
-// vouchLocked makes block i readable.
+// vouchLocked makes block i readable. The index and the shared sums have it only once it is in the file.
 func (b *Blob) vouchLocked(i int, sum uint64) {
 	b.putLocked(i, block{sum: sum, used: b.c.clock.Add(1), state: readable})
-	b.markDirtyLocked()
 	delete(b.landed, i)
+	b.tellFollowersLocked(i)
+	if b.stagedLocked(i) != nil {
+		return
+	}
+	b.markDirtyLocked()
 	b.shareSumLocked(i, sum)
-	if b.completeLocked() {
+	if b.completeLocked() && b.isWrittenLocked() {
 		b.announceLocked(Completed)
 	}
+}
+
+// writtenSumLocked gives the hash of block i, or zero if it has none or is not in the file.
+func (b *Blob) writtenSumLocked(i int) uint64 {
+	if found := b.blocks.get(i); found.state >= unchecked && b.stagedLocked(i) == nil {
+		return found.sum
+	}
+	return 0
 }
 
 func (b *Blob) extent(i int) (off, n int64) {
@@ -142,11 +164,15 @@ func (b *Blob) footprint(i int) int64 {
 }
 
 func (b *Blob) completeLocked() bool { return b.readable == b.blocks.count }
-func (b *Blob) sealableLocked() bool { return b.completeLocked() && (b.sealed || !b.window) }
 
-// completedByLocked reports whether every block but i is readable.
+func (b *Blob) sealableLocked() bool {
+	return b.completeLocked() && b.isWrittenLocked() && (b.sealed || !b.window)
+}
+
+// completedByLocked reports whether every block but i is readable, and in the file.
 func (b *Blob) completedByLocked(i int) bool {
-	return b.completeLocked() || b.readable == b.blocks.count-1 && b.blocks.get(i).state != readable
+	othersAreReadable := b.completeLocked() || b.readable == b.blocks.count-1 && b.blocks.get(i).state != readable
+	return othersAreReadable && b.isWrittenLocked()
 }
 
 // Size is the object's size.
@@ -155,7 +181,8 @@ func (b *Blob) Size() int64 { return b.size }
 // BlockSize is the size of every block but perhaps the last.
 func (b *Blob) BlockSize() int64 { return b.c.blockSize }
 
-// File is the blob's file, until Close. Read only what is held, or sealed.
+// File is the blob's file, until Close. Read only what is sealed, or held and in it:
+// the bytes of a Direct Writer get there late.
 func (b *Blob) File() *os.File {
 	b.mu.Lock()
 	defer b.mu.Unlock()

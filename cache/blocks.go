@@ -19,14 +19,7 @@ type block struct {
 	used    uint32 // The cache's clock when it last landed or was held.
 	state   state
 	drained bool // A reader has reached its end.
-}
-
-// vouchedSum is zero for a block that has no hash.
-func (b block) vouchedSum() uint64 {
-	if b.state < unchecked {
-		return 0
-	}
-	return b.sum
+	paged   bool // This process wrote it through the page cache.
 }
 
 const chunkBlocks = 256

@@ -5,6 +5,9 @@
 // them as they arrive. A Hold waits for bytes and keeps them in place. Every
 // second the maps are recorded in the index and, unless a load is rushing, the files synced.
 //
+// A Direct Writer fills memory instead, from which the bytes are read at once, and written
+// with O_DIRECT a little later. So they never enter the page cache of the file.
+//
 // A hole reads as zeros, and zeros are plausible weights, so no byte may be
 // read except under a filled Hold or from a sealed Blob.
 //
@@ -20,11 +23,11 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
-	"os"
 	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"stoke.dev/stoke/internal/util/kvfile"
 )
@@ -50,7 +53,9 @@ type Options struct {
 	Limit func(filesystemBytes int64) int64
 	// BlockSize is the unit of hashing and of space. Zero means 1 MiB.
 	BlockSize int64
-	Log       *slog.Logger
+	// Direct allows Writers that leave no copy in the page cache. It takes up to 192 blocks of memory.
+	Direct bool
+	Log    *slog.Logger
 }
 
 // A Cache is one cache folder, safe for concurrent use.
@@ -58,9 +63,11 @@ type Cache struct {
 	dir       string
 	limit     int64
 	blockSize int64
-	hasLeases bool
 	log       *slog.Logger
-	lock      *os.File
+	opened    time.Time
+	disk      *disk
+	ring      *ring // Nil unless Options.Direct is set.
+	flushers  sync.WaitGroup
 	index     *kvfile.File
 	stop      chan struct{}
 	stopped   chan struct{}
@@ -70,14 +77,15 @@ type Cache struct {
 	landed     atomic.Int64  // Bytes of loads written since the last turn of the commit loop.
 	damaged    atomic.Int64  // Bytes found damaged since Open.
 	clock      atomic.Uint32 // Ticks at each use of a block.
-	committing sync.Mutex    // Held for a whole commit, which keeps them in order.
+	lentBlocks atomic.Int64
+	lendFrom   atomic.Int64 // The time after opened from which blocks may be lent again.
+	committing sync.Mutex   // Held for a whole commit, which keeps them in order.
 
 	// mu guards the fields below. It comes after a blob's locks, and is never held across a system call.
 	mu        sync.Mutex
 	blobs     map[ID]*Blob
 	dirty     map[ID]bool // Blobs, present or removed, that the index is behind on.
 	used      int64       // Disk bytes that blobs occupy or have reserved.
-	unwritten int64       // The part of used that the filesystem has not seen yet.
 	overhead  int64       // Disk bytes of everything else in the folder.
 	epochs    map[ID]int
 	newEpochs map[ID]bool // Those that the index is behind on.
@@ -87,35 +95,54 @@ type Cache struct {
 
 // Open takes the cache folder dir for this process, and makes it if need be.
 func Open(dir string, opts Options) (*Cache, error) {
-	lock, err := claimFolder(dir)
-	if err != nil {
-		return nil, err
-	}
 	c := &Cache{
-		dir: dir, blockSize: cmp.Or(opts.BlockSize, defaultBlockSize), log: cmp.Or(opts.Log, slog.Default()), lock: lock,
+		dir: dir, blockSize: cmp.Or(opts.BlockSize, defaultBlockSize), log: cmp.Or(opts.Log, slog.Default()), opened: time.Now(),
 		stop: make(chan struct{}), stopped: make(chan struct{}), dirty: map[ID]bool{},
 		epochs: map[ID]int{}, newEpochs: map[ID]bool{}, eventsWaiting: make(chan struct{}, 1),
 	}
-	disk := c.disk()
-	c.limit = opts.Limit(disk.total)
-	c.hasLeases = hasLeases(disk.filesystem)
-	if !c.hasLeases {
-		c.log.Warn("the cache is on a network filesystem, so a model that is only mapped counts as idle; put --cache-dir on a local disk")
-	}
-	if err := c.load(); err != nil {
-		lock.Close()
-		return nil, fmt.Errorf("open the cache folder %s: %w; check its permissions and free space, or choose another --cache-dir", dir, err)
+	if err := c.open(opts); err != nil {
+		return nil, errors.Join(err, c.release())
 	}
 	c.measureOverhead()
 	go c.commitLoop()
 	return c, nil
 }
 
+func (c *Cache) open(opts Options) (err error) {
+	if opts.Direct && c.blockSize%page == 0 {
+		c.ring, err = newRing(c.blockSize)
+		if err != nil {
+			return fmt.Errorf("make the cache's buffers: %w", err)
+		}
+	}
+	c.disk, err = c.openDisk(c.dir)
+	if err != nil {
+		return err
+	}
+	c.limit = opts.Limit(c.disk.state().total)
+	if err := c.load(); err != nil {
+		return fmt.Errorf("open the cache folder %s: %w; check its permissions and free space, or choose another --cache-dir", c.dir, err)
+	}
+	return nil
+}
+
+// release gives up whatever open has taken, but for the index.
+func (c *Cache) release() error {
+	if c.ring != nil {
+		c.ring.close()
+	}
+	if c.disk == nil {
+		return nil
+	}
+	return c.disk.lock.Close()
+}
+
 // Close records all that is readable and gives the folder up.
 func (c *Cache) Close() error {
 	close(c.stop)
 	<-c.stopped
-	return errors.Join(c.Commit(), c.index.Close(), c.lock.Close())
+	c.flushers.Wait()
+	return errors.Join(c.Commit(), c.index.Close(), c.release())
 }
 
 func (c *Cache) path(id ID) string { return c.dir + "/" + blobDir + "/" + string(id) + blobSuffix }
@@ -132,7 +159,7 @@ type Info struct {
 	DiskBytes   int64 // Occupied or reserved.
 	LostBytes   int64 // Withdrawn so far because the file was cut or deleted from outside.
 	Complete    bool  // Every block is readable.
-	Sealable    bool  // Complete, and not a window.
+	Sealable    bool  // Complete, all in its file, and not a window.
 	Sealed      bool
 	Open        bool
 	Vetted      bool // See MarkVetted.

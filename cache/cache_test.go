@@ -97,8 +97,8 @@ func TestAFilledHoldIsNeverWrong(t *testing.T) {
 				hold.Release()
 			}
 			b.Close()
-			if err := c.Remove(id); err != nil || c.used != 0 || c.unwritten != 0 || served < 40 {
-				t.Errorf("%v; %d bytes used, %d unwritten, %d reads served", err, c.used, c.unwritten, served)
+			if err := c.Remove(id); err != nil || c.used != 0 || c.disk.unwritten.Load() != 0 || served < 40 {
+				t.Errorf("%v; %d bytes used, %d unwritten, %d reads served", err, c.used, c.disk.unwritten.Load(), served)
 			}
 			c.Close()
 		})
@@ -223,7 +223,7 @@ func TestWhatWasNeverSyncedIsNeverBelieved(t *testing.T) {
 	close(c.stop)
 	<-c.stopped
 	b := must(c.Blob(id, size))
-	if err := errors.Join(fill(b, want, 0, 4, size), c.commit(false), c.index.Close(), c.lock.Close()); err != nil {
+	if err := errors.Join(fill(b, want, 0, 4, size), c.commit(false), c.index.Close(), c.disk.lock.Close()); err != nil {
 		t.Fatal(err)
 	}
 	if record := b.encodeLocked(); c.decode(id, record).stamp != (stamp{}) {

@@ -2,7 +2,6 @@ package cache
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"sync"
@@ -15,7 +14,7 @@ var checkBuffers = sync.Pool{New: func() any { return new([256 << 10]byte) }}
 
 // Check hashes block i in the file. If it matches it is readable; if not, or if
 // the disk cannot read it, it is withdrawn and damaged is true. A block that the
-// cache does not claim to have is left alone.
+// file is not claimed to have is left alone.
 func (b *Blob) Check(i int) (damaged bool) {
 	return b.check(i, func(hash io.Writer, off, n int64) (int64, error) {
 		buf := checkBuffers.Get().(*[256 << 10]byte)
@@ -47,7 +46,7 @@ type directReader struct {
 }
 
 func (b *Blob) openDirect() (*directReader, error) {
-	direct, err := os.OpenFile(fmt.Sprint("/proc/self/fd/", b.File().Fd()), os.O_RDONLY|unix.O_DIRECT, 0)
+	direct, err := reopenDirect(b.File(), os.O_RDONLY)
 	if err != nil {
 		return nil, err
 	}
@@ -79,8 +78,9 @@ func (b *Blob) check(i int, read func(hash io.Writer, off, n int64) (int64, erro
 	defer hold.Release()
 	b.mu.Lock()
 	before, cuts := b.blocks.get(i), b.cuts
+	isInFile := b.writtenSumLocked(i) != 0
 	b.mu.Unlock()
-	if before.state < unchecked {
+	if !isInFile {
 		return false
 	}
 	hash := xxhash.New()
@@ -90,7 +90,7 @@ func (b *Blob) check(i int, read func(hash io.Writer, off, n int64) (int64, erro
 	defer b.unlock()
 	now := b.blocks.get(i).state
 	switch {
-	case now < unchecked || b.cuts != cuts: // Someone else has judged it since.
+	case b.writtenSumLocked(i) == 0 || b.cuts != cuts: // Someone else has judged it since.
 	case err != nil || got != n || nonZero(hash.Sum64()) != before.sum:
 		b.condemnLocked(i)
 		return true

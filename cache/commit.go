@@ -31,6 +31,9 @@ func (c *Cache) commitLoop() {
 			return
 		case <-tick.C:
 		}
+		if c.ring != nil {
+			c.ring.age()
+		}
 		rushing := c.landed.Swap(0) > rushBytes
 		turnsUnsynced++
 		if !rushing || turnsUnsynced > rushTurns {
@@ -44,7 +47,7 @@ func (c *Cache) commitLoop() {
 	}
 }
 
-// Commit makes all that is readable now survive a restart. It also runs by
+// Commit makes all that is in the files now survive a restart. It also runs by
 // itself, and no reader waits for it.
 //
 // The records are taken before the sync. Taken after it:

@@ -171,4 +171,4 @@ func punch(f *os.File, off, n int64) error {
 }
 
 // SampleFile names a file on the blobs' filesystem, for trials of what it supports.
-func (c *Cache) SampleFile() string { return c.lock.Name() }
+func (c *Cache) SampleFile() string { return c.disk.lock.Name() }

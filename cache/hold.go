@@ -1,18 +1,22 @@
 package cache
 
+import "sync/atomic"
+
 // A Hold keeps a span of a blob from being trimmed, and says when it can be read.
 type Hold struct {
 	b        *Blob
 	off, end int64
 	filled   chan struct{}
-	cuts     int32 // The blob's count when the hold was taken.
+	cuts     int32       // The blob's count when the hold was taken.
+	lost     atomic.Bool // A read found its bytes withdrawn.
+	slots    []*slot     // Those of its Pieces.
 }
 
 // Hold holds bytes [off, off+n), which lie inside the blob, present or not.
 func (b *Blob) Hold(off, n int64) *Hold {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	h := &Hold{b, off, off + n, make(chan struct{}), b.cuts}
+	h := &Hold{b: b, off: off, end: off + n, filled: make(chan struct{}), cuts: b.cuts}
 	if b.holds == nil {
 		b.holds = map[*Hold]bool{}
 	}
@@ -23,7 +27,7 @@ func (b *Blob) Hold(off, n int64) *Hold {
 	return h
 }
 
-// Filled is closed once the bytes are in the file.
+// Filled is closed once the bytes can be read.
 func (h *Hold) Filled() <-chan struct{} { return h.filled }
 
 // Ready reports whether Filled is closed.
@@ -40,7 +44,7 @@ func (h *Hold) Ready() bool {
 // bytes. If it says no, the file was changed from outside or the disk lost a block,
 // and the damage is withdrawn: hold the bytes again.
 func (h *Hold) Intact(readErr error) bool {
-	if !h.b.isUncutSince(h.cuts) {
+	if !h.b.isUncutSince(h.cuts) || h.lost.Load() {
 		return false
 	}
 	if readErr == nil {
@@ -57,6 +61,10 @@ func (h *Hold) Intact(readErr error) bool {
 // Release ends the hold.
 func (h *Hold) Release() {
 	b := h.b
+	for _, s := range h.slots {
+		s.release()
+	}
+	h.slots = nil
 	now := b.c.clock.Add(1)
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -68,6 +76,7 @@ func (h *Hold) Release() {
 		}
 	}
 	delete(b.holds, h)
+	b.wakeFollowersLocked()
 }
 
 func (h *Hold) blocks() (lo, hi int) {
@@ -83,7 +92,11 @@ func (h *Hold) blocks() (lo, hi int) {
 func (b *Blob) hasLocked(h *Hold) bool {
 	for i, hi := h.blocks(); i < hi; i++ {
 		off, n := b.extent(i)
-		if b.blocks.get(i).state != readable && off+b.landed[i] < min(h.end, off+n) {
+		have := b.landed[i]
+		if staged := b.stagedLocked(i); staged != nil {
+			have = max(have, staged.have)
+		}
+		if b.blocks.get(i).state != readable && off+have < min(h.end, off+n) {
 			return false
 		}
 	}

@@ -43,14 +43,14 @@ func (b *Blob) encodeLocked() []byte {
 		out = binary.LittleEndian.AppendUint64(out, n)
 	}
 	if sparse {
-		for i, value := range b.blocks.hashed() {
+		for i := range b.blocks.hashed() {
 			out = binary.LittleEndian.AppendUint64(out, uint64(i))
-			out = binary.LittleEndian.AppendUint64(out, value.sum)
+			out = binary.LittleEndian.AppendUint64(out, b.writtenSumLocked(i))
 		}
 		return out
 	}
 	for i := range b.blocks.count {
-		out = binary.LittleEndian.AppendUint64(out, b.blocks.get(i).vouchedSum())
+		out = binary.LittleEndian.AppendUint64(out, b.writtenSumLocked(i))
 	}
 	return out
 }

@@ -98,11 +98,11 @@ func TestWhereLeasesMeanNothingAFileIsStillRemoved(t *testing.T) {
 	}
 	b.Close()
 	defer must(os.Open(c.path("a"))).Close()
-	c.hasLeases = hasLeases(unix.EXT4_SUPER_MAGIC)
+	c.disk.hasLeases = !isNetwork(unix.EXT4_SUPER_MAGIC)
 	if !errors.Is(c.Remove("a"), ErrInUse) {
 		t.Error("a local file was removed while it was open")
 	}
-	c.hasLeases = hasLeases(unix.NFS_SUPER_MAGIC)
+	c.disk.hasLeases = !isNetwork(unix.NFS_SUPER_MAGIC)
 	if err := c.Remove("a"); err != nil {
 		t.Error(err)
 	}

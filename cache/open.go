@@ -108,11 +108,11 @@ func (b *Blob) Close() {
 	b.closeIfIdleLocked()
 }
 
-// closeIfIdleLocked closes a file that has no user, and nothing left to sync. b.fileMu is held.
+// closeIfIdleLocked closes a file that has no user, and nothing left to write or sync. b.fileMu is held.
 func (b *Blob) closeIfIdleLocked() {
 	b.mu.Lock()
 	file := b.file
-	idle := b.refs == 0 && !b.syncing && !b.dirty
+	idle := b.refs == 0 && !b.syncing && !b.dirty && b.staging == nil
 	if idle {
 		b.file = nil
 	}
@@ -148,7 +148,7 @@ func (c *Cache) Mapped(id ID) bool {
 func (b *Blob) inUseLocked() bool { return b.Info().Open || b.mappedLocked() }
 
 func (b *Blob) mappedLocked() bool {
-	if !b.Info().Sealed || !b.c.hasLeases || b.removed {
+	if !b.Info().Sealed || !b.disk.hasLeases || b.removed {
 		return false
 	}
 	if b.file != nil {
@@ -171,12 +171,6 @@ func openElsewhere(fd int) bool {
 		_, _ = unix.FcntlInt(uintptr(fd), unix.F_SETLEASE, unix.F_UNLCK) // It cannot fail for the holder.
 	}
 	return errors.Is(err, unix.EAGAIN)
-}
-
-// hasLeases reports whether a refused lease means anything on this type of filesystem. NFSv4
-// and SMB refuse one unless their server has delegated the file, whoever has it open.
-func hasLeases(filesystem uint32) bool {
-	return filesystem != unix.NFS_SUPER_MAGIC && filesystem != unix.CIFS_SUPER_MAGIC && filesystem != unix.SMB2_SUPER_MAGIC
 }
 
 // Remove deletes a blob that is not in use. It unlinks and never truncates, so a
@@ -208,6 +202,11 @@ func (b *Blob) forgetLocked() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.file = nil
+	if b.staging != nil {
+		for _, staged := range b.staging.blocks {
+			b.unstageLocked(staged)
+		}
+	}
 	c := b.c
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -5,8 +5,6 @@ import (
 	"os"
 	"syscall"
 
-	"golang.org/x/sys/unix"
-
 	"stoke.dev/stoke/internal/util/units"
 )
 
@@ -33,7 +31,7 @@ func (c *Cache) Limit() int64 { return c.limit }
 
 // Usage reports the use of disk now.
 func (c *Cache) Usage() Usage {
-	disk := c.disk()
+	disk := c.disk.state()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	byLimit, byDisk := c.freeLocked(disk)
@@ -47,21 +45,7 @@ func (c *Cache) freeLocked(disk diskState) (byLimit, byDisk int64) {
 	if disk.total == 0 {
 		return byLimit, byLimit + Overdraft
 	}
-	return byLimit, disk.available - c.unwritten - min(disk.total/50, 256<<20)
-}
-
-// A diskState is zero if the filesystem does not say.
-type diskState struct {
-	total, available int64
-	filesystem       uint32
-}
-
-func (c *Cache) disk() diskState {
-	var st unix.Statfs_t
-	if unix.Statfs(c.dir, &st) != nil {
-		return diskState{}
-	}
-	return diskState{int64(st.Blocks) * st.Bsize, int64(st.Bavail) * st.Bsize, uint32(st.Type)}
+	return byLimit, disk.available - c.disk.unwritten.Load() - min(disk.total/50, 256<<20)
 }
 
 // A FullError says how much must be freed before a reservation can succeed.
@@ -87,16 +71,9 @@ func (c *Cache) reserve(id ID, n int64, disk diskState, overdraw bool) error {
 		return &FullError{short}
 	}
 	c.used += n
-	c.unwritten += n
+	c.disk.unwritten.Add(n)
 	c.announceLocked(Resized, id)
 	return nil
-}
-
-// written says that the filesystem has seen n reserved bytes, or never will.
-func (c *Cache) written(n int64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.unwritten -= n
 }
 
 // measureOverhead counts the index, and what the cache's owner keeps beside it.

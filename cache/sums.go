@@ -36,8 +36,8 @@ func (b *Blob) Sums() (*os.File, error) {
 func (b *Blob) writeSumsLocked(f *os.File) error {
 	for chunk, blocks := range b.blocks.chunks {
 		var sums []byte
-		for _, value := range blocks {
-			sums = binary.LittleEndian.AppendUint64(sums, value.vouchedSum())
+		for i := range blocks {
+			sums = binary.LittleEndian.AppendUint64(sums, b.writtenSumLocked(chunk*chunkBlocks+i))
 		}
 		if _, err := f.WriteAt(sums, int64(8*chunk*chunkBlocks)); err != nil {
 			return err

@@ -71,6 +71,9 @@ func (b *Blob) doubtBlocksLocked(size int64) {
 	b.cuts++
 	b.unsynced = true
 	for i := range b.blocks.hashed() {
+		if b.stagedLocked(i) != nil { // It is not in the file yet.
+			continue
+		}
 		off, n := b.extent(i)
 		if off+n <= size {
 			b.setLocked(i, unchecked)

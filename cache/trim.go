@@ -101,7 +101,7 @@ func (b *Blob) beginPunch(i int) bool {
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
 	b.mu.Lock()
-	stays := b.sealed || b.blocks.get(i).state < unchecked || b.heldLocked(i)
+	stays := b.sealed || b.blocks.get(i).state < unchecked || b.heldLocked(i) || b.stagedLocked(i) != nil
 	if !stays {
 		b.setLocked(i, reserved)
 	}

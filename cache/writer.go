@@ -1,7 +1,7 @@
 package cache
 
 import (
-	"fmt"
+	"context"
 	"io"
 	"os"
 
@@ -13,6 +13,9 @@ import (
 type Writer struct {
 	// Background says that no load waits for these bytes, so syncs need not be put off for them.
 	Background bool
+	// Direct keeps the bytes out of the page cache, if the Cache and its disk allow. They are then
+	// in the blob's file only after a while, so read them through their Hold.
+	Direct bool
 
 	b        *Blob
 	file     *os.File
@@ -20,12 +23,14 @@ type Writer struct {
 	fresh    map[int]bool // Blocks that this Writer reserved and has not touched.
 	cuts     int32        // The blob's count when the Writer began.
 	hash     xxhash.Digest
+	staged   *stagedBlock // The block under way, if that is in a slot,
+	slot     *slot        // and the slot.
 }
 
 // Fill reserves space for blocks [lo, hi) and returns their Writer, or a
 // *FullError. With overdraw it may go past the limit by up to Overdraft.
 func (b *Blob) Fill(lo, hi int, overdraw bool) (*Writer, error) {
-	disk := b.c.disk()
+	disk := b.disk.state()
 	b.punching.Lock()
 	defer b.punching.Unlock()
 	b.fileMu.Lock()
@@ -55,6 +60,7 @@ func (b *Blob) reserveBlocks(lo, hi int, disk diskState, overdraw bool) (*Writer
 		return nil, err
 	}
 	b.counted += need
+	b.writeFailure = nil
 	for i := range w.fresh {
 		b.setLocked(i, reserved)
 	}
@@ -73,10 +79,7 @@ func (w *Writer) Write(p []byte) (written int, err error) {
 		i := int(w.off / w.b.c.blockSize)
 		start, n := w.b.extent(i)
 		part := p[written:min(int64(len(p)), int64(written)+start+n-w.off)]
-		if err := w.writePart(i, part); err != nil {
-			return written, err
-		}
-		if err := w.land(i, w.off-start, n); err != nil {
+		if err := w.store(i, part); err != nil {
 			return written, err
 		}
 		written += len(part)
@@ -87,6 +90,21 @@ func (w *Writer) Write(p []byte) (written int, err error) {
 	return written, nil
 }
 
+// store puts the next bytes of block i in its slot, if it has or gets one, or else in the file.
+func (w *Writer) store(i int, part []byte) error {
+	if _, err := w.Buffer(context.Background()); err != nil {
+		return err
+	}
+	if w.staged != nil {
+		return w.stagePart(part)
+	}
+	if err := w.writePart(i, part); err != nil {
+		return err
+	}
+	start, n := w.b.extent(i)
+	return w.land(i, w.off-start, n)
+}
+
 // writePart writes and hashes the next bytes of block i.
 func (w *Writer) writePart(i int, part []byte) error {
 	b := w.b
@@ -94,19 +112,24 @@ func (w *Writer) writePart(i int, part []byte) error {
 	if endsFile && !b.isUncutSince(w.cuts) { // This write would hide a cut.
 		return errDamaged
 	}
-	b.writing.Lock()
-	_, err := w.file.WriteAt(part, w.off)
-	b.writing.Unlock()
+	err := w.writeAt(part, w.off)
 	if w.fresh[i] {
 		delete(w.fresh, i)
-		b.c.written(b.footprint(i))
+		b.disk.unwritten.Add(-b.footprint(i))
 	}
 	if err != nil {
-		return fmt.Errorf("write to the cache: %w; check the disk under --cache-dir", err)
+		return errWrite(err)
 	}
 	_, _ = w.hash.Write(part) // It never fails.
 	w.off += int64(len(part))
 	return nil
+}
+
+func (w *Writer) writeAt(p []byte, off int64) error {
+	w.b.writing.Lock()
+	defer w.b.writing.Unlock()
+	_, err := w.file.WriteAt(p, off)
+	return err
 }
 
 // land publishes that block i has the first have of its n bytes.
@@ -133,12 +156,10 @@ func (w *Writer) land(i int, have, n int64) error {
 	}
 	b.unsynced = true
 	if have < n {
-		if b.landed == nil {
-			b.landed = map[int]int64{}
-		}
-		b.landed[i] = max(b.landed[i], have)
+		b.landPartLocked(i, have)
 	} else {
 		b.vouchLocked(i, nonZero(w.hash.Sum64()))
+		b.blocks.find(i).paged = true
 		w.hash.Reset()
 	}
 	if hasHole && b.completeLocked() {
@@ -146,6 +167,14 @@ func (w *Writer) land(i int, have, n int64) error {
 	}
 	b.wakeLocked(i)
 	return nil
+}
+
+// landPartLocked says that the file has the first bytes of block i.
+func (b *Blob) landPartLocked(i int, have int64) {
+	if b.landed == nil {
+		b.landed = map[int]int64{}
+	}
+	b.landed[i] = max(b.landed[i], have)
 }
 
 // nonZero keeps zero free to mean "no hash".
@@ -156,6 +185,9 @@ func (w *Writer) Close() {
 	if w.fresh == nil {
 		return
 	}
+	if w.staged != nil {
+		w.abandonStaged()
+	}
 	b := w.b
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
@@ -163,7 +195,7 @@ func (w *Writer) Close() {
 	b.mu.Lock()
 	defer b.unlock()
 	for i := range w.fresh {
-		b.c.written(b.footprint(i))
+		b.disk.unwritten.Add(-b.footprint(i))
 		b.setLocked(i, absent)
 	}
 	w.fresh = nil

@@ -168,19 +168,39 @@ func (f *fetch) stream(a *attempt, w *cache.Writer) (retry bool, err error) {
 		return true, err
 	}
 	body.wanted = true
-	buf := buffers.Get().(*[bufferSize]byte)
-	defer buffers.Put(buf)
-	for ; n > 0; off, n = w.Remaining() {
-		got, readErr := io.ReadFull(body, buf[:min(n, bufferSize-off%bufferSize)])
-		f.arrived(int64(got), readErr == nil)
-		_, err := w.Write(buf[:got])
-		f.written()
-		if err != nil {
-			return false, err
+	for n > 0 {
+		if retry, err := f.copySome(a.ctx, body, w); err != nil {
+			return retry, err
 		}
-		if readErr != nil {
-			return true, fmt.Errorf("the body broke off: %w", readErr)
-		}
+		_, n = w.Remaining()
+	}
+	return false, nil
+}
+
+// copySome moves the body's next bytes into w, up to a multiple of bufferSize. It reads
+// straight into the cache's memory if w has some.
+func (f *fetch) copySome(ctx context.Context, body io.Reader, w *cache.Writer) (retry bool, err error) {
+	f.arrived(0, false) // A wait for the disk is not the source's fault.
+	buf, err := w.Buffer(ctx)
+	f.written()
+	if err != nil {
+		return true, err
+	}
+	if buf == nil {
+		pooled := buffers.Get().(*[bufferSize]byte)
+		defer buffers.Put(pooled)
+		buf = pooled[:]
+	}
+	off, n := w.Remaining()
+	got, readErr := io.ReadFull(body, buf[:min(n, int64(len(buf)), bufferSize-off%bufferSize)])
+	f.arrived(int64(got), readErr == nil)
+	_, err = w.Write(buf[:got])
+	f.written()
+	if err != nil {
+		return false, err
+	}
+	if readErr != nil {
+		return true, fmt.Errorf("the body broke off: %w", readErr)
 	}
 	return false, nil
 }
