@@ -71,6 +71,7 @@ linters:
         fusefs:
           list-mode: lax
           files: ["${config-path}/fusefs/*.go", "!$test"]
+          allow: [stoke.dev/stoke/internal/util]
           deny: *project
         gpuload:
           list-mode: lax
@@ -187,6 +188,17 @@ linters:
             - stoke.dev/stoke/prefetch$
             - stoke.dev/stoke/internal/util
           deny: *project
+        engine-readin:
+          list-mode: lax
+          files: ["${config-path}/internal/engine/readin/*.go", "!$test"]
+          allow:
+            - stoke.dev/stoke/cache$
+            - stoke.dev/stoke/internal/engine/model$
+            - stoke.dev/stoke/internal/engine/object$
+            - stoke.dev/stoke/internal/engine/revision$
+            - stoke.dev/stoke/internal/engine/space$
+            - stoke.dev/stoke/internal/util
+          deny: *project
         engine-refusal:
           list-mode: lax
           files: ["${config-path}/internal/engine/refusal/*.go", "!$test"]
@@ -242,6 +254,7 @@ linters:
             - stoke.dev/stoke/internal/engine/model$
             - stoke.dev/stoke/internal/engine/object$
             - stoke.dev/stoke/internal/engine/planner$
+            - stoke.dev/stoke/internal/engine/readin$
             - stoke.dev/stoke/internal/engine/refusal$
             - stoke.dev/stoke/internal/engine/revision$
             - stoke.dev/stoke/internal/engine/space$
@@ -277,6 +290,8 @@ linters:
             - stoke.dev/stoke/internal/cluster/peer$
             - stoke.dev/stoke/internal/cluster/reporter$
             - stoke.dev/stoke/internal/engine/catalog$
+            - stoke.dev/stoke/internal/engine/model$
+            - stoke.dev/stoke/internal/engine/readin$
             - stoke.dev/stoke/internal/engine/service$
             - stoke.dev/stoke/internal/engine/store$
             - stoke.dev/stoke/internal/engine/tenant$
@@ -430,6 +445,10 @@ linters:
           list-mode: lax
           files: ["${config-path}/internal/util/limit/*.go", "!$test"]
           allow: [stoke.dev/stoke/api$, stoke.dev/stoke/internal/util/httpjson$]
+          deny: *project
+        util-pagecache:
+          list-mode: lax
+          files: ["${config-path}/internal/util/pagecache/*.go", "!$test"]
           deny: *project
         util-secure:
           list-mode: lax

@@ -19,7 +19,7 @@ type block struct {
 	used    uint32 // The cache's clock when it last landed or was held.
 	state   state
 	drained bool // A reader has reached its end.
-	paged   bool // This process wrote it through the page cache.
+	paged   bool // This process wrote or checked it through the page cache.
 }
 
 const chunkBlocks = 256

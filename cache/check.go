@@ -16,7 +16,7 @@ var checkBuffers = sync.Pool{New: func() any { return new([256 << 10]byte) }}
 // the disk cannot read it, it is withdrawn and damaged is true. A block that the
 // file is not claimed to have is left alone.
 func (b *Blob) Check(i int) (damaged bool) {
-	return b.check(i, func(hash io.Writer, off, n int64) (int64, error) {
+	return b.check(i, true, func(hash io.Writer, off, n int64) (int64, error) {
 		buf := checkBuffers.Get().(*[256 << 10]byte)
 		defer checkBuffers.Put(buf)
 		return io.CopyBuffer(hash, io.NewSectionReader(b.File(), off, n), buf[:])
@@ -29,7 +29,7 @@ func (b *Blob) Scrub(lo, hi int) (damaged []int) {
 	check := b.Check
 	if direct, err := b.openDirect(); err == nil {
 		defer direct.close()
-		check = func(i int) bool { return b.check(i, direct.read) }
+		check = func(i int) bool { return b.check(i, false, direct.read) }
 	}
 	for i := lo; i < min(hi, b.blocks.count); i++ {
 		if check(i) {
@@ -72,7 +72,8 @@ func (r *directReader) close() {
 	r.direct.Close()
 }
 
-func (b *Blob) check(i int, read func(hash io.Writer, off, n int64) (int64, error)) (damaged bool) {
+// check is told whether read goes through the page cache.
+func (b *Blob) check(i int, paged bool, read func(hash io.Writer, off, n int64) (int64, error)) (damaged bool) {
 	off, n := b.extent(i)
 	hold := b.Hold(off, n)
 	defer hold.Release()
@@ -96,6 +97,7 @@ func (b *Blob) check(i int, read func(hash io.Writer, off, n int64) (int64, erro
 		return true
 	case now == unchecked:
 		b.vouchLocked(i, before.sum)
+		b.blocks.find(i).paged = paged
 		b.wakeLocked(i)
 	}
 	return false

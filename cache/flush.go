@@ -276,6 +276,7 @@ func (b *Blob) settleBatch(t *batch, err error) (isLast, window bool) {
 	isLast = wrote && b.completeLocked() && b.isWrittenLocked()
 	if isLast {
 		b.announceLocked(Completed)
+		b.wakeFollowersLocked()
 	}
 	return isLast, b.window
 }

@@ -36,7 +36,7 @@ type Follower struct {
 }
 
 // Follow adds a follower, which needs one Close. wake gets a value, if it has room for one,
-// whenever a block lands or a hold ends.
+// whenever a block lands, a hold ends, or the file becomes whole.
 func (b *Blob) Follow(pages Pages, wake chan<- struct{}) *Follower {
 	f := &Follower{b: b, pages: pages, wake: wake}
 	b.mu.Lock()

@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"context"
 	"io/fs"
 	"os"
 
@@ -46,6 +47,9 @@ func (b *Blob) LoadPages(off, n int64) error {
 // DropPages asks the kernel to forget its copy of the file, so that the next read
 // comes from the disk. Pages that are mapped stay.
 func (b *Blob) DropPages() error {
+	if err := b.Flush(context.Background()); err != nil {
+		return err
+	}
 	f := b.File()
 	if err := unix.Fdatasync(int(f.Fd())); err != nil {
 		return err

@@ -21,7 +21,7 @@ type part struct {
 	inBlock int64        // Where it starts in its block.
 	slot    *slot        // Retained, if it is in one.
 	lent    *stagedBlock // If it is lent.
-	paged   bool         // It was written through the page cache, so it is best read that way.
+	paged   bool         // The page cache has had it, so it is best read that way.
 }
 
 func (p part) isInFile() bool { return p.slot == nil && p.lent == nil }

@@ -3,11 +3,11 @@
 //
 // A complete file is opened with kernel passthrough, and the daemon leaves its
 // data path. Any other file is read through the kernel's page cache, and each
-// miss is answered by splicing from the cache file once the bytes are there.
+// miss is answered once the bytes are there. So is a complete file for as long as
+// those pages are its only copy in memory.
 //
-// The kernel refuses to mix the two on one inode, so a node has one mode and one
-// version for life. A file's name is checked at each lookup, and leads to a new
-// node once the file has completed or changed. Open files keep the old one.
+// A node is one version of a file. Its name is checked at each lookup, and leads
+// to a new node once the file has changed. Open files keep the old one.
 package fusefs
 
 import (
@@ -50,13 +50,17 @@ type OpenRequest struct {
 	Path, Version string
 	Sealed        bool // All of Local must be there, and stay so for ever; else ErrStale.
 	Warm          bool // The sealed file may soon be read through the page cache.
+	Direct        bool // The reader asked for O_DIRECT.
+	// Own says that it is no reader's, but a view's (see Mount.OpenView). Its Await should
+	// fail at once for bytes that are not there.
+	Own bool
 }
 
 // A File is one open of one version.
 type File interface {
 	// Local holds the bytes at their own offsets, and holes where they are missing.
 	Local() *os.File
-	// Await returns once bytes [off, off+n) can be read from Local.
+	// Await returns once bytes [off, off+n) can be read from Local, or from where the Hold says.
 	Await(ctx context.Context, off, n int64) (Hold, error)
 	Close()
 }
@@ -67,6 +71,19 @@ type Hold interface {
 	// no, they cannot be trusted, and awaiting them again may help.
 	Intact(readErr error) bool
 	Release()
+}
+
+// A Located is a Hold that says where its bytes are.
+type Located interface {
+	Hold
+	// Pieces add up to the awaited bytes, in order.
+	Pieces() []Piece
+}
+
+// A Piece is some of a hold's bytes.
+type Piece struct {
+	Size  int
+	Bytes []byte // Nil if they are to be read from Local.
 }
 
 // A Copy is a Hold that carries its bytes, so Local is not read.

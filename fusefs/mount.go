@@ -17,16 +17,16 @@ import (
 )
 
 const (
-	// maxRead is the largest READ. One of 1 MiB would not fit a pipe of the default
-	// maximum size along with its header, and could not be spliced.
-	maxRead = 512 << 10
+	// maxRead is the largest READ: a block of the cache, and the most that the kernel allows by default.
+	maxRead = 1 << 20
 
 	// readAhead is the kernel's window. A page fault reads this much around it, so
 	// a larger one makes the read of a header look like the read of a tensor.
 	readAhead = 2 << 20
 
-	// maxBackground bounds the READs under way, each of which holds a buffer.
-	maxBackground = 128
+	// maxBackground bounds the kernel's read-ahead for the whole mount, first come first served.
+	// It is high so that READs which wait for a source cannot keep those of cached bytes out.
+	maxBackground = 4096
 )
 
 // Options configure a Mount.
@@ -51,37 +51,37 @@ type connection interface {
 	KernelSettings() *fuse.InitIn
 	RegisterBackingFd(*fuse.BackingMap) (int32, unix.Errno)
 	UnregisterBackingFd(id int32) unix.Errno
-	EntryNotify(parent uint64, name string) fuse.Status
-	InodeNotifyStoreCache(node uint64, offset int64, data []byte) fuse.Status
+	InodeRetrieveCache(node uint64, offset int64, dest []byte) (int, fuse.Status)
 }
 
 // A Mount is a mounted Backend.
 type Mount struct {
-	dir     string
-	backend Backend
-	opts    Options
-	log     *slog.Logger
-	conn    connection
-	isDying func(pid uint32) bool
-	began   time.Time
-	ctx     context.Context
-	cancel  context.CancelFunc
-	done    chan struct{}
+	dir       string
+	backend   Backend
+	opts      Options
+	log       *slog.Logger
+	conn      connection
+	handlers  *kernel
+	openApart opener
+	isDying   func(pid uint32) bool
+	began     time.Time
+	ctx       context.Context
+	cancel    context.CancelFunc
+	done      chan struct{}
 
-	pushing       sync.RWMutex // Shared by the pushes under way.
-	endPushes     sync.Once
+	lastID        atomic.Uint64 // Of nodes and handles.
+	handles       sync.Map      // By ID. Every READ needs it, so it has no lock.
+	views         sync.Map      // The viewOpenings, by thread.
 	features      Features
 	folderTTL     atomic.Int64
 	noPassthrough atomic.Pointer[string] // Why there is none, or nil.
 
 	// mu guards the fields below, each node's lookups and each handle's entries. Every
 	// file needs it, so no system call and no call of the Backend is made under it.
-	mu      sync.Mutex
-	nodes   map[uint64]*node
-	byKey   map[nodeKey]*node
-	handles map[uint64]*handle
-	lastID  uint64
-	logged  map[string]time.Time // When each path's last EIO was.
+	mu     sync.Mutex
+	nodes  map[uint64]*node
+	byKey  map[nodeKey]*node
+	logged map[string]time.Time // When each path's last EIO was.
 }
 
 // New mounts backend on dir, which is made if it is missing.
@@ -96,6 +96,7 @@ func New(dir string, backend Backend, opts Options) (*Mount, error) {
 		return nil, fmt.Errorf("mount %s: %w", dir, explainMount(err))
 	}
 	m.conn = server
+	m.openApart = newOpener()
 	go func() {
 		defer close(m.done)
 		server.Serve()
@@ -120,10 +121,10 @@ func newMount(dir string, backend Backend, opts Options) *Mount {
 		done:    make(chan struct{}),
 		nodes:   map[uint64]*node{root.id: root},
 		byKey:   map[nodeKey]*node{root.nodeKey: root},
-		handles: map[uint64]*handle{},
-		lastID:  root.id,
 		logged:  map[string]time.Time{},
 	}
+	m.handlers = &kernel{fuse.NewDefaultRawFileSystem(), m}
+	m.lastID.Store(root.id)
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	m.noPassthrough.Store(new("the mount is starting"))
 	return m
@@ -152,7 +153,7 @@ func (m *Mount) mount() (*fuse.Server, error) {
 	if !m.features.Shared {
 		m.log.Info("only this user can read the mount; to share it, add user_allow_other to /etc/fuse.conf")
 	}
-	return fuse.NewServer(&kernel{fuse.NewDefaultRawFileSystem(), m}, m.dir, options)
+	return fuse.NewServer(m.handlers, m.dir, options)
 }
 
 // stackDepth is 2 only if the cache may itself be on a stacked filesystem, as a
@@ -237,7 +238,6 @@ func (m *Mount) Done() <-chan struct{} { return m.done }
 // Unmount removes the mount even while it is in use. Files opened by passthrough
 // stay readable; other reads fail from then on.
 func (m *Mount) Unmount() error {
-	defer m.endPushes.Do(m.pushing.Lock) // It is never unlocked: the process must not exit in mid-push.
 	defer m.cancel()
 	select {
 	case <-m.done:

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"path"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -25,8 +26,6 @@ type nodeKey struct {
 	path    string
 	dir     bool
 	version string
-	epoch   int
-	whole   bool // Opened by passthrough, and in no other way.
 }
 
 // A node is an inode of the kernel's.
@@ -36,17 +35,15 @@ type node struct {
 	size    int64
 	modTime time.Time
 	lookups uint64 // As the kernel counts them.
-	reads   readHistory
 
-	opening sync.Mutex // Guards the fields below, and is held while the backing file is registered.
+	stale       atomic.Bool // Its pages may be of an earlier epoch, so each open has them dropped.
+	hasOnlyCopy atomic.Bool // Its pages were filled with bytes that the cache file's pages never had.
+
+	mu      sync.Mutex // Guards the fields below, and is held while the backing file is registered.
+	epoch   int
+	whole   bool // The last lookup expected a sealed open to succeed.
 	opens   int
-	backing int32 // One registration serves all opens of a whole node.
-}
-
-type handle struct {
-	node    *node
-	file    File
-	entries []Attr // A folder's, as they were at its first READDIR.
+	backing int32 // The registration that all of its opens share, or zero if they are not by passthrough.
 }
 
 func (k *kernel) node(id uint64) *node {
@@ -56,38 +53,31 @@ func (k *kernel) node(id uint64) *node {
 }
 
 func (k *kernel) handle(id uint64) *handle {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	return k.handles[id]
+	found, _ := k.handles.Load(id)
+	return found.(*handle)
 }
 
 func (k *kernel) addHandle(h *handle) uint64 {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.lastID++
-	k.handles[k.lastID] = h
-	return k.lastID
+	id := k.lastID.Add(1)
+	k.handles.Store(id, h)
+	return id
 }
 
 func (k *kernel) removeHandle(id uint64) *handle {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	h := k.handles[id]
-	delete(k.handles, id)
-	return h
-}
-
-func (k *kernel) keyOf(p string, a Attr) nodeKey {
-	if a.Dir {
-		return nodeKey{path: p, dir: true}
-	}
-	whole := a.Whole && a.Size > 0 && k.hasPassthrough()
-	return nodeKey{path: p, version: a.Version, epoch: a.Epoch, whole: whole}
+	found, _ := k.handles.LoadAndDelete(id)
+	return found.(*handle)
 }
 
 func (k *kernel) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
 	if len(name) > 255 {
 		return fuse.Status(syscall.ENAMETOOLONG)
+	}
+	if view := k.viewBeingOpened(in.Pid); view != nil && name == viewName(view.handle.node) {
+		k.mu.Lock()
+		view.handle.node.lookups++
+		k.mu.Unlock()
+		k.fillEntry(view.handle.node, out)
+		return fuse.OK
 	}
 	p := path.Join(k.node(in.NodeId).path, name)
 	ctx := k.request(cancel, in)
@@ -96,24 +86,81 @@ func (k *kernel) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name string, 
 	if err != nil {
 		return k.errno("lookup", p, err)
 	}
-	key := k.keyOf(p, attr)
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	n := k.byKey[key]
-	if n == nil {
-		k.lastID++ // Never reused: the kernel would mark the old inode bad.
-		n = &node{nodeKey: key, id: k.lastID, size: attr.Size, modTime: attr.ModTime}
-		k.nodes[n.id] = n
-		k.byKey[key] = n
-	}
-	n.lookups++
+	k.fillEntry(k.lookUpNode(p, attr), out)
+	return fuse.OK
+}
+
+func (k *kernel) fillEntry(n *node, out *fuse.EntryOut) {
 	out.NodeId = n.id
 	k.fill(n, &out.Attr)
 	out.SetAttrTimeout(attrTTL)
 	if n.dir {
 		out.SetEntryTimeout(time.Duration(k.folderTTL.Load()))
 	}
-	return fuse.OK
+}
+
+// lookUpNode gives the node that a path leads to now, and counts a lookup of it.
+func (k *kernel) lookUpNode(p string, attr Attr) *node {
+	for {
+		n := k.findOrAdd(p, attr)
+		if n.dir || n.follow(attr.Epoch, attr.Whole && attr.Size > 0 && k.hasPassthrough()) {
+			return n
+		}
+		k.retire(n)
+		k.Forget(n.id, 1)
+	}
+}
+
+func (k *kernel) findOrAdd(p string, attr Attr) *node {
+	key := nodeKey{path: p, dir: attr.Dir}
+	if !attr.Dir {
+		key.version = attr.Version
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	n := k.byKey[key]
+	if n == nil {
+		id := k.lastID.Add(1) // Never reused: the kernel would mark the old inode bad.
+		n = &node{nodeKey: key, id: id, size: attr.Size, modTime: attr.ModTime, epoch: attr.Epoch}
+		k.nodes[n.id] = n
+		k.byKey[key] = n
+	}
+	n.lookups++
+	return n
+}
+
+// follow tells a file's node what a lookup has found. It fails if the node's opens stand in the way.
+func (n *node) follow(epoch int, whole bool) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.opens > 0 && epoch != n.epoch || n.backing != 0 && !whole {
+		return false
+	}
+	if epoch != n.epoch {
+		n.epoch = epoch
+		n.stale.Store(true)
+	}
+	n.whole = whole
+	return true
+}
+
+func (n *node) isOpen() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.opens > 0
+}
+
+// retire leaves a node to those who have it open. Its name gets a new one.
+func (k *kernel) retire(n *node) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.retireLocked(n)
+}
+
+func (k *kernel) retireLocked(n *node) {
+	if k.byKey[n.nodeKey] == n {
+		delete(k.byKey, n.nodeKey)
+	}
 }
 
 func (k *kernel) Forget(id, lookups uint64) {
@@ -126,7 +173,7 @@ func (k *kernel) Forget(id, lookups uint64) {
 	n.lookups -= lookups
 	if n.lookups == 0 {
 		delete(k.nodes, id)
-		delete(k.byKey, n.nodeKey)
+		k.retireLocked(n)
 	}
 }
 

@@ -3,25 +3,25 @@ package node
 import (
 	"context"
 	"errors"
+	"os"
 	"time"
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/fusefs"
 	"stoke.dev/stoke/internal/engine/store"
+	"stoke.dev/stoke/internal/server/keeper"
 )
 
 // backend shows the store to a mount, or to a keeper.
 type backend struct {
-	store       *store.Store
-	cache       *cache.Cache
-	passthrough func() bool
+	store *store.Store
+	cache *cache.Cache
+	// shared says that the mount can read the cache's memory. A keeper of the first protocol reads only its files.
+	shared bool
 }
 
 func (b backend) Lookup(ctx context.Context, path string) (fusefs.Attr, error) {
 	a, err := b.store.Lookup(ctx, path)
-	if err == nil && b.passthrough() && b.store.Linger(ctx, a) {
-		a, err = b.store.Lookup(ctx, path)
-	}
 	attr := fusefs.Attr{Name: a.Name, Dir: a.Dir, Size: a.Size, Version: a.Version, Whole: a.Whole, Epoch: a.Epoch}
 	if a.ModTime > 0 {
 		attr.ModTime = time.Unix(a.ModTime, 0)
@@ -39,28 +39,44 @@ func (b backend) List(ctx context.Context, dir string) ([]fusefs.Attr, error) {
 }
 
 func (b backend) Open(ctx context.Context, req fusefs.OpenRequest) (fusefs.File, error) {
-	f, err := b.store.Open(ctx, req.Path, req.Version)
-	if err == nil && req.Sealed && !f.Seal() { // Evicted, or changed from outside, since the lookup.
-		f.Close()
-		err = store.ErrStale
-	} else if err == nil && req.Warm {
-		f.Warm()
+	return b.open(ctx, req, false)
+}
+
+func (b backend) Reopen(ctx context.Context, req fusefs.OpenRequest) (fusefs.File, error) {
+	req.Sealed = false // The kernel has its own descriptor of the file that was.
+	return b.open(ctx, req, true)
+}
+
+func (b backend) open(ctx context.Context, req fusefs.OpenRequest, again bool) (fusefs.File, error) {
+	if req.Own && b.shared {
+		view, err := b.store.OpenView(ctx, req.Path, req.Version)
+		if err != nil {
+			return nil, forMount(err)
+		}
+		return locatedFile{view}, nil
 	}
-	return opened(f, err)
-}
-
-func (b backend) Reopen(ctx context.Context, path, version string) (fusefs.File, error) {
-	return opened(b.store.Reopen(ctx, path, version))
-}
-
-func opened(f *store.File, err error) (fusefs.File, error) {
-	if errors.Is(err, store.ErrStale) {
+	f, err := b.store.OpenAs(ctx, req.Path, req.Version, store.Opening{Mounted: b.shared, Direct: req.Direct, Again: again})
+	if err != nil {
+		return nil, forMount(err)
+	}
+	if req.Sealed && !f.Seal() { // Evicted, or changed from outside, since the lookup.
+		f.Close()
 		return nil, fusefs.ErrStale
 	}
-	if err != nil {
-		return nil, err
+	if req.Warm {
+		f.Warm()
 	}
-	return openFile{f}, nil
+	if b.shared {
+		return locatedFile{f}, nil
+	}
+	return plainFile{f}, nil
+}
+
+func forMount(err error) error {
+	if errors.Is(err, store.ErrStale) {
+		return fusefs.ErrStale
+	}
+	return err
 }
 
 func (b backend) Space() (total, free int64) {
@@ -68,8 +84,56 @@ func (b backend) Space() (total, free int64) {
 	return usage.Limit, max(0, usage.Free)
 }
 
-type openFile struct{ *store.File }
+// A plainFile's bytes are read from its cache file.
+type plainFile struct{ *store.File }
 
-func (f openFile) Await(ctx context.Context, off, n int64) (fusefs.Hold, error) {
-	return f.File.Await(ctx, off, n)
+func (f plainFile) Await(ctx context.Context, off, n int64) (fusefs.Hold, error) {
+	hold, err := f.AwaitLocal(ctx, off, n)
+	if err != nil {
+		return nil, err
+	}
+	return hold, nil
+}
+
+// A locator is a store's File, or its View.
+type locator interface {
+	Local() *os.File
+	Size() int64
+	Sums() (sums *os.File, blockSize int64, err error)
+	Locate(ctx context.Context, off, n int64) (*cache.Hold, []cache.Piece, error)
+	Close()
+}
+
+// A locatedFile's bytes are read from wherever they are.
+type locatedFile struct{ locator }
+
+func (f locatedFile) Await(ctx context.Context, off, n int64) (fusefs.Hold, error) {
+	hold, pieces, err := f.Locate(ctx, off, n)
+	if err != nil {
+		return nil, err
+	}
+	return locatedHold{hold, pieces}, nil
+}
+
+type locatedHold struct {
+	*cache.Hold
+	pieces []cache.Piece
+}
+
+// Pieces implements fusefs.Located.
+func (h locatedHold) Pieces() []fusefs.Piece {
+	pieces := make([]fusefs.Piece, len(h.pieces))
+	for i, piece := range h.pieces {
+		pieces[i] = fusefs.Piece{Size: piece.Size, Bytes: piece.Bytes}
+	}
+	return pieces
+}
+
+// Places implements keeper.SharedHold.
+func (h locatedHold) Places() []keeper.Place {
+	places := make([]keeper.Place, len(h.pieces))
+	for i, piece := range h.pieces {
+		places[i] = keeper.Place{Size: piece.Size, InFile: piece.Bytes == nil, Offset: piece.Offset}
+	}
+	return places
 }

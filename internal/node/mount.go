@@ -4,11 +4,13 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"sync/atomic"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/fusefs"
+	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/readin"
 	"stoke.dev/stoke/internal/server/keeper"
+	"stoke.dev/stoke/internal/util/pagecache"
 )
 
 // joinKeeper comes before the cache is opened, and takes the keeper's mount point.
@@ -39,21 +41,33 @@ func (d *daemon) startMount() (err error) {
 		}
 		d.onStop(settings.Sample.Close)
 	}
-	var started atomic.Bool
-	files := backend{d.store, d.cache, func() bool { return started.Load() && d.mountStatus().Mode == api.ModePassthrough }}
-	defer started.Store(true)
+	plain, shared := backend{store: d.store, cache: d.cache}, backend{store: d.store, cache: d.cache, shared: true}
 	if d.link != nil {
 		d.onStop(d.link.Close) // Again, so that it stops before the store would fail its calls.
-		d.link.Serve(files, settings)
+		d.store.SetMount(readInThrough(d.link.OpenView, func() bool { return d.link.Status().NoPassthrough == "" }))
+		d.link.Serve(keeper.Daemon{Settings: settings, Plain: plain, Shared: shared, Memory: d.cache.Memory()})
 		return nil
 	}
-	mount, err := fusefs.New(d.Mount, files, fusefs.Options{CacheDir: d.CacheDir, Log: d.Log})
-	if err == nil {
-		mount.Configure(settings)
-		d.mount = mount
-		d.onStop(mount.Unmount)
+	mount, err := fusefs.New(d.Mount, shared, fusefs.Options{CacheDir: d.CacheDir, Log: d.Log})
+	if err != nil {
+		return err
 	}
-	return err
+	mount.Configure(settings)
+	d.store.SetMount(readInThrough(mount.OpenView, func() bool { return mount.Features().NoPassthrough == "" }))
+	d.mount = mount
+	d.onStop(mount.Unmount)
+	return nil
+}
+
+func readInThrough(openView func(ctx context.Context, path, version string) (*os.File, error), passthrough func() bool) readin.Mount {
+	open := func(ctx context.Context, path string, f model.File) (readin.Pages, error) {
+		view, err := openView(ctx, path, f.Version)
+		if err != nil {
+			return nil, err
+		}
+		return pagecache.Of(view, f.Size)
+	}
+	return readin.Mount{Open: open, Passthrough: passthrough}
 }
 
 func (d *daemon) mountStatus() api.MountStatus {

@@ -143,7 +143,7 @@ func (d *daemon) start(ctx context.Context) error {
 	if err := d.checkApart(given); err != nil {
 		return err
 	}
-	d.cache, err = cache.Open(d.CacheDir, cache.Options{Limit: d.CacheSize.Of, Log: d.Log})
+	d.cache, err = cache.Open(d.CacheDir, cache.Options{Limit: d.CacheSize.Of, Direct: true, Log: d.Log})
 	if err != nil {
 		return err
 	}

@@ -133,7 +133,7 @@ func (s *Server) send(w http.ResponseWriter, r *http.Request, blocks *store.Peer
 	}
 	buf := sendBuffers.Get().(*[sendBytes]byte)
 	defer sendBuffers.Put(buf)
-	sent, err := io.CopyBuffer(struct{ io.Writer }{w}, io.NewSectionReader(blocks.Local(), off, n), buf[:])
+	sent, err := io.CopyBuffer(struct{ io.Writer }{w}, io.NewSectionReader(hold, off, n), buf[:])
 	s.served.Add(sent)
 	if err == nil && sent < n {
 		return errLost

@@ -136,7 +136,7 @@ func (c *Checker) compare(ctx context.Context, h *object.Handle, sum *origin.Che
 	matches := true
 	var readErr error
 	if sum != nil {
-		matches, readErr = c.hashMatches(ctx, h, sum)
+		matches, readErr = c.hashMatches(ctx, hold, h.File.Size, sum)
 	}
 	switch {
 	case readErr != nil && ctx.Err() != nil:
@@ -152,9 +152,7 @@ func (c *Checker) compare(ctx context.Context, h *object.Handle, sum *origin.Che
 	return nil
 }
 
-func (c *Checker) hashMatches(ctx context.Context, h *object.Handle, sum *origin.Checksum) (bool, error) {
-	const betweenCancels = 16 << 20
-	size := h.File.Size
+func (c *Checker) hashMatches(ctx context.Context, hold *cache.Hold, size int64, sum *origin.Checksum) (bool, error) {
 	if size > smallFile {
 		select {
 		case c.hashing <- struct{}{}:
@@ -163,14 +161,8 @@ func (c *Checker) hashMatches(ctx context.Context, h *object.Handle, sum *origin
 		}
 	}
 	hash := sum.New(size)
-	buf := make([]byte, min(size+1, 1<<20))
-	for off := int64(0); off < size; off += betweenCancels {
-		if ctx.Err() != nil {
-			return false, ctx.Err()
-		}
-		if _, err := io.CopyBuffer(hash, io.NewSectionReader(h.Blob().File(), off, min(betweenCancels, size-off)), buf); err != nil {
-			return false, err
-		}
+	if err := hold.Copy(ctx, hash); err != nil {
+		return false, err
 	}
 	return sum.Matches(hash), nil
 }
@@ -198,7 +190,7 @@ func (c *Checker) CopyChecked(ctx context.Context, w io.Writer, h *object.Handle
 		return err
 	}
 	defer hold.Release()
-	_, err = io.Copy(w, io.NewSectionReader(h.Blob().File(), 0, h.File.Size))
+	err = hold.Copy(ctx, w)
 	if !hold.Intact(err) || !h.Info().Vetted {
 		return fmt.Errorf("the cache file of %s changed while it was read; check the disk under --cache-dir", h.File.MountPath())
 	}

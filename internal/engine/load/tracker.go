@@ -245,14 +245,6 @@ func (t *Tracker) IsRunning(r *revision.Revision) bool {
 	return s != nil && s.Running(time.Now())
 }
 
-// HasOpened reports whether the load under way has opened a file.
-func (t *Tracker) HasOpened(f revision.File) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	s := t.states[f.Revision]
-	return s != nil && s.HasOpened(f.Path, time.Now())
-}
-
 // Expire drops what is kept of the loads that are over, in memory and in the journal.
 func (t *Tracker) Expire() {
 	defer t.journal.flushAll()

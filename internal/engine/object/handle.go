@@ -99,8 +99,8 @@ func (h *Handle) failed(err error) error {
 	return fmt.Errorf("read %s: %w", h.File.MountPath(), err)
 }
 
-// Await returns once bytes [off, off+n) are in the blob's file, and they stay so until the
-// hold is released. Cancelling ctx ends this wait only: the fetch belongs to the queue,
+// Await returns once bytes [off, off+n) can be read through the hold, and they stay so until it
+// is released. Cancelling ctx ends this wait only: the fetch belongs to the queue,
 // since other readers may want the same blocks. asked, unless nil, is called once the
 // reader's own bytes have been asked for, to add what comes after them.
 func (h *Handle) Await(ctx context.Context, off, n int64, asked func(blocked bool)) (*cache.Hold, error) {

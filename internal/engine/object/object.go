@@ -112,19 +112,6 @@ func (t *Table) newObject(f revision.File, blob *cache.Blob) *object {
 	return o
 }
 
-// Join gives a handle on a blob that is being read or fetched, or else nil.
-func (t *Table) Join(id cache.ID) *Handle {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	o := t.objects[id]
-	if o == nil {
-		return nil
-	}
-	h := &Handle{File: o.place(), table: t}
-	o.add(h)
-	return h
-}
-
 func (o *object) add(h *Handle) {
 	o.mu.Lock()
 	defer o.mu.Unlock()

@@ -34,7 +34,7 @@ func (s *Scanner) Read(p []byte) (int, error) {
 		return 0, err
 	}
 	defer hold.Release()
-	_, err = s.handle.Blob().File().ReadAt(p[:n], s.off)
+	_, err = hold.ReadAt(p[:n], s.off)
 	if !hold.Intact(err) {
 		return 0, nil // The next call fetches them again.
 	}

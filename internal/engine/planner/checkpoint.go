@@ -23,6 +23,7 @@ const replanAfter = time.Second
 type evidence struct {
 	whole      bool   // Its checkpoint is, not just the file.
 	index      string // Only if it is a shard of this index.
+	byReads    bool   // Its reads show it, and not only its open.
 	selectOnly bool   // Take note of the checkpoint, and fetch nothing.
 }
 

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/object"
 	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/engine/weights"
 	"stoke.dev/stoke/internal/origin"
@@ -15,6 +16,8 @@ import (
 
 // filesAtOnce bounds a fetch's descriptors.
 const filesAtOnce = 64
+
+const maxRefetches = 2
 
 // Fetch brings files whole, in order, and for a pull checks them too. One that the source
 // refuses for good does not stop the others.
@@ -54,12 +57,29 @@ func (p *Planner) beginFetch(f revision.File, class prefetch.Class) (finish func
 	whole := h.Want(0, f.Size, class)
 	return func(ctx context.Context) error {
 		defer h.Close()
-		if err := whole.Wait(ctx); err != nil {
+		if err := awaitInFile(ctx, h, whole, class); err != nil {
 			return err
 		}
 		if class == prefetch.Mirror && f.Size > 0 {
 			return p.Checker.CheckIfPossible(ctx, h) // While the next files arrive.
 		}
 		return nil
+	}
+}
+
+// awaitInFile returns once all of a file that has been asked for is written. It asks again for
+// blocks that were lent to the mount's pages, and lost there.
+func awaitInFile(ctx context.Context, h *object.Handle, whole *object.Want, class prefetch.Class) error {
+	for refetches := 0; ; refetches++ {
+		if err := whole.Wait(ctx); err != nil {
+			return err
+		}
+		if err := h.Blob().Flush(ctx); err != nil {
+			return err
+		}
+		if h.Info().Complete || h.File.Revision.History().Windowed || refetches == maxRefetches {
+			return nil
+		}
+		whole = h.Want(0, h.File.Size, class)
 	}
 }

@@ -33,6 +33,7 @@ type Reader struct {
 	handle  *object.Handle
 	plan    *plan
 	reading *reading
+	loading func(byReads bool)
 
 	reportedLoad atomic.Bool
 }
@@ -58,9 +59,10 @@ type header struct {
 	sound      bool // The file is what its name says.
 }
 
-// Open follows an open file. Its use and handle must outlast the Reader.
-func (p *Planner) Open(use *space.Use, h *object.Handle) *Reader {
-	r := &Reader{p: p, use: use, handle: h, plan: p.joinPlan(h.File.Revision)}
+// Open follows an open file. Its use and handle must outlast the Reader. loading, unless nil, is called
+// at each sign that the file is being loaded, and before that has anything fetched.
+func (p *Planner) Open(use *space.Use, h *object.Handle, loading func(byReads bool)) *Reader {
+	r := &Reader{p: p, use: use, handle: h, loading: loading, plan: p.joinPlan(h.File.Revision)}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.readings[h.File.ID] == nil {
@@ -124,6 +126,9 @@ func (r *Reader) startLoad(why evidence) {
 	if !r.reportedLoad.Swap(true) && f.MeansLoad() {
 		r.p.ColdStarts.Loading(f.Revision)
 	}
+	if r.loading != nil && !why.selectOnly {
+		r.loading(why.byReads)
+	}
 	if !r.plan.has(f.Path) {
 		r.p.start(f, why)
 	}
@@ -147,7 +152,7 @@ func (r *Reader) budget() int64 {
 	if p.Prefetch && r.use.IsPromised(f.ID) && !r.handle.Info().Complete {
 		// All of it is on its way. What a stream asks for beyond its last tensor would
 		// only go before bytes that the loader needs sooner.
-		budget = min(budget, max(minAhead, int64(p.Queue.Stats().Speed*aheadTime.Seconds())))
+		budget = min(budget, max(minAhead, int64(p.Queue.Speed()*aheadTime.Seconds())))
 	}
 	return budget
 }
@@ -193,7 +198,7 @@ func (r *Reader) judgeLocked() (why evidence, isLoading bool) {
 		r.p.loadingNow.Add(1)
 	}
 	reachedEnd := g.furthest == r.handle.File.Size && g.header.hasTensors
-	return evidence{whole: g.header.sound}, pastHeader || reachedEnd
+	return evidence{whole: g.header.sound, byReads: true}, pastHeader || reachedEnd
 }
 
 func (r *Reader) beginReadingLocked(off int64) {

@@ -6,18 +6,16 @@ package planner
 
 import (
 	"context"
-	"math"
 	"slices"
 	"time"
 
-	"github.com/KimMachineGun/automemlimit/memlimit"
-	"github.com/prometheus/procfs"
 	"golang.org/x/sync/errgroup"
 
 	"stoke.dev/stoke/internal/engine/model"
 	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/engine/space"
 	"stoke.dev/stoke/internal/util/backoff"
+	"stoke.dev/stoke/internal/util/pagecache"
 )
 
 const (
@@ -87,7 +85,7 @@ func (p *Planner) warm(ctx context.Context, f revision.File) {
 	checkpoint, _ := r.Tree().Containing(f.Path)
 	first := max(0, slices.Index(checkpoint.Weights, f.File))
 	began := time.Now()
-	spare := spareMemory()
+	spare := min(pagecache.Spare())
 	var read int64
 	var readers errgroup.Group
 	readers.SetLimit(warmReaders)
@@ -113,22 +111,4 @@ func (p *Planner) warm(ctx context.Context, f revision.File) {
 	} else if read >= 16*warmChunk {
 		p.diskSpeed.Store(int64(float64(read) / time.Since(began).Seconds()))
 	}
-}
-
-// spareMemory is how much may be read ahead before it would push itself out. The pages
-// count against the daemon's own cgroup. It is 0 if the machine does not say.
-func spareMemory() int64 {
-	proc, err := procfs.NewDefaultFS()
-	if err != nil {
-		return 0
-	}
-	machine, err := proc.Meminfo()
-	if err != nil || machine.MemAvailableBytes == nil {
-		return 0
-	}
-	limit, err := memlimit.FromCgroup()
-	if err != nil {
-		limit = math.MaxInt64
-	}
-	return int64(min(*machine.MemAvailableBytes, limit) / 2)
 }

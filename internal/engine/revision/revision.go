@@ -26,6 +26,8 @@ import (
 type Revision struct {
 	*catalog.Manifest
 	Traffic Traffic
+	// PlainReaders counts the open files whose readers rely on the page cache of the cache's files.
+	PlainReaders atomic.Int32
 
 	registry *Registry
 	key      string

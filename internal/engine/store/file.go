@@ -13,6 +13,7 @@ import (
 	"stoke.dev/stoke/internal/engine/load"
 	"stoke.dev/stoke/internal/engine/object"
 	"stoke.dev/stoke/internal/engine/planner"
+	"stoke.dev/stoke/internal/engine/readin"
 	"stoke.dev/stoke/internal/engine/space"
 	"stoke.dev/stoke/internal/origin"
 )
@@ -27,12 +28,32 @@ type File struct {
 	use    *space.Use
 	handle *object.Handle
 	reader *planner.Reader
+	how    Opening
+	readIn *readin.Reader // Nil unless it is mounted, and large.
+}
+
+// An Opening says how a file will be read.
+type Opening struct {
+	// Mounted says that it is read with Locate, into the mount's pages. The others rely on the cache file's.
+	Mounted bool
+	Direct  bool // Its reader bypasses the mount's pages.
+	// Again says that an earlier daemon opened that version, which may be outdated by now. It is
+	// no new start, and needs no source for a revision that is known here.
+	Again bool
 }
 
 // Open opens the given version of p, or the current one if version is empty.
 // While it is open, its model is not evicted. It fetches nothing by itself,
 // unless it shows that a checkpoint is being loaded.
 func (s *Store) Open(ctx context.Context, p, version string) (*File, error) {
+	return s.OpenAs(ctx, p, version, Opening{})
+}
+
+// OpenAs is Open for a mount.
+func (s *Store) OpenAs(ctx context.Context, p, version string, how Opening) (*File, error) {
+	if how.Again {
+		return s.reopen(ctx, p, version, how)
+	}
 	access, err := s.locate(ctx, p, version)
 	if err == nil && access.ByPlainName {
 		err = s.loads.CheckLost(access.Revision)
@@ -40,7 +61,7 @@ func (s *Store) Open(ctx context.Context, p, version string) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	f, err := s.open(access)
+	f, err := s.open(access, p, how)
 	if err != nil {
 		return nil, err
 	}
@@ -50,14 +71,12 @@ func (s *Store) Open(ctx context.Context, p, version string) (*File, error) {
 	return f, nil
 }
 
-// Reopen opens a version that an earlier daemon opened, and which may be outdated by
-// now. It is no new start, and needs no source for a revision that is known here.
-func (s *Store) Reopen(ctx context.Context, p, version string) (*File, error) {
+func (s *Store) reopen(ctx context.Context, p, version string, how Opening) (*File, error) {
 	access, err := s.locateRecorded(ctx, p, version)
 	if err != nil {
 		return nil, err
 	}
-	f, err := s.open(access)
+	f, err := s.open(access, p, how)
 	if err != nil {
 		return nil, err
 	}
@@ -96,7 +115,7 @@ func (s *Store) locate(ctx context.Context, p, version string) (load.Access, err
 	return load.Access{File: f, ByPlainName: !place.Exact}, nil
 }
 
-func (s *Store) open(access load.Access) (*File, error) {
+func (s *Store) open(access load.Access, p string, how Opening) (*File, error) {
 	use := s.space.OpenFile(access.Revision)
 	access.Revision = use.Revision
 	handle, err := s.objects.OpenForReader(access.File)
@@ -104,7 +123,17 @@ func (s *Store) open(access load.Access) (*File, error) {
 		use.End()
 		return nil, err
 	}
-	return &File{s, access, use, handle, s.planner.Open(use, handle)}, nil
+	f := &File{s: s, access: access, use: use, handle: handle, how: how}
+	var loading func(byReads bool)
+	switch {
+	case !how.Mounted:
+		access.Revision.PlainReaders.Add(1)
+	case f.Size() >= readin.MinSize:
+		f.readIn = s.readIn.Open(access.File, p, how.Direct)
+		loading = f.readIn.Loading
+	}
+	f.reader = s.planner.Open(use, handle, loading)
+	return f, nil
 }
 
 func (s *Store) countOpen(f *File) {
@@ -124,7 +153,7 @@ func (s *Store) countOpen(f *File) {
 func (f *File) Size() int64 { return f.access.Size }
 
 // Local is the cache file, at the object's own offsets, until Close. Read only
-// what Await has returned, unless Seal has succeeded.
+// what a hold says is there, unless Seal has succeeded.
 func (f *File) Local() *os.File { return f.handle.Blob().File() }
 
 // Sums is cache.Blob.Sums.
@@ -142,7 +171,7 @@ func (f *File) Seal() bool {
 func (f *File) Warm() { f.reader.Warm() }
 
 // Await returns once bytes [off, off+n), which lie inside the file, can be read
-// from Local. They stay so until the hold is released.
+// through the hold. They stay so until it is released.
 func (f *File) Await(ctx context.Context, off, n int64) (hold *cache.Hold, err error) {
 	s := f.s
 	var endWait func() // Nil unless the reader has had to wait.
@@ -174,6 +203,9 @@ func (f *File) Await(ctx context.Context, off, n int64) (hold *cache.Hold, err e
 		return nil, err
 	}
 	s.loads.Progressed(f.access)
+	if f.readIn != nil {
+		f.readIn.Waited()
+	}
 	return hold, nil
 }
 
@@ -195,24 +227,60 @@ func (f *File) failed(ctx context.Context, err error) {
 
 // ReadAt fills p, which lies inside the file, once its bytes are there.
 func (f *File) ReadAt(ctx context.Context, p []byte, off int64) error {
+	hold, err := f.readIntact(ctx, off, int64(len(p)), func(hold *cache.Hold) error {
+		_, err := hold.ReadAt(p, off)
+		return err
+	})
+	if err == nil {
+		hold.Release()
+	}
+	return cmp.Or(context.Cause(ctx), err)
+}
+
+// Locate is Await, and says where the bytes are. Those in memory can be trusted. Those in Local
+// need the hold's Intact after they are read.
+func (f *File) Locate(ctx context.Context, off, n int64) (hold *cache.Hold, pieces []cache.Piece, err error) {
+	hold, err = f.readIntact(ctx, off, n, func(hold *cache.Hold) (err error) {
+		pieces, err = hold.Pieces(ctx, f.readIn != nil && f.readIn.BypassesCache())
+		return err
+	})
+	return hold, pieces, err
+}
+
+// AwaitLocal is Await for a reader that can read only Local.
+func (f *File) AwaitLocal(ctx context.Context, off, n int64) (*cache.Hold, error) {
+	return f.readIntact(ctx, off, n, func(hold *cache.Hold) error { return hold.Settle(ctx) })
+}
+
+// readIntact awaits bytes and calls read, until what that found can be trusted. It gives their hold.
+func (f *File) readIntact(ctx context.Context, off, n int64, read func(*cache.Hold) error) (*cache.Hold, error) {
 	const tries = 5
 	for range tries {
-		hold, err := f.Await(ctx, off, int64(len(p)))
+		hold, err := f.Await(ctx, off, n)
 		if err != nil {
-			return err
+			return nil, err
 		}
-		_, err = f.Local().ReadAt(p, off)
+		err = read(hold)
 		intact := hold.Intact(err)
+		if intact && err == nil {
+			return hold, nil
+		}
 		hold.Release()
 		if intact || ctx.Err() != nil {
-			return cmp.Or(context.Cause(ctx), err)
+			return nil, cmp.Or(context.Cause(ctx), err)
 		}
 	}
-	return fmt.Errorf("the cache file of %s keeps being damaged; check the disk under --cache-dir", f.access.MountPath())
+	return nil, fmt.Errorf("the cache file of %s keeps being damaged; check the disk under --cache-dir", f.access.MountPath())
 }
 
 // Close ends the open. Fetches that it started carry on.
 func (f *File) Close() {
+	if !f.how.Mounted {
+		f.access.Revision.PlainReaders.Add(-1)
+	}
+	if f.readIn != nil {
+		f.readIn.Close()
+	}
 	f.reader.Close()
 	f.handle.Close()
 	f.access.Revision.Touch()

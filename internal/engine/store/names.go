@@ -22,8 +22,6 @@ type Attr struct {
 	origin.Entry
 	Whole bool // File.Seal would succeed.
 	Epoch int  // Changes when copies of its bytes should be dropped.
-
-	id cache.ID
 }
 
 // Lookup describes p, or gives fs.ErrNotExist. It reads no object bytes.
@@ -56,13 +54,7 @@ func (s *Store) attr(p string, e origin.Entry, id cache.ID) Attr {
 	info := s.cache.Info(id)
 	version := integrity.Version{Path: p, Version: e.Version, Size: e.Size, ID: id, HasDigest: e.Digest.Hex != ""}
 	awaitsCheck := !info.Vetted && s.checker.IsCheckedFirst(version)
-	return Attr{Entry: e, Whole: info.Sealable && !awaitsCheck, Epoch: info.Epoch, id: id}
-}
-
-// Linger waits for a file that Lookup has just described, if it is a shard that will very
-// soon be whole, and reports whether it is. See planner.Planner.Linger.
-func (s *Store) Linger(ctx context.Context, a Attr) bool {
-	return !a.Dir && !a.Whole && s.planner.Linger(ctx, a.id)
+	return Attr{Entry: e, Whole: info.Sealable && !awaitsCheck, Epoch: info.Epoch}
 }
 
 // List gives a folder's children, sorted. The caller must not change them.

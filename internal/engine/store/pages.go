@@ -9,7 +9,7 @@ import (
 
 var errDropped = errors.New("the model's pages were dropped")
 
-// DropPages removes a checkpoint's cache files from the page cache, so that the
+// DropPages removes a checkpoint from the page cache, the mount's included, so that the
 // benchmark can time the disk. It refuses a model that is open.
 func (s *Store) DropPages(ctx context.Context, name string) (Model, error) {
 	place, err := s.resolver.Known(ctx, name)
@@ -25,13 +25,13 @@ func (s *Store) DropPages(ctx context.Context, name string) (Model, error) {
 	})
 	for _, f := range r.Select(r.ChoiceFor(place.Rel)).Files {
 		if err == nil {
-			err = s.dropPagesOf(r.File(f))
+			err = s.dropPagesOf(ctx, r.File(f))
 		}
 	}
 	return s.describeSelected(r), err
 }
 
-func (s *Store) dropPagesOf(f revision.File) error {
+func (s *Store) dropPagesOf(ctx context.Context, f revision.File) error {
 	if s.cache.Info(f.ID).DiskBytes == 0 {
 		return nil
 	}
@@ -40,5 +40,9 @@ func (s *Store) dropPagesOf(f revision.File) error {
 		return err
 	}
 	defer h.Close()
-	return h.Blob().DropPages()
+	if err := h.Blob().DropPages(); err != nil {
+		return err
+	}
+	s.readIn.Drop(ctx, f)
+	return nil
 }

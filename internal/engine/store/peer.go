@@ -74,7 +74,7 @@ func hasAll(blob *cache.Blob, off, n int64) bool {
 // BlockSize is the size of every block but perhaps the file's last.
 func (p *PeerRange) BlockSize() int64 { return p.handle.Blob().BlockSize() }
 
-// Hold holds the block at off. Its bytes can be read from Local once the hold is filled.
+// Hold holds the block at off. Its bytes can be read through the hold once it is filled.
 func (p *PeerRange) Hold(off int64) *cache.Hold {
 	return p.handle.Blob().Hold(off, min(p.BlockSize(), p.handle.File.Size-off))
 }
@@ -85,9 +85,6 @@ func (p *PeerRange) Ended() <-chan struct{} { return p.want.Done() }
 // Sum is the hash that the block at off had when it first arrived. Sending that,
 // and not a fresh one, lets the peer catch rot on this node's disk.
 func (p *PeerRange) Sum(off int64) uint64 { return p.handle.Blob().Sum(int(off / p.BlockSize())) }
-
-// Local is the cache file.
-func (p *PeerRange) Local() io.ReaderAt { return p.handle.Blob().File() }
 
 // Close ends the range.
 func (p *PeerRange) Close() { p.handle.Close() }

@@ -2,7 +2,7 @@
 //
 // Open gives a File of one object version, and File.Await is the miss path. Pull, Pin, Evict
 // and Verify work by model, for an operator. The state belongs to the parts: revision, load,
-// space, object, integrity and planner. docs/architecture.md says what each owns.
+// space, object, integrity, planner and readin. docs/architecture.md says what each owns.
 package store
 
 import (
@@ -22,10 +22,12 @@ import (
 	"stoke.dev/stoke/internal/engine/load"
 	"stoke.dev/stoke/internal/engine/object"
 	"stoke.dev/stoke/internal/engine/planner"
+	"stoke.dev/stoke/internal/engine/readin"
 	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/engine/space"
 	"stoke.dev/stoke/internal/engine/tenant"
 	"stoke.dev/stoke/internal/util/background"
+	"stoke.dev/stoke/internal/util/pagecache"
 	"stoke.dev/stoke/prefetch"
 )
 
@@ -67,6 +69,7 @@ type Store struct {
 	objects    *object.Table
 	checker    *integrity.Checker
 	planner    *planner.Planner
+	readIn     *readin.Manager
 	mirrors    mirrors
 
 	counters      counters
@@ -136,6 +139,10 @@ func (s *Store) wire() {
 		Cache: s.cache, Queue: s.opts.Queue, Resolver: s.resolver, Objects: s.objects, Space: s.space, Loads: s.loads,
 		ColdStarts: s.coldStarts, Checker: s.checker, Prefetch: s.opts.Prefetch, Background: s.background, Log: s.log,
 	})
+	s.readIn = readin.New(readin.Options{
+		Cache: s.cache, Objects: s.objects, Space: s.space, Spare: pagecache.Spare, Prefetch: s.opts.Prefetch,
+		MustCheck: func(h *object.Handle) bool { return s.checker.MustCheck(h, h.File.Size) }, Background: s.background, Log: s.log,
+	})
 }
 
 func (s *Store) familyChanged(name string) {
@@ -143,8 +150,16 @@ func (s *Store) familyChanged(name string) {
 	s.checker.Enqueue(s.revisions.Family(name).Revisions...)
 }
 
+// fill keeps a pull's bytes out of the page cache, and those that go to the mount's pages instead. An
+// attach or a download has no pages of its own, and would have to read them back from the disk.
 func (s *Store) fill(f revision.File, blob *cache.Blob, lo, hi int, class prefetch.Class) (*cache.Writer, error) {
-	return s.space.Fill(space.Range{File: f, Blob: blob, Lo: lo, Hi: hi, Class: class})
+	w, err := s.space.Fill(space.Range{File: f, Blob: blob, Lo: lo, Hi: hi, Class: class})
+	if err != nil || f.Size < readin.MinSize {
+		return w, err
+	}
+	isMounted := s.readIn.Fetching(f, class != prefetch.Mirror && class != prefetch.Lent)
+	w.Direct = (isMounted || w.Background) && f.Revision.PlainReaders.Load() == 0
+	return w, nil
 }
 
 // fromPeer leaves a file to its source once a copy of it has failed its checksum.

@@ -4,8 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"sync"
+	"sync/atomic"
+	"syscall"
 
 	"stoke.dev/stoke/fusefs"
 )
@@ -15,6 +18,8 @@ type answerer struct {
 	*wire
 	backend Backend
 	running sync.WaitGroup
+	// abandoned says that the keeper may still be copying from the shared memory, and will never say when it has finished.
+	abandoned atomic.Bool
 
 	mu    sync.Mutex // Guards tasks, and their files and holds.
 	tasks map[uint64]*task
@@ -117,16 +122,24 @@ func (a *answerer) await(ctx context.Context, m *message, t *task, file File) (a
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	t.hold = hold
-	return &message{}, hold.Release, nil
+	shared, isShared := hold.(SharedHold)
+	if !isShared {
+		return &message{}, hold.Release, nil
+	}
+	release = func() {
+		if !a.abandoned.Load() { // Or else its memory must never be used for other bytes.
+			hold.Release()
+		}
+	}
+	return &message{Pieces: shared.Places()}, release, nil
 }
 
 func (a *answerer) open(ctx context.Context, m *message, t *task) (answer *message, release func(), err error) {
-	var opened fusefs.File
+	open := a.backend.Open
 	if m.Again {
-		opened, err = a.backend.Reopen(ctx, m.Path, m.Version)
-	} else {
-		opened, err = a.backend.Open(ctx, fusefs.OpenRequest{Path: m.Path, Version: m.Version, Sealed: m.Sealed, Warm: m.Warm})
+		open = a.backend.Reopen
 	}
+	opened, err := open(ctx, fusefs.OpenRequest{Path: m.Path, Version: m.Version, Sealed: m.Sealed, Warm: m.Warm, Direct: m.Direct, Own: m.Own})
 	if err != nil {
 		return nil, nil, err
 	}
@@ -144,8 +157,10 @@ func (a *answerer) open(ctx context.Context, m *message, t *task) (answer *messa
 	return answer, file.Close, nil
 }
 
-// close ends every call, file and hold.
-func (a *answerer) close() {
+// close ends every call, file and hold. cause is why nothing more is received.
+func (a *answerer) close(cause error) {
+	keeperHasClosed := errors.Is(cause, io.EOF) || errors.Is(cause, syscall.ECONNRESET)
+	a.abandoned.Store(!keeperHasClosed)
 	a.wire.close()
 	a.mu.Lock()
 	for _, t := range a.tasks {

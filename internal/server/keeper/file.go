@@ -3,13 +3,10 @@ package keeper
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"os"
 	"sync"
 	"time"
-
-	"github.com/cespare/xxhash/v2"
 
 	"stoke.dev/stoke/fusefs"
 )
@@ -74,6 +71,7 @@ func (f *file) openUnder(ctx context.Context, s *session) (uint64, error) {
 	again := under != nil
 	answer, err := s.call(ctx, message{
 		Op: opOpen, Path: f.req.Path, Version: f.req.Version, Sealed: f.req.Sealed, Warm: f.req.Warm && !again, Again: again,
+		Direct: f.req.Direct, Own: f.req.Own,
 	})
 	if again && errors.Is(err, fusefs.ErrStale) {
 		return 0, errChangedWhileAway
@@ -134,15 +132,34 @@ func (f *file) Await(ctx context.Context, off, n int64) (fusefs.Hold, error) {
 		}
 	}
 	ctx, stopWaiting := context.WithCancelCause(ctx)
-	defer stopWaiting(nil)
 	tryCopy := func() {
-		if bytes := f.copy(off, n); bytes != nil {
-			stopWaiting(copied{bytes})
+		bytes := f.copy(off, n)
+		if bytes == nil {
+			return
+		}
+		stopWaiting(bytes)
+		if cause, _ := errors.AsType[*copied](context.Cause(ctx)); cause != bytes { // The wait had ended already.
+			bytes.Release()
 		}
 	}
 
-	var held *hold
-	err := f.k.withDaemon(ctx, func(s *session) (err error) {
+	held, err := f.awaitDaemon(ctx, off, n, tryCopy)
+	stopWaiting(nil)
+	if bytes, wasCopied := errors.AsType[*copied](context.Cause(ctx)); wasCopied {
+		if errors.Is(err, bytes) {
+			return bytes, nil
+		}
+		bytes.Release()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return held, nil
+}
+
+// awaitDaemon gets a hold from one daemon after another. It calls tryCopy when one is late, or has gone.
+func (f *file) awaitDaemon(ctx context.Context, off, n int64, tryCopy func()) (held *hold, err error) {
+	err = f.k.withDaemon(ctx, func(s *session) (err error) {
 		timer := time.AfterFunc(lateAfter, tryCopy)
 		defer timer.Stop()
 		id, err := f.openUnder(ctx, s)
@@ -153,7 +170,7 @@ func (f *file) Await(ctx context.Context, off, n int64) (fusefs.Hold, error) {
 		if err == nil {
 			return nil
 		}
-		if _, ok := errors.AsType[copied](err); ok {
+		if _, ok := errors.AsType[*copied](err); ok {
 			s.late.Store(true)
 			return err
 		}
@@ -164,62 +181,7 @@ func (f *file) Await(ctx context.Context, off, n int64) (fusefs.Hold, error) {
 		}
 		return cmp.Or(context.Cause(ctx), err)
 	})
-	if found, ok := errors.AsType[copied](err); ok {
-		return found.bytes, nil
-	}
-	if err != nil {
-		return nil, err
-	}
-	return held, nil
-}
-
-func takeHold(ctx context.Context, s *session, await message) (*hold, error) {
-	answer, err := s.call(ctx, await)
-	if err != nil {
-		return nil, err
-	}
-	if !s.hold() {
-		return nil, errGone
-	}
-	return &hold{s, answer.ID}, nil
-}
-
-// copied ends a wait whose bytes were found without the daemon.
-type copied struct{ bytes fusefs.Copy }
-
-func (copied) Error() string { return "the bytes were cached already" }
-
-// copy reads cached bytes with no hold, or gives nil. Anything may be happening to the
-// file, so each block is copied first, and the copy is checked against its hash.
-func (f *file) copy(off, n int64) fusefs.Copy {
-	f.mu.Lock()
-	local, sums, size, block := f.local, f.sums, f.size, f.block
-	f.mu.Unlock()
-	if sums == nil || block <= 0 {
-		return nil
-	}
-	first, end := off/block, (off+n+block-1)/block
-	hashes := make([]byte, 8*(end-first))
-	if _, err := sums.ReadAt(hashes, 8*first); err != nil {
-		return nil
-	}
-	var bytes []byte
-	for i := range end - first {
-		want := binary.LittleEndian.Uint64(hashes[8*i:])
-		if want == 0 { // The block is not cached.
-			return nil
-		}
-		start := (first + i) * block
-		bytes = append(bytes, make([]byte, min(block, size-start))...)
-		blockBytes := bytes[i*block:]
-		if _, err := local.ReadAt(blockBytes, start); err != nil {
-			return nil
-		}
-		if max(xxhash.Sum64(blockBytes), 1) != want {
-			return nil
-		}
-	}
-	return bytes[off-first*block:][:n]
+	return held, err
 }
 
 // Close implements fusefs.File.
@@ -235,23 +197,4 @@ func (f *file) Close() {
 	f.mu.Unlock()
 	closeAll(descriptors)
 	under.end(id)
-}
-
-type hold struct {
-	s  *session
-	id uint64
-}
-
-// Intact implements fusefs.Hold.
-func (h *hold) Intact(readErr error) bool {
-	ctx, cancel := context.WithTimeout(context.Background(), writeLimit)
-	defer cancel()
-	m, err := h.s.call(ctx, message{Op: opIntact, Of: h.id, Failed: readErr != nil})
-	return err == nil && !m.Failed
-}
-
-// Release implements fusefs.Hold.
-func (h *hold) Release() {
-	h.s.holds.Done()
-	h.s.end(h.id)
 }

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"maps"
 	"net"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -36,6 +37,7 @@ var acceptRetry = backoff.Policy{First: 10 * time.Millisecond, Most: time.Second
 type Keeper struct {
 	patience time.Duration
 	log      *slog.Logger
+	copying  chan struct{} // Has a value for each copy of cached bytes that is in memory.
 
 	mu          sync.Mutex    // Guards the fields below.
 	last        *session      // The one welcomed last.
@@ -49,7 +51,10 @@ type Keeper struct {
 
 // New returns a keeper whose calls fail once the daemon has been away, or hung, for patience.
 func New(patience time.Duration, log *slog.Logger) *Keeper {
-	return &Keeper{patience: patience, log: log, arrived: make(chan struct{}), away: time.Now(), files: map[*file]bool{}}
+	return &Keeper{
+		patience: patience, log: log, copying: make(chan struct{}, copiesAtOnce),
+		arrived: make(chan struct{}), away: time.Now(), files: map[*file]bool{},
+	}
 }
 
 // A Mount is what the Keeper is the Backend of.
@@ -57,6 +62,7 @@ type Mount interface {
 	Dir() string
 	Configure(fusefs.Settings)
 	Features() fusefs.Features
+	OpenView(ctx context.Context, path, version string) (*os.File, error)
 }
 
 // Serve takes daemons, one at a time, until the listener is closed.
@@ -92,18 +98,40 @@ func (k *Keeper) serve(s *session, mount Mount) {
 		s.post(failure(err))
 		return
 	}
-	s.post(&message{Op: opWelcome, Versions: []int{version}, Mount: mount.Dir()})
-	err = s.run(func(ready *message) {
-		settings := fusefs.Settings{FolderTTL: ready.TTL}
-		if len(ready.files) > 0 {
-			settings.Sample = ready.files[0]
+	s.post(&message{Op: opWelcome, Versions: []int{sharedWith(hello)}, Mount: mount.Dir()})
+	err = s.run(func(m *message) error { return k.obey(s, mount, m) })
+	k.finish(s, err)
+	s.holds.Wait()
+	s.unmapMemory()
+}
+
+// obey acts on a message of the daemon's that is no answer. It never waits for the daemon.
+func (k *Keeper) obey(s *session, mount Mount, m *message) error {
+	switch m.Op {
+	case opMemory:
+		return s.mapMemory(m.files)
+	case opView:
+		go s.answerView(mount, m.Call, m.Path, m.Version)
+	case opReady:
+		settings := fusefs.Settings{FolderTTL: m.TTL}
+		if len(m.files) > 0 {
+			settings.Sample = m.files[0]
 		}
 		mount.Configure(settings)
 		go k.report(s, mount)
 		k.begin(s)
-	})
-	k.finish(s, err)
-	s.holds.Wait()
+	}
+	return nil
+}
+
+// sharedWith gives the highest version of the protocol that a daemon has too, or 0.
+func sharedWith(hello *message) (highest int) {
+	for _, version := range versions {
+		if slices.Contains(hello.Versions, version) {
+			highest = max(highest, version)
+		}
+	}
+	return highest
 }
 
 // finish makes calls wait for the next daemon.
@@ -124,8 +152,8 @@ func (k *Keeper) finish(s *session, cause error) {
 
 // admit returns once the last daemon's holds have ended, and s has taken its place.
 func (k *Keeper) admit(s *session, hello *message) error {
-	if hello.Op != opHello || !slices.Contains(hello.Versions, version) {
-		return fmt.Errorf("the keeper speaks protocol %d, and the daemon %v; upgrade the older of the two", version, hello.Versions)
+	if hello.Op != opHello || sharedWith(hello) == 0 {
+		return fmt.Errorf("the keeper speaks protocols %v, and the daemon %v; upgrade the older of the two", versions, hello.Versions)
 	}
 	for {
 		k.mu.Lock()

@@ -28,7 +28,7 @@ func (oneFile) Lookup(_ context.Context, path string) (fusefs.Attr, error) {
 func (oneFile) List(context.Context, string) ([]fusefs.Attr, error) {
 	return []fusefs.Attr{{Name: "m", Dir: true}}, nil
 }
-func (oneFile) Reopen(context.Context, string, string) (fusefs.File, error) {
+func (oneFile) Reopen(context.Context, fusefs.OpenRequest) (fusefs.File, error) {
 	return nil, fusefs.ErrStale
 }
 func (f oneFile) Open(context.Context, fusefs.OpenRequest) (fusefs.File, error) { return f, nil }
@@ -46,7 +46,7 @@ func frame(text string) []byte {
 // A keeper of the first release may run for years. Its side of this must never change,
 // and the daemon's only by new fields and versions.
 const firstProtocol = `
-< {"op":"hello","versions":[1]}
+< {"op":"hello","versions":[1,2]}
 > {"op":"welcome","versions":[1],"mount":"/models"}
 < {"op":"ready","ttl":1000000000}
 > {"op":"mounted"}
@@ -82,7 +82,8 @@ func TestADaemonServesTheFirstKeeper(t *testing.T) {
 	go func() {
 		link, err := Dial(t.Context(), socket, slog.New(slog.DiscardHandler))
 		if err == nil {
-			link.Serve(oneFile{os.Stdin}, fusefs.Settings{FolderTTL: time.Second})
+			// Its Shared would panic if it were used.
+			link.Serve(Daemon{Settings: fusefs.Settings{FolderTTL: time.Second}, Plain: oneFile{os.Stdin}, Shared: (*oneFile)(nil), Memory: os.Stdin})
 		}
 		linked <- link
 	}()
@@ -102,7 +103,7 @@ func TestADaemonServesTheFirstKeeper(t *testing.T) {
 }
 
 func TestAnUnknownVersionIsRefused(t *testing.T) {
-	err := New(time.Second, nil).admit(nil, &message{Op: opHello, Versions: []int{2}})
+	err := New(time.Second, nil).admit(nil, &message{Op: opHello, Versions: []int{3}})
 	if err == nil || !strings.Contains(err.Error(), "upgrade") {
 		t.Errorf("got %v", err)
 	}

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -24,7 +25,23 @@ var dialRetry = backoff.Policy{First: 5 * time.Millisecond, Most: 100 * time.Mil
 type Backend interface {
 	fusefs.Backend
 	// Reopen is Open of a file that an earlier daemon opened. That version need not be current.
-	Reopen(ctx context.Context, path, version string) (fusefs.File, error)
+	Reopen(ctx context.Context, req fusefs.OpenRequest) (fusefs.File, error)
+}
+
+// A Daemon is what a Link offers its keepers.
+type Daemon struct {
+	fusefs.Settings
+	// Plain serves a keeper of protocol 1, which reads only cache files.
+	Plain Backend
+	// Shared serves later ones, unless it is nil. Its holds are SharedHolds, whose bytes may be in Memory.
+	Shared Backend
+	Memory *os.File
+}
+
+// A SharedHold was intact when it was given, so bytes that are in memory need no second look.
+type SharedHold interface {
+	fusefs.Hold
+	Places() []Place
 }
 
 // A File can also be read while the daemon is away.
@@ -43,9 +60,12 @@ type Link struct {
 	stop   context.CancelFunc
 	done   sync.WaitGroup
 
-	mu     sync.Mutex // Guards the fields below.
-	wire   *wire
-	status Status
+	mu       sync.Mutex // Guards the fields below.
+	wire     *wire
+	version  int
+	status   Status
+	lastCall uint64
+	calls    map[uint64]chan *message // Those that await the keeper's answer. Nil unless it takes calls.
 }
 
 // Status is the keeper's mount.
@@ -92,13 +112,14 @@ func (l *Link) connect() error {
 	defer l.mu.Unlock()
 	l.wire = w
 	l.status.Mount = welcome.Mount
+	l.version = slices.Max(append(welcome.Versions, firstVersion))
 	return nil
 }
 
 // greet says hello, and waits for the keeper's welcome.
 func greet(w *wire) (welcome *message, err error) {
 	_ = w.conn.SetReadDeadline(time.Now().Add(helloLimit))
-	err = w.send(&message{Op: opHello, Versions: []int{version}})
+	err = w.send(&message{Op: opHello, Versions: versions})
 	if err == nil {
 		welcome, err = w.receive()
 	}
@@ -118,12 +139,12 @@ func (l *Link) Status() Status {
 
 // Serve answers the keeper in the background until Close. It returns once the
 // keeper has said which mode the mount has.
-func (l *Link) Serve(backend Backend, settings fusefs.Settings) {
+func (l *Link) Serve(daemon Daemon) {
 	mounted := make(chan struct{})
 	heard := sync.OnceFunc(func() { close(mounted) })
 	l.done.Go(func() {
 		for {
-			err := l.serve(backend, settings, heard)
+			err := l.serve(daemon, heard)
 			heard()
 			if l.ctx.Err() != nil {
 				return
@@ -143,21 +164,28 @@ func (l *Link) Serve(backend Backend, settings fusefs.Settings) {
 	}
 }
 
-func (l *Link) serve(backend Backend, settings fusefs.Settings, heard func()) error {
+func (l *Link) serve(daemon Daemon, heard func()) (err error) {
 	l.mu.Lock()
 	w := l.wire
+	shares := l.version >= sharedVersion && daemon.Shared != nil
 	l.mu.Unlock()
-	a := &answerer{wire: w, backend: backend, tasks: map[uint64]*task{}}
-	defer a.close()
+	a := &answerer{wire: w, backend: daemon.Plain, tasks: map[uint64]*task{}}
+	defer func() { a.close(err) }()
+	if shares {
+		a.backend = daemon.Shared
+		a.reply(0, &message{Op: opMemory, files: []*os.File{daemon.Memory}})
+		l.beginCalls()
+		defer l.endCalls()
+	}
 	// The keeper takes this for a daemon that has gone, and closes its end when it has
 	// finished with its holds. Calls that the stop is about to fail are never answered.
 	defer context.AfterFunc(l.ctx, func() {
 		_ = w.conn.CloseWrite()
 		_ = w.conn.SetReadDeadline(time.Now().Add(writeLimit))
 	})()
-	ready := &message{Op: opReady, TTL: settings.FolderTTL}
-	if settings.Sample != nil {
-		ready.files = []*os.File{settings.Sample}
+	ready := &message{Op: opReady, TTL: daemon.FolderTTL}
+	if daemon.Sample != nil {
+		ready.files = []*os.File{daemon.Sample}
 	}
 	a.reply(0, ready)
 	for {
@@ -174,6 +202,8 @@ func (l *Link) serve(backend Backend, settings fusefs.Settings, heard func()) er
 			l.status.NoPassthrough = m.NoPassthrough
 			l.mu.Unlock()
 			heard()
+		case m.Op == opViewed:
+			l.deliver(m)
 		default:
 			a.take(m)
 		}

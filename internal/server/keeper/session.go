@@ -27,7 +27,9 @@ type session struct {
 	late     atomic.Bool   // Since its last message, the daemon has kept cached bytes waiting.
 	holds    sync.WaitGroup
 
-	firstEpoch int // Set before it serves.
+	// These are set before it serves.
+	firstEpoch int
+	memory     []byte // The daemon's, mapped for reading.
 
 	mu      sync.Mutex // Guards the fields below.
 	lastID  uint64
@@ -42,8 +44,8 @@ func newSession(w *wire, patience time.Duration) *session {
 	}
 }
 
-// run hands out answers until the connection ends.
-func (s *session) run(ready func(*message)) error {
+// run hands out answers until the connection ends, and gives other messages to obey.
+func (s *session) run(obey func(*message) error) error {
 	defer func() {
 		s.mu.Lock()
 		s.waiting = nil
@@ -56,8 +58,9 @@ func (s *session) run(ready func(*message)) error {
 			return err
 		}
 		s.late.Store(false)
-		if m.Op == opReady {
-			ready(m)
+		if err := obey(m); err != nil {
+			m.closeFiles()
+			return err
 		}
 
 		s.mu.Lock()

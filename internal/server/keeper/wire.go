@@ -10,7 +10,7 @@
 // A daemon touches the cache only after its welcome.
 package keeper
 
-// The protocol, version 1. Each message is one frame:
+// The protocol. Each message is one frame:
 //
 //	| length: 4 bytes, little-endian | JSON |
 //
@@ -24,6 +24,12 @@ package keeper
 // which also cancels a call. Both sides pass over fields that they do not know, and
 // a daemon answers an unknown op with an error. An old keeper meets new daemons, so
 // a daemon must go on offering every version that was ever released.
+//
+// The welcome names the highest version that both have. Version 2 adds bytes in shared memory, and views:
+//
+//	daemon: memory + memory           before ready
+//	keeper: await {id, ...}           daemon: {id, pieces}
+//	daemon: view {call, path, ...}    keeper: viewed {call} + view, or {error}
 //
 // The keeper also uses "space" to see whether a daemon is hung, so that must never wait for a source.
 
@@ -43,7 +49,12 @@ import (
 	"stoke.dev/stoke/fusefs"
 )
 
-const version = 1
+const (
+	firstVersion  = 1
+	sharedVersion = 2
+)
+
+var versions = []int{firstVersion, sharedVersion}
 
 const (
 	opHello   = "hello"
@@ -57,6 +68,9 @@ const (
 	opAwait   = "await"
 	opIntact  = "intact"
 	opEnd     = "end"
+	opMemory  = "memory"
+	opView    = "view"
+	opViewed  = "viewed"
 )
 
 const (
@@ -66,9 +80,10 @@ const (
 )
 
 type message struct {
-	Op string `json:"op,omitempty"`
-	ID uint64 `json:"id,omitempty"`
-	Of uint64 `json:"of,omitempty"` // The file or hold that the call is about.
+	Op   string `json:"op,omitempty"`
+	ID   uint64 `json:"id,omitempty"`
+	Of   uint64 `json:"of,omitempty"`   // The file or hold that the call is about.
+	Call uint64 `json:"call,omitempty"` // In place of ID, for a call of the daemon's.
 
 	Versions      []int         `json:"versions,omitempty"`
 	Mount         string        `json:"mount,omitempty"`
@@ -79,20 +94,30 @@ type message struct {
 	Version string `json:"version,omitempty"`
 	Sealed  bool   `json:"sealed,omitempty"`
 	Warm    bool   `json:"warm,omitempty"`
+	Direct  bool   `json:"direct,omitempty"`
+	Own     bool   `json:"own,omitempty"`
 	Again   bool   `json:"again,omitempty"` // The file was opened under an earlier daemon.
 	Off     int64  `json:"off,omitempty"`
 	N       int64  `json:"n,omitempty"`
 	Failed  bool   `json:"failed,omitempty"`
 
-	Attrs []attr `json:"attrs,omitempty"`
-	Size  int64  `json:"size,omitempty"`
-	Free  int64  `json:"free,omitempty"`
-	Block int64  `json:"block,omitempty"`
-	Error string `json:"error,omitempty"`
-	Kind  string `json:"kind,omitempty"`
+	Attrs  []attr  `json:"attrs,omitempty"`
+	Pieces []Place `json:"pieces,omitempty"`
+	Size   int64   `json:"size,omitempty"`
+	Free   int64   `json:"free,omitempty"`
+	Block  int64   `json:"block,omitempty"`
+	Error  string  `json:"error,omitempty"`
+	Kind   string  `json:"kind,omitempty"`
 
 	FDs   int `json:"fds,omitempty"`
 	files []*os.File
+}
+
+// A Place says where some of a hold's bytes are.
+type Place struct {
+	Size   int   `json:"n"`
+	InFile bool  `json:"f,omitempty"` // They are in the cache file, at their own offset.
+	Offset int64 `json:"o,omitempty"` // Or else here in the shared memory.
 }
 
 // attr is a fusefs.Attr, with names that are free of Go's.
