@@ -24,6 +24,7 @@ type Blob struct {
 	fileMu   sync.Mutex
 	stamp    stamp // The file's, while changing is zero.
 	changing int32 // Writers and punches under way.
+	direct   *directFile
 	syncing  bool
 	removed  bool
 
@@ -34,6 +35,7 @@ type Blob struct {
 	blocks      blockMap
 	landed      map[int]int64 // Bytes in the file of blocks not yet whole.
 	staging     *staging
+	recent      map[int]recentBlock
 	followers   []*Follower
 	holds       map[*Hold]bool
 	cachedBytes int64
@@ -118,6 +120,7 @@ func (b *Blob) setLocked(i int, to state) {
 	next := b.blocks.get(i)
 	next.state = to
 	was := b.putLocked(i, next)
+	b.dropRecentLocked(i)
 	if was >= unchecked || to >= unchecked {
 		b.markDirtyLocked()
 	}
@@ -245,6 +248,7 @@ func (b *Blob) Seal() bool {
 	if !b.Info().Sealable || b.inspectLocked() != nil || b.markLocked() != nil {
 		return false
 	}
+	b.closeDirectLocked()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if !b.sealableLocked() {

@@ -27,7 +27,7 @@ func (b *Blob) Check(i int) (damaged bool) {
 // damaged. It reads past the page cache, so a hot model stays hot and a cold one cold.
 func (b *Blob) Scrub(lo, hi int) (damaged []int) {
 	check := b.Check
-	if direct, err := b.openDirect(); err == nil {
+	if direct, err := b.newDirectReader(); err == nil {
 		defer direct.close()
 		check = func(i int) bool { return b.check(i, false, direct.read) }
 	}
@@ -41,25 +41,26 @@ func (b *Blob) Scrub(lo, hi int) (damaged []int) {
 
 // A directReader reads a blob's blocks with O_DIRECT.
 type directReader struct {
-	direct, buffered *os.File
-	aligned          []byte
+	direct   *directFile
+	buffered *os.File
+	aligned  []byte
 }
 
-func (b *Blob) openDirect() (*directReader, error) {
-	direct, err := reopenDirect(b.File(), os.O_RDONLY)
+func (b *Blob) newDirectReader() (*directReader, error) {
+	direct, err := b.openDirect()
 	if err != nil {
 		return nil, err
 	}
 	aligned, err := unix.Mmap(-1, 0, int(b.c.blockSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
 	if err != nil {
-		direct.Close()
+		direct.release()
 		return nil, err
 	}
 	return &directReader{direct, b.File(), aligned}, nil
 }
 
 func (r *directReader) read(hash io.Writer, off, n int64) (int64, error) {
-	got, err := unix.Pread(int(r.direct.Fd()), r.aligned, off)
+	got, err := unix.Pread(r.direct.fd, r.aligned, off)
 	if errors.Is(err, unix.EINVAL) { // The filesystem has rules of alignment of its own.
 		got, err = r.buffered.ReadAt(r.aligned[:n], off)
 	}
@@ -69,7 +70,7 @@ func (r *directReader) read(hash io.Writer, off, n int64) (int64, error) {
 
 func (r *directReader) close() {
 	_ = unix.Munmap(r.aligned) // It fails only for a bad address.
-	r.direct.Close()
+	r.direct.release()
 }
 
 // check is told whether read goes through the page cache.

@@ -326,6 +326,7 @@ func TestAFailedWriteLeavesNoHoleToServe(t *testing.T) {
 	_ = unix.Dup2(unwritable, fd)
 	b.fileMu.Lock()
 	b.restampLocked()
+	b.closeDirectLocked()
 	b.fileMu.Unlock()
 
 	resume()

@@ -53,12 +53,12 @@ func (c *Cache) tryDirect(d *disk, filesystem uint32) string {
 	case isNetwork(filesystem):
 		return "it is a network filesystem"
 	}
-	direct, err := reopenDirect(d.lock, os.O_RDWR)
+	direct, err := reopenDirect(d.lock)
 	if err == nil {
-		defer direct.Close()
+		defer direct.release()
 		s := c.ring.take()
 		defer s.release()
-		_, err = unix.Pread(int(direct.Fd()), s.bytes[:page], 0)
+		_, err = unix.Pread(direct.fd, s.bytes[:page], 0)
 	}
 	if err != nil {
 		return fmt.Sprintf("its filesystem refuses O_DIRECT (%v)", err)

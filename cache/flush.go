@@ -22,8 +22,8 @@ type batch struct {
 	slots  []*slot // For each block. Nil for one that has yet to be recalled, or could not be.
 	cuts   int32
 	file   *os.File
-	direct *os.File // Nil if it goes through the page cache.
-	paged  bool     // It did go that way.
+	direct *directFile // Nil if it goes through the page cache.
+	paged  bool        // It did go that way.
 }
 
 func (b *Blob) flush() {
@@ -85,7 +85,7 @@ func (b *Blob) beginBatch(hurry bool) *batch {
 	t.cuts = b.cuts
 	b.mu.Unlock()
 	if isDirect && !hurry {
-		t.direct, _ = reopenDirect(t.file, os.O_WRONLY) // Without it, the page cache serves.
+		t.direct, _ = b.openDirectLocked() // Without it, the page cache serves.
 	}
 	return t
 }
@@ -208,7 +208,7 @@ func (b *Blob) writeBatch(t *batch) error {
 }
 
 // writeAligned writes whole pages with O_DIRECT. Only a file's end can be less, and that goes through the page cache.
-func writeAligned(direct, buffered *os.File, buffers [][]byte, off int64) error {
+func writeAligned(direct *directFile, buffered *os.File, buffers [][]byte, off int64) error {
 	last := buffers[len(buffers)-1]
 	tail := last[len(last)&^(page-1):]
 	aligned := append(buffers[:len(buffers)-1:len(buffers)-1], last[:len(last)-len(tail)])
@@ -221,7 +221,7 @@ func writeAligned(direct, buffered *os.File, buffers [][]byte, off int64) error 
 			return err
 		}
 	}
-	n, err := unix.Pwritev(int(direct.Fd()), aligned, off)
+	n, err := unix.Pwritev(direct.fd, aligned, off)
 	if err == nil && n < total {
 		return io.ErrShortWrite
 	}
@@ -265,6 +265,7 @@ func (b *Blob) settleBatch(t *batch, err error) (isLast, window bool) {
 			b.writeFailure = err
 			b.loseLocked(staged)
 		default:
+			b.keepRecentLocked(staged)
 			b.unstageLocked(staged)
 			b.blocks.find(staged.index).paged = t.paged
 			b.shareSumLocked(staged.index, staged.sum)
@@ -282,7 +283,7 @@ func (b *Blob) settleBatch(t *batch, err error) (isLast, window bool) {
 }
 
 func (t *batch) close() {
-	t.direct.Close()
+	t.direct.release()
 	for _, s := range t.slots {
 		if s != nil {
 			s.release()

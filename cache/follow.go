@@ -152,6 +152,9 @@ func (f *Follower) Close() {
 	b.mu.Lock()
 	defer b.unlock()
 	b.followers = slices.DeleteFunc(b.followers, func(other *Follower) bool { return other == f })
+	if len(b.followers) == 0 {
+		b.dropRecentBeforeLocked(time.Now())
+	}
 	if f.lentBlocks == 0 {
 		return
 	}

@@ -73,6 +73,9 @@ func (h *Hold) Release() {
 			off, n := b.extent(i)
 			held.used = now
 			held.drained = b.holds[h] && h.end >= off+n
+			if held.drained {
+				b.dropRecentLocked(i)
+			}
 		}
 	}
 	delete(b.holds, h)

@@ -118,6 +118,7 @@ func (b *Blob) closeIfIdleLocked() {
 	}
 	b.mu.Unlock()
 	if idle {
+		b.closeDirectLocked()
 		file.Close()
 	}
 }
@@ -191,6 +192,7 @@ func (c *Cache) Remove(id ID) error {
 	if err := os.Remove(c.path(id)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
+	b.closeDirectLocked()
 	b.file.Close() // Its space is free only after this.
 	b.forgetLocked()
 	return nil

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 
 	"golang.org/x/sys/unix"
 )
@@ -21,10 +20,11 @@ type part struct {
 	inBlock int64        // Where it starts in its block.
 	slot    *slot        // Retained, if it is in one.
 	lent    *stagedBlock // If it is lent.
+	staged  bool         // The file lacks it.
 	paged   bool         // The page cache has had it, so it is best read that way.
 }
 
-func (p part) isInFile() bool { return p.slot == nil && p.lent == nil }
+func (p part) isInMemory() bool { return p.slot != nil || p.lent != nil }
 
 // locate finds the first part of [off, end). It fails, and so does Intact from then on, if the cache no longer has it.
 func (h *Hold) locate(off, end int64) (part, error) {
@@ -40,8 +40,12 @@ func (h *Hold) locate(off, end int64) (part, error) {
 	switch {
 	case staged != nil && staged.slot == nil:
 		p.lent = staged
+		p.staged = true
 	case staged != nil && staged.have >= need:
 		p.slot = staged.slot.retain()
+		p.staged = true
+	case b.recent[i].slot != nil:
+		p.slot = b.recent[i].slot.retain()
 	case inMap.state == readable:
 		p.paged = inMap.paged
 	case b.landed[i] >= need:
@@ -78,7 +82,7 @@ func (h *Hold) ReadAt(buf []byte, off int64) (n int, err error) {
 }
 
 func (h *Hold) readPart(p part, buf []byte) error {
-	if p.isInFile() {
+	if !p.isInMemory() {
 		_, err := h.b.File().ReadAt(buf, p.off)
 		return err
 	}
@@ -91,7 +95,7 @@ func (h *Hold) readPart(p part, buf []byte) error {
 	return nil
 }
 
-// slotOf gives a slot, which needs one release, that has a part which is not in the file.
+// slotOf gives a slot, which needs one release, that has a part which is in memory.
 func (h *Hold) slotOf(ctx context.Context, p part) (*slot, error) {
 	if p.slot != nil {
 		return p.slot, nil
@@ -127,7 +131,7 @@ func (h *Hold) Pieces(ctx context.Context, direct bool) (pieces []Piece, err err
 		}
 		var s *slot
 		switch {
-		case !p.isInFile():
+		case p.isInMemory():
 			s, err = h.slotOf(ctx, p)
 		case direct && !p.paged:
 			s, err = h.b.readDirect(ctx, p)
@@ -162,32 +166,23 @@ func (b *Blob) readDirect(ctx context.Context, p part) (*slot, error) {
 		}
 	}
 	defer func() { <-b.disk.reads }()
-	direct, err := reopenDirect(b.File(), os.O_RDONLY)
+	direct, err := b.openDirect()
 	if err != nil {
 		return nil, nil
 	}
-	defer direct.Close()
+	defer direct.release()
 	s := b.c.ring.take()
 	if s == nil {
 		return nil, nil
 	}
 	from := p.inBlock &^ (page - 1)
 	to := (p.inBlock + p.n + page - 1) &^ (page - 1)
-	got, err := unix.Pread(int(direct.Fd()), s.bytes[from:to], p.off-p.inBlock+from)
+	got, err := unix.Pread(direct.fd, s.bytes[from:to], p.off-p.inBlock+from)
 	if err != nil || from+int64(got) < p.inBlock+p.n { // A read through the page cache meets the fault too, and reports it.
 		s.release()
 		return nil, nil
 	}
 	return s, nil
-}
-
-// reopenDirect opens a file again, with O_DIRECT. While that lasts the file looks mapped (see openElsewhere).
-func reopenDirect(f *os.File, access int) (*os.File, error) {
-	fd, err := unix.Open(fmt.Sprint("/proc/self/fd/", f.Fd()), access|unix.O_DIRECT|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), f.Name()), nil
 }
 
 // Copy writes all of a filled hold to w, and leaves no copy in the page cache if the disk allows. Ask Intact before trusting it.
@@ -211,7 +206,7 @@ func (h *Hold) copyPart(ctx context.Context, w io.Writer, off int64) error {
 	}
 	var s *slot
 	switch {
-	case !p.isInFile():
+	case p.isInMemory():
 		s, err = h.slotOf(ctx, p)
 	case !p.paged:
 		s, err = h.b.readDirect(ctx, p)
@@ -242,12 +237,12 @@ func (h *Hold) Settle(ctx context.Context) error {
 		if err != nil {
 			return nil
 		}
-		if p.isInFile() {
-			off += p.n
-			continue
-		}
 		if p.slot != nil {
 			p.slot.release()
+		}
+		if !p.staged {
+			off += p.n
+			continue
 		}
 		select {
 		case <-unstaged:

@@ -35,7 +35,7 @@ type ring struct {
 	slots  [ringSlots]slot
 	taken  [ringSlots / 64]atomic.Uint64
 
-	staging atomic.Int32 // Slots that have staged blocks, whole or not.
+	staging atomic.Int32 // Slots that have staged blocks, whole or not, or recent ones.
 	backlog atomic.Int32
 	unused  atomic.Int32 // Turns since a slot was last taken.
 	freed   signal       // Raised when a slot becomes free, or the backlog shrinks.

@@ -1,11 +1,14 @@
 package readin
 
-// One goroutine does a load's reading in. It never waits for a read: it advises the kernel, and looks later.
+// One goroutine steers a load's reading in. It never waits for a read: it advises the kernel, and looks later.
 
 import (
 	"context"
+	"runtime"
 	"slices"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/engine/object"
@@ -63,6 +66,8 @@ type worker struct {
 	ctx   context.Context
 	views []*view
 
+	// The kernel finds and clears the pages within the advice, which takes longer than to fill them.
+	advisers errgroup.Group
 	underWay []span
 	advanced time.Time // When a span last left underWay.
 
@@ -75,6 +80,7 @@ func (l *load) work() {
 	ctx, use := l.m.Space.Begin(l.m.Background.Context(), l.revision, space.Quiet)
 	defer use.End()
 	w := &worker{load: l, ctx: ctx}
+	w.advisers.SetLimit(min(2*runtime.GOMAXPROCS(0), mostSwept))
 	w.spare, w.most = l.m.Spare()
 	for ctx.Err() == nil {
 		if !w.turn() {
@@ -218,7 +224,10 @@ func (w *worker) advise(v *view, block int) {
 	if v.pages.Has(off, n) {
 		return
 	}
-	v.pages.ReadIn(off, n)
+	w.advisers.Go(func() error {
+		v.pages.ReadIn(off, n)
+		return nil
+	})
 	w.ahead += n
 	w.total += n
 	w.underWay = append(w.underWay, span{v, off, n})
@@ -240,6 +249,7 @@ func (w *worker) closeViews(isOver func(*view) bool) {
 		}
 		w.underWay = slices.DeleteFunc(w.underWay, func(s span) bool { return s.view == v })
 		w.unfollow(v.handle.File.ID)
+		_ = w.advisers.Wait() // None fails.
 		v.close()
 		return true
 	})
