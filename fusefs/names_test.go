@@ -9,11 +9,10 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 )
 
-func TestANodeHasOneVersionOneEpochAndOneMode(t *testing.T) {
+func TestAnOpenNodeHasOneVersionAndOneEpoch(t *testing.T) {
 	changes := map[string]Attr{
 		"version": {Size: 5, Version: "2"},
 		"epoch":   {Size: fileSize, Version: "1", Epoch: 1},
-		"mode":    {Size: fileSize, Version: "1", Whole: true},
 		"type":    {Dir: true},
 	}
 	for name, next := range changes {
@@ -22,6 +21,7 @@ func TestANodeHasOneVersionOneEpochAndOneMode(t *testing.T) {
 			if again := r.lookup("w"); again.NodeId != first.NodeId {
 				t.Errorf("an unchanged file went from node %d to %d", first.NodeId, again.NodeId)
 			}
+			r.open()
 			r.daemon.attrs["w"] = next
 			second := r.lookup("w")
 			if second.NodeId == first.NodeId || second.Ino != first.Ino {
@@ -36,13 +36,12 @@ func TestANodeHasOneVersionOneEpochAndOneMode(t *testing.T) {
 	}
 }
 
-func TestWithoutPassthroughAFileKeepsItsNodeWhenItCompletes(t *testing.T) {
+func TestAFileKeepsItsNodeWhenItCompletes(t *testing.T) {
 	withRig(t, func(r *rig) {
-		r.Configure(Settings{})
 		first := r.lookup("w")
 		r.daemon.attrs["w"] = Attr{Size: fileSize, Version: "1", Whole: true}
 		if r.lookup("w").NodeId != first.NodeId {
-			t.Error("the kernel's pages of it are lost")
+			t.Error("the kernel's pages of it are lost, and an overlay on it is stale")
 		}
 	})
 }

@@ -37,6 +37,7 @@ type rig struct {
 	logs   bytes.Buffer
 	daemon *fakeBackend
 	fuse   *fakeConnection
+	opened []fuse.OpenOut // The views.
 }
 
 // withRig runs a test in a bubble, on a mount that has passthrough and a lazy file "w".
@@ -56,7 +57,8 @@ func withRig(t *testing.T, test func(r *rig)) {
 		defer mount.cancel()
 		mount.conn = r.fuse
 		mount.Configure(Settings{Sample: r.local, FolderTTL: time.Minute})
-		r.kernel = &kernel{fuse.NewDefaultRawFileSystem(), mount}
+		mount.openApart = r.openAsKernel
+		r.kernel = mount.handlers
 
 		test(r)
 		synctest.Wait()
@@ -99,6 +101,19 @@ func (r *rig) open() fuse.OpenOut {
 	return out
 }
 
+// openAsKernel stands for the open of a view. The descriptor that it gives is the cache file's.
+func (r *rig) openAsKernel(name string, begin func(thread uint32) func()) (*os.File, error) {
+	const thread = 77
+	defer begin(thread)()
+	var entry fuse.EntryOut
+	var out fuse.OpenOut
+	r.mustBe(fuse.OK, r.Lookup(nil, &fuse.InHeader{NodeId: fuse.FUSE_ROOT_ID, Caller: fuse.Caller{Pid: thread}}, name, &entry))
+	r.mustBe(fuse.ENOENT, r.Lookup(nil, &fuse.InHeader{NodeId: fuse.FUSE_ROOT_ID}, name, &fuse.EntryOut{}))
+	r.mustBe(fuse.OK, r.Open(nil, &fuse.OpenIn{InHeader: fuse.InHeader{NodeId: entry.NodeId, Caller: fuse.Caller{Pid: thread}}}, &out))
+	r.opened = append(r.opened, out)
+	return os.Open(r.local.Name())
+}
+
 func (r *rig) release(file fuse.OpenOut) {
 	r.Release(nil, &fuse.ReleaseIn{Fh: file.Fh})
 	synctest.Wait()
@@ -125,13 +140,15 @@ func (r *rig) send(interrupt <-chan struct{}, in *fuse.ReadIn) fuse.Status {
 
 // A test sets a fakeBackend's first fields while no call runs.
 type fakeBackend struct {
-	local   *os.File
-	attrs   map[string]Attr
-	listing []Attr
-	fail    error                                         // Of every lookup, listing and open.
-	await   func(ctx context.Context, off, n int64) error // Runs before each hold is given.
-	intact  func(readErr error) bool
-	copies  bool // Holds carry their bytes.
+	local      *os.File
+	attrs      map[string]Attr
+	listing    []Attr
+	fail       error                                         // Of every lookup, listing and open.
+	await      func(ctx context.Context, off, n int64) error // Runs before each hold is given.
+	intact     func(readErr error) bool
+	copies     bool                       // Holds carry their bytes.
+	pieces     func(off, n int64) []Piece // If set, holds are Located.
+	unsealable bool
 
 	mu       sync.Mutex // Guards the fields below.
 	requests []OpenRequest
@@ -161,6 +178,9 @@ func (b *fakeBackend) Open(_ context.Context, req OpenRequest) (File, error) {
 	if b.fail != nil {
 		return nil, b.fail
 	}
+	if req.Sealed && b.unsealable {
+		return nil, ErrStale
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.requests = append(b.requests, req)
@@ -183,8 +203,20 @@ func (f fakeFile) Await(ctx context.Context, off, n int64) (Hold, error) {
 		return Copy(content[off : off+n]), nil
 	}
 	f.b.count(&f.b.holds, 1)
+	if f.b.pieces != nil {
+		return locatedHold{fakeHold(f), f.b.pieces(off, n)}, nil
+	}
 	return fakeHold(f), nil
 }
+
+type locatedHold struct {
+	fakeHold
+	pieces []Piece
+}
+
+func (h locatedHold) Pieces() []Piece { return h.pieces }
+
+func inMemory(off, n int64) []Piece { return []Piece{{Size: int(n), Bytes: content[off:][:n]}} }
 
 type fakeHold struct{ b *fakeBackend }
 
@@ -192,15 +224,13 @@ func (h fakeHold) Intact(readErr error) bool { return h.b.intact == nil || h.b.i
 func (h fakeHold) Release()                  { h.b.count(&h.b.holds, -1) }
 
 type fakeConnection struct {
-	refuse syscall.Errno // Of every registration.
-	during func()        // Runs in each call that stands for a system call.
+	refuse  syscall.Errno // Of every registration.
+	pagesTo int64         // The kernel has the pages before this offset.
+	during  func()        // Runs in each call that stands for a system call.
 
 	mu       sync.Mutex // Guards the fields below.
 	lastID   int32
 	backings map[int32]bool
-	dropped  []string // Names.
-	pushed   []span
-	wrong    int // Pushes of other bytes than the file's.
 }
 
 func (c *fakeConnection) call(effect func()) {
@@ -233,17 +263,11 @@ func (c *fakeConnection) UnregisterBackingFd(id int32) syscall.Errno {
 	return 0
 }
 
-func (c *fakeConnection) EntryNotify(_ uint64, name string) fuse.Status {
-	c.call(func() { c.dropped = append(c.dropped, name) })
-	return fuse.OK
-}
-
-func (c *fakeConnection) InodeNotifyStoreCache(_ uint64, off int64, data []byte) fuse.Status {
+func (c *fakeConnection) InodeRetrieveCache(_ uint64, off int64, dest []byte) (n int, _ fuse.Status) {
 	c.call(func() {
-		c.pushed = append(c.pushed, span{off, off + int64(len(data))})
-		if !bytes.HasPrefix(content[off:], data) {
-			c.wrong++
+		if off < c.pagesTo {
+			n = len(dest)
 		}
 	})
-	return fuse.OK
+	return n, fuse.OK
 }

@@ -1,13 +1,11 @@
 package fusefs
 
 import (
-	"context"
 	"errors"
-	"slices"
+	"os"
+	"strings"
 	"syscall"
 	"testing"
-	"testing/synctest"
-	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 )
@@ -20,33 +18,25 @@ func (r *rig) readPages(file fuse.OpenOut, pages ...int64) {
 	}
 }
 
-func (r *rig) mustHavePushed(want ...span) {
-	r.t.Helper()
-	if !slices.Equal(r.fuse.pushed, want) || r.fuse.wrong > 0 {
-		r.t.Errorf("it pushed %v, %d with wrong bytes; want %v", r.fuse.pushed, r.fuse.wrong, want)
-	}
-}
-
-var (
-	pagesPerPush = pushBytes / pageSize
-	firstPush    = span{2 * pageSize, pushBytes}
-)
-
-func TestPagesInOrderBringTheNextOnes(t *testing.T) {
-	for _, copies := range []bool{false, true} {
-		withRig(t, func(r *rig) {
-			r.daemon.copies = copies
-			r.readPages(r.open(), 0, 1, pagesPerPush, 2*pagesPerPush, 3*pagesPerPush)
-			// The file's last page is partial, and is left to its READ.
-			r.mustHavePushed(firstPush, span{pushBytes + pageSize, 2 * pushBytes}, span{2*pushBytes + pageSize, 3 * pushBytes})
-		})
-	}
-}
-
-func TestEachRunOfPagesIsFollowed(t *testing.T) {
+func TestPagesInOrderAreReadOnThroughTheReadersOwnFile(t *testing.T) {
 	withRig(t, func(r *rig) {
-		r.readPages(r.open(), 0, pagesPerPush, 1, pagesPerPush+1)
-		r.mustHavePushed(firstPush, span{pushBytes + 2*pageSize, 2 * pushBytes})
+		file := r.open()
+		r.readPages(file, 0, 100, 1, 101, readAhead/pageSize)
+		if len(r.opened) != 1 || len(r.daemon.requests) != 1 {
+			t.Fatalf("%d views were opened, and the backend got %+v", len(r.opened), r.daemon.requests)
+		}
+		if next := r.handle(file.Fh).runs.next; next[0] != 2*readAhead || next[1] != readAhead {
+			t.Errorf("the runs were read on to %v", next)
+		}
+		r.release(file)
+		r.mustBe(fuse.OK, r.read(r.opened[0], 0, maxRead))
+		if r.daemon.files != 1 {
+			t.Error("the file was closed under the view")
+		}
+		r.release(r.opened[0])
+		if r.daemon.files != 0 {
+			t.Error("the file is still open")
+		}
 	})
 }
 
@@ -58,95 +48,56 @@ func TestOtherSinglePagesBringNothing(t *testing.T) {
 			in := &fuse.ReadIn{Fh: file.Fh, Offset: (30 + page) * uint64(pageSize), Size: uint32(pageSize), Flags: syscall.O_DIRECT}
 			r.mustBe(fuse.OK, r.send(nil, in))
 		}
-		r.mustHavePushed()
-	})
-}
-
-func TestAPushKeepsAwayFromTheKernelsReadAhead(t *testing.T) {
-	withRig(t, func(r *rig) {
-		file := r.open()
-		r.mustBe(fuse.OK, r.read(file, 2*pushBytes, maxRead))
-		time.Sleep(pushQuiet - time.Millisecond)
-		r.readPages(file, 0, 1)
-		r.mustHavePushed()
-		time.Sleep(time.Millisecond)
-		r.readPages(file, 2)
-		r.mustHavePushed(span{3 * pageSize, pushBytes})
-	})
-}
-
-// The other READ arrives while the push waits for its bytes.
-func TestAPushStopsShortOfAnotherRead(t *testing.T) {
-	others := map[span][]span{
-		{10 * pageSize, 11 * pageSize}:        {{2 * pageSize, 10 * pageSize}},
-		{2 * pageSize, 3 * pageSize}:          nil,
-		{2 * pushBytes, 2*pushBytes + 64<<10}: nil,
-	}
-	for other, want := range others {
-		withRig(t, func(r *rig) {
-			file, pushEnded := r.open(), make(chan struct{})
-			defer close(pushEnded)
-			r.daemon.await = func(_ context.Context, off, n int64) error {
-				switch (span{off, off + n}) {
-				case firstPush:
-					go r.read(file, other.off, other.size())
-					synctest.Wait()
-				case other:
-					<-pushEnded
-					return errors.New("the test is over")
-				}
-				return nil
-			}
-			r.readPages(file, 0, 1)
-			r.mustHavePushed(want...)
-		})
-	}
-}
-
-// Behind a keeper, a wait with a hold would keep the next daemon out.
-func TestAPushNeverWaitsWithAHold(t *testing.T) {
-	withRig(t, func(r *rig) {
-		r.daemon.await = func(_ context.Context, off, _ int64) error {
-			if r.daemon.holds > 0 {
-				t.Errorf("it waits for offset %d with a hold", off)
-			}
-			return nil
+		if len(r.opened) > 0 {
+			t.Error("a view was opened")
 		}
-		r.readPages(r.open(), 0, 1)
-		r.mustHavePushed(firstPush)
 	})
 }
 
-func TestAPushThatFailsFailsNoRead(t *testing.T) {
-	faults := map[string]func(r *rig){
-		"the source is down": func(r *rig) {
-			r.daemon.await = func(_ context.Context, _, n int64) error {
-				if n > pageSize {
-					return errors.New("the source is down")
-				}
-				return nil
-			}
-		},
-		"the cache file is short": func(r *rig) { r.check(r.local.Truncate(5 * pageSize)) },
-		"the bytes are not intact": func(r *rig) {
-			asked := 0
-			r.daemon.intact = func(error) bool {
-				asked++
-				return asked != 2 // The first page's READ asks first.
-			}
-		},
-		"the mount is ending": func(r *rig) {
-			close(r.done)
-			r.check(r.Unmount())
-		},
-	}
-	for name, fault := range faults {
-		t.Run(name, func(t *testing.T) {
-			withRig(t, func(r *rig) {
-				fault(r)
-				r.readPages(r.open(), 0, 1)
-				r.mustHavePushed()
-			})
-		})
-	}
+func TestAViewThatCannotBeOpenedFailsNoReadAndIsTriedOnce(t *testing.T) {
+	withRig(t, func(r *rig) {
+		tries := 0
+		r.openApart = func(string, func(uint32) func()) (*os.File, error) {
+			tries++
+			return nil, syscall.EPERM
+		}
+		file := r.open()
+		r.readPages(file, 0, 1, 50, 51)
+		r.release(file)
+		if tries != 1 || r.daemon.files != 0 {
+			t.Errorf("%d tries, and %d files are left open", tries, r.daemon.files)
+		}
+	})
+}
+
+func TestAViewIsNoReader(t *testing.T) {
+	withRig(t, func(r *rig) {
+		view, err := r.OpenView(t.Context(), "w", "1")
+		r.check(err)
+		defer view.Close()
+		if got := r.daemon.requests[0]; got != (OpenRequest{Path: "w", Version: "1", Own: true}) {
+			t.Errorf("the backend got %+v", got)
+		}
+		if reader := r.open(); r.handle(reader.Fh).node != r.handle(r.opened[0].Fh).node {
+			t.Error("a reader does not share its pages")
+		}
+		r.check(r.local.Truncate(0))
+		r.mustBe(fuse.EIO, r.read(r.opened[0], 0, maxRead))
+		if strings.Contains(r.logs.String(), "EIO") {
+			t.Errorf("the log has %q", r.logs.String())
+		}
+	})
+}
+
+func TestAViewIsRefusedForAnotherVersionAndBesidePassthrough(t *testing.T) {
+	withRig(t, func(r *rig) {
+		if _, err := r.OpenView(t.Context(), "w", "2"); !errors.Is(err, ErrStale) {
+			t.Errorf("another version gave %v", err)
+		}
+		r.daemon.attrs["w"] = wholeFile
+		r.open()
+		if _, err := r.OpenView(t.Context(), "w", "1"); !errors.Is(err, errOtherMode) || r.daemon.files != 1 {
+			t.Errorf("got %v, and %d files are open", err, r.daemon.files)
+		}
+	})
 }

@@ -166,8 +166,8 @@ func TestEachFileIsPulledOrReportedAsLeftOut(t *testing.T) {
 			}
 		}
 		for name, content := range tree {
-			attr, err := s.Lookup(t.Context(), "m/"+name)
-			cached := s.cache.Info(attr.id).CachedBytes == content.Size
+			access, err := s.locate(t.Context(), "m/"+name, "")
+			cached := s.cache.Info(access.ID).CachedBytes == content.Size
 			_, reported := left[name]
 			// An index or a header may have been read to decide.
 			mayBeBoth := model.IsIndex(name) || path.Ext(name) == ".gguf"
