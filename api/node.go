@@ -110,6 +110,7 @@ type Status struct {
 	Sources   []Source      `json:"sources"`
 	Mount     MountStatus   `json:"mount"`
 	Cache     CacheStatus   `json:"cache"`
+	Disks     []Disk        `json:"disks"`
 	Origin    OriginStatus  `json:"origin"`
 	Peers     PeerStatus    `json:"peers"`
 	Activity  Activity      `json:"activity"`
@@ -159,6 +160,17 @@ type CacheStatus struct {
 	UsedBytes  int64  `json:"used_bytes"`
 	Models     int    `json:"models"`
 	Pinned     int    `json:"pinned"`
+}
+
+// A Disk is a folder that takes the cache's files.
+type Disk struct {
+	Dir       string `json:"dir"`
+	UsedBytes int64  `json:"used_bytes"` // By those files.
+	FreeBytes int64  `json:"free_bytes"` // Of its filesystem.
+	// Direct says that it is written with O_DIRECT. If not, Reason says why, and a cold load is in memory twice.
+	Direct   bool   `json:"direct"`
+	Reason   string `json:"reason,omitempty"`
+	SetAside string `json:"set_aside,omitempty"` // Why it is no longer used.
 }
 
 // OriginStatus counts ranged reads since the daemon started.

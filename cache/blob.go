@@ -3,6 +3,7 @@ package cache
 import (
 	"os"
 	"sync"
+	"sync/atomic"
 )
 
 // A Blob is one object version's file and block map.
@@ -12,7 +13,7 @@ import (
 // A method whose name ends in Locked needs mu, unless its comment names fileMu.
 type Blob struct {
 	c    *Cache
-	disk *disk
+	disk atomic.Pointer[disk] // To change it takes fileMu and mu.
 	id   ID
 	size int64
 
@@ -29,42 +30,52 @@ type Blob struct {
 	removed  bool
 
 	// mu guards the fields below, and is never held across a call to the disk. To change file also takes fileMu.
-	mu          sync.Mutex
-	file        *os.File // Open while there are refs, or changes to sync.
-	sums        *os.File // See Sums.
-	blocks      blockMap
-	landed      map[int]int64 // Bytes in the file of blocks not yet whole.
-	staging     *staging
-	recent      map[int]recentBlock
-	followers   []*Follower
-	holds       map[*Hold]bool
-	cachedBytes int64
-	diskBytes   int64
-	counted     int64 // The part of diskBytes that is in the cache's total.
-	lostBytes   int64
-	epoch       int
-	readable    int
-	refs        int32
-	cuts        int32 // How often the file was found changed from outside.
-	dirty       bool  // The index is behind on it.
-	unsynced    bool  // It has changed since its last sync began.
-	vetted      bool  // These very bytes have been held against the source's checksum.
-	sealed      bool  // It may be mapped, so it is never punched.
-	window      bool  // It must stay punchable, so it is never sealed.
+	mu               sync.Mutex
+	file             *os.File // Open while there are refs, or changes to sync.
+	sums             *os.File // See Sums.
+	blocks           blockMap
+	landed           map[int]int64 // Bytes in the file of blocks not yet whole.
+	staging          *staging
+	recent           map[int]recentBlock
+	followers        []*Follower
+	holds            map[*Hold]bool
+	cachedBytes      int64
+	diskBytes        int64
+	counted          int64 // The part of diskBytes that is in the cache's total.
+	onDisk, expected int64 // Its parts of its disk's used and expected bytes.
+	lostBytes        int64
+	epoch            int
+	readable         int
+	refs             int32
+	cuts             int32 // How often the file was found changed from outside.
+	dirty            bool  // The index is behind on it.
+	unsynced         bool  // It has changed since its last sync began.
+	vetted           bool  // These very bytes have been held against the source's checksum.
+	sealed           bool  // It may be mapped, so it is never punched.
+	window           bool  // It must stay punchable, so it is never sealed.
 
 	directFailed bool  // A direct write has failed, so there are no more.
 	writeFailure error // Why a staged block was last withdrawn, since the last Fill.
 }
 
-func (c *Cache) newBlob(id ID, size int64) *Blob {
-	return &Blob{c: c, disk: c.disk, id: id, size: size, blocks: blockMap{count: c.blocksIn(size)}}
+func (c *Cache) newBlob(id ID, size int64, on *disk) *Blob {
+	b := &Blob{c: c, id: id, size: size, blocks: blockMap{count: c.blocksIn(size)}}
+	b.disk.Store(on)
+	return b
 }
+
+func (b *Blob) path() string { return b.disk.Load().path(b.id) }
 
 func (c *Cache) blocksIn(size int64) int { return int((size + c.blockSize - 1) / c.blockSize) }
 
-// unlock lets go of b.mu, once the cache's total has the blob's new size.
+// unlock lets go of b.mu, once the totals of the cache and the disk have the blob's new size.
 func (b *Blob) unlock() {
 	defer b.mu.Unlock()
+	var expected int64
+	if b.refs > 0 && !b.window {
+		expected = b.c.Footprint(b.size) - b.diskBytes
+	}
+	b.countOnDiskLocked(b.diskBytes, expected)
 	if b.counted == b.diskBytes {
 		return
 	}
@@ -73,6 +84,16 @@ func (b *Blob) unlock() {
 	b.c.used += b.diskBytes - b.counted
 	b.counted = b.diskBytes
 	b.c.announceLocked(Resized, b.id)
+}
+
+func (b *Blob) countOnDiskLocked(used, expected int64) {
+	if used == b.onDisk && expected == b.expected {
+		return
+	}
+	d := b.disk.Load()
+	d.used.Add(used - b.onDisk)
+	d.expected.Add(expected - b.expected)
+	b.onDisk, b.expected = used, expected
 }
 
 // markDirtyLocked has the next commit record the blob.
@@ -184,8 +205,8 @@ func (b *Blob) Size() int64 { return b.size }
 // BlockSize is the size of every block but perhaps the last.
 func (b *Blob) BlockSize() int64 { return b.c.blockSize }
 
-// File is the blob's file, until Close. Read only what is sealed, or held and in it:
-// the bytes of a Direct Writer get there late.
+// File is the blob's file, until Close, or until its disk is set aside. Read only what is
+// sealed, or held and in it: the bytes of a Direct Writer get there late.
 func (b *Blob) File() *os.File {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -198,7 +219,7 @@ func (b *Blob) Info() Info {
 	defer b.mu.Unlock()
 	return Info{
 		CachedBytes: b.cachedBytes, DiskBytes: b.diskBytes, LostBytes: b.lostBytes, Complete: b.completeLocked(), Sealable: b.sealableLocked(),
-		Sealed: b.sealed, Open: b.refs > 0, Vetted: b.vetted, Epoch: b.epoch,
+		Sealed: b.sealed, Open: b.refs > 0, Vetted: b.vetted, Epoch: b.epoch, Disk: b.disk.Load().number,
 	}
 }
 

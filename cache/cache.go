@@ -51,6 +51,8 @@ func NewID(source, key, version string, size int64) ID {
 type Options struct {
 	// Limit gives the most disk that the folder may use, from its filesystem's size.
 	Limit func(filesystemBytes int64) int64
+	// Disks are folders, one on each disk, for new blobs in place of the cache's own. Limit then gets the sum of their sizes.
+	Disks []string
 	// BlockSize is the unit of hashing and of space. Zero means 1 MiB.
 	BlockSize int64
 	// Direct allows Writers that leave no copy in the page cache. It takes up to 192 blocks of memory.
@@ -65,7 +67,10 @@ type Cache struct {
 	blockSize int64
 	log       *slog.Logger
 	opened    time.Time
-	disk      *disk
+	home      *disk   // The cache's own folder.
+	disks     []*disk // All that may have files, by number.
+	given     []*disk // Those for new files.
+	sample    string
 	ring      *ring // Nil unless Options.Direct is set.
 	flushers  sync.WaitGroup
 	index     *kvfile.File
@@ -73,6 +78,7 @@ type Cache struct {
 	stopped   chan struct{}
 
 	eventsWaiting chan struct{}
+	diskLost      chan struct{}
 
 	landed     atomic.Int64  // Bytes of loads written since the last turn of the commit loop.
 	damaged    atomic.Int64  // Bytes found damaged since Open.
@@ -98,13 +104,19 @@ func Open(dir string, opts Options) (*Cache, error) {
 	c := &Cache{
 		dir: dir, blockSize: cmp.Or(opts.BlockSize, defaultBlockSize), log: cmp.Or(opts.Log, slog.Default()), opened: time.Now(),
 		stop: make(chan struct{}), stopped: make(chan struct{}), dirty: map[ID]bool{},
-		epochs: map[ID]int{}, newEpochs: map[ID]bool{}, eventsWaiting: make(chan struct{}, 1),
+		epochs: map[ID]int{}, newEpochs: map[ID]bool{}, eventsWaiting: make(chan struct{}, 1), diskLost: make(chan struct{}, 1),
 	}
 	if err := c.open(opts); err != nil {
-		return nil, errors.Join(err, c.release())
+		c.release()
+		return nil, err
 	}
 	c.measureOverhead()
 	go c.commitLoop()
+	for _, d := range c.disks {
+		if d.mayFail {
+			go c.watch(d)
+		}
+	}
 	return c, nil
 }
 
@@ -115,11 +127,11 @@ func (c *Cache) open(opts Options) (err error) {
 			return fmt.Errorf("make the cache's buffers: %w", err)
 		}
 	}
-	c.disk, err = c.openDisk(c.dir)
-	if err != nil {
+	if err := c.openDisks(opts.Disks); err != nil {
 		return err
 	}
-	c.limit = opts.Limit(c.disk.state().total)
+	total, _ := c.space()
+	c.limit = opts.Limit(total)
 	if err := c.load(); err != nil {
 		return fmt.Errorf("open the cache folder %s: %w; check its permissions and free space, or choose another --cache-dir", c.dir, err)
 	}
@@ -127,14 +139,13 @@ func (c *Cache) open(opts Options) (err error) {
 }
 
 // release gives up whatever open has taken, but for the index.
-func (c *Cache) release() error {
+func (c *Cache) release() {
 	if c.ring != nil {
 		c.ring.close()
 	}
-	if c.disk == nil {
-		return nil
+	for _, d := range c.disks {
+		d.lock.Close() // It has nothing unwritten.
 	}
-	return c.disk.lock.Close()
 }
 
 // Close records all that is readable and gives the folder up.
@@ -142,10 +153,9 @@ func (c *Cache) Close() error {
 	close(c.stop)
 	<-c.stopped
 	c.flushers.Wait()
-	return errors.Join(c.Commit(), c.index.Close(), c.release())
+	defer c.release()
+	return errors.Join(c.Commit(), c.index.Close())
 }
-
-func (c *Cache) path(id ID) string { return c.dir + "/" + blobDir + "/" + string(id) + blobSuffix }
 
 func (c *Cache) find(id ID) *Blob {
 	c.mu.Lock()
@@ -163,6 +173,7 @@ type Info struct {
 	Sealed      bool
 	Open        bool
 	Vetted      bool // See MarkVetted.
+	Disk        int  // A number that the blobs of one disk share.
 	Epoch       int  // It rises when the blob is removed or found damaged, and outlasts a restart. Earlier copies should go.
 }
 

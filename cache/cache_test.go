@@ -65,13 +65,13 @@ func TestAFilledHoldIsNeverWrong(t *testing.T) {
 					c.Close()
 					c = open(dir, block, 0)
 					if rng.IntN(2) == 0 { // Power failed, and took data with it.
-						_ = os.WriteFile(c.path(id), make([]byte, size), 0o600)
+						_ = os.WriteFile(c.home.path(id), make([]byte, size), 0o600)
 					}
 					b = must(c.Blob(id, size))
 				case 1:
 					_ = c.Commit()
 				case 2:
-					_ = os.Truncate(c.path(id), rng.Int64N(size))
+					_ = os.Truncate(c.home.path(id), rng.Int64N(size))
 				case 3:
 					c.Trim([]ID{id}, rng.Int64N(size), true)
 				case 4:
@@ -97,8 +97,8 @@ func TestAFilledHoldIsNeverWrong(t *testing.T) {
 				hold.Release()
 			}
 			b.Close()
-			if err := c.Remove(id); err != nil || c.used != 0 || c.disk.unwritten.Load() != 0 || served < 40 {
-				t.Errorf("%v; %d bytes used, %d unwritten, %d reads served", err, c.used, c.disk.unwritten.Load(), served)
+			if err := c.Remove(id); err != nil || c.used != 0 || c.home.unwritten.Load() != 0 || served < 40 {
+				t.Errorf("%v; %d bytes used, %d unwritten, %d reads served", err, c.used, c.home.unwritten.Load(), served)
 			}
 			c.Close()
 		})
@@ -145,7 +145,7 @@ func TestWhatMayBeMappedIsNeverPunched(t *testing.T) {
 	if b.SetWindow(false); !b.Seal() {
 		t.Fatal("a complete blob was not sealed")
 	}
-	f := must(os.Open(c.path(id)))
+	f := must(os.Open(c.home.path(id)))
 	mapping := must(unix.Mmap(int(f.Fd()), 0, int(want.Size), unix.PROT_READ, unix.MAP_SHARED))
 	f.Close()
 	b.Close()
@@ -183,15 +183,15 @@ func TestOnlyItsOwnFilesAreDeleted(t *testing.T) {
 // A record is refused, or means a blob of which nothing is readable until it is checked.
 func FuzzRecord(f *testing.F) {
 	c := &Cache{blockSize: 4, dirty: map[ID]bool{}}
-	b := c.newBlob("id", 10)
+	b := c.newBlob("id", 10, c.home)
 	b.vouchLocked(1, 7)
 	f.Add(b.encodeLocked())
 	f.Fuzz(func(t *testing.T, record []byte) {
-		b := c.decode("id", record)
+		b := c.decode("id", record, c.home)
 		if b == nil {
 			return
 		}
-		again := c.decode("id", b.encodeLocked())
+		again := c.decode("id", b.encodeLocked(), c.home)
 		if b.readable > 0 || b.cachedBytes > b.size || again.cachedBytes != b.cachedBytes {
 			t.Errorf("got %+v", b)
 		}
@@ -206,7 +206,7 @@ func TestTheFolderIsPrivateOrRefused(t *testing.T) {
 		dir := t.TempDir()
 		_ = errors.Join(os.Mkdir(filepath.Join(dir, c.holds), 0o700), os.Chmod(dir, c.mode))
 		var got os.FileMode
-		if lock, err := claimFolder(dir); err == nil {
+		if lock, err := claimFolder(dir, "--cache-dir"); err == nil {
 			got = must(os.Stat(dir)).Mode().Perm()
 			lock.Close()
 		}
@@ -223,10 +223,10 @@ func TestWhatWasNeverSyncedIsNeverBelieved(t *testing.T) {
 	close(c.stop)
 	<-c.stopped
 	b := must(c.Blob(id, size))
-	if err := errors.Join(fill(b, want, 0, 4, size), c.commit(false), c.index.Close(), c.disk.lock.Close()); err != nil {
+	if err := errors.Join(fill(b, want, 0, 4, size), c.commit(false), c.index.Close(), c.home.lock.Close()); err != nil {
 		t.Fatal(err)
 	}
-	if record := b.encodeLocked(); c.decode(id, record).stamp != (stamp{}) {
+	if record := b.encodeLocked(); c.decode(id, record, c.home).stamp != (stamp{}) {
 		t.Error("the index believes a file that was not synced")
 	}
 	_ = punch(b.File(), block, block) // As a power cut leaves it.

@@ -126,6 +126,9 @@ func (b *Blob) takeRecord(sync bool) (record []byte, toSync *os.File) {
 // sync reports whether the record that was taken before it may be written.
 func (b *Blob) sync(file *os.File) (ok bool) {
 	err := file.Sync()
+	if err != nil {
+		b.blame()
+	}
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
 	defer b.closeIfIdleLocked()
@@ -133,8 +136,11 @@ func (b *Blob) sync(file *os.File) (ok bool) {
 	if err == nil || b.removed {
 		return !b.removed
 	}
+	if b.file != file || b.disk.Load().isSetAside() { // The blob is leaving its disk.
+		return false
+	}
 	// The kernel may have dropped the pages, and a second sync would report success.
-	b.c.log.Error("a cache file could not be synced, and will be checked; check the disk under --cache-dir", "cause", err)
+	b.c.log.Error("a cache file could not be synced, and will be checked; "+b.disk.Load().advice(), "cause", err)
 	_ = unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)
 	_ = b.distrustLocked(b.size)
 	return false

@@ -9,7 +9,7 @@ import (
 )
 
 // A directFile is a blob's file, opened again with O_DIRECT. While it is open, the file looks
-// mapped (see openElsewhere). So a blob keeps one between uses only until it is sealed.
+// mapped (see openElsewhere). So a blob keeps one between uses only during a load, and until it is sealed.
 type directFile struct {
 	fd    int
 	users atomic.Int32
@@ -41,7 +41,10 @@ func (b *Blob) openDirect() (*directFile, error) {
 
 // openDirectLocked is openDirect. b.fileMu is held, as for closeDirectLocked.
 func (b *Blob) openDirectLocked() (_ *directFile, err error) {
-	if b.Info().Sealed {
+	b.mu.Lock()
+	keeps := !b.sealed && len(b.followers) > 0
+	b.mu.Unlock()
+	if !keeps {
 		return reopenDirect(b.file)
 	}
 	if b.direct == nil {

@@ -25,8 +25,8 @@ func openDirect(t *testing.T, dir string) *Cache {
 	t.Helper()
 	opts := Options{BlockSize: directBlock, Direct: true, Limit: func(int64) int64 { return 1 << 30 }, Log: slog.New(slog.DiscardHandler)}
 	c := must(Open(dir, opts))
-	if !c.disk.isDirect() {
-		t.Fatalf("the tests need a TMPDIR on a disk: %s", c.disk.noDirect)
+	if !c.home.isDirect() {
+		t.Fatalf("the tests need a TMPDIR on a disk: %s", c.home.noDirect)
 	}
 	return c
 }
@@ -34,11 +34,11 @@ func openDirect(t *testing.T, dir string) *Cache {
 // stall keeps a cache's direct writes from starting until resume is called.
 func stall(c *Cache) (resume func()) {
 	for range writesAtOnce {
-		c.disk.writes <- struct{}{}
+		c.home.writes <- struct{}{}
 	}
 	return sync.OnceFunc(func() {
 		for range writesAtOnce {
-			<-c.disk.writes
+			<-c.home.writes
 		}
 	})
 }
@@ -154,9 +154,9 @@ func expectIdle(t *testing.T, c *Cache) {
 	c.flushers.Wait()
 	r := c.ring
 	taken := r.taken[0].Load() | r.taken[1].Load() | r.taken[2].Load()
-	if taken != 0 || r.staging.Load() != 0 || r.backlog.Load() != 0 || c.lentBlocks.Load() != 0 || c.disk.unwritten.Load() != 0 {
+	if taken != 0 || r.staging.Load() != 0 || r.backlog.Load() != 0 || c.lentBlocks.Load() != 0 || c.home.unwritten.Load() != 0 {
 		t.Errorf("slots %b are taken, %d staging, %d in the backlog, %d blocks lent, %d bytes unwritten",
-			taken, r.staging.Load(), r.backlog.Load(), c.lentBlocks.Load(), c.disk.unwritten.Load())
+			taken, r.staging.Load(), r.backlog.Load(), c.lentBlocks.Load(), c.home.unwritten.Load())
 	}
 }
 
@@ -214,7 +214,7 @@ func TestAStagedBlockIsNeverWrong(t *testing.T) {
 					w.resume = stall(w.c)
 				case 7, 8:
 					w.b.writing.Lock() // A cut in the instant before the file's last byte is written cannot be seen.
-					_ = os.Truncate(w.c.path(id), rng.Int64N(size))
+					_ = os.Truncate(w.c.home.path(id), rng.Int64N(size))
 					w.b.writing.Unlock()
 				case 9, 10:
 					w.c.Trim([]ID{id}, rng.Int64N(size), true)

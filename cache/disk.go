@@ -1,8 +1,12 @@
 package cache
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
+	"math"
 	"os"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -17,31 +21,55 @@ const (
 // A disk is a folder that has blobs' files.
 type disk struct {
 	dir       string
+	flag      string // The setting that names it.
+	number    int
 	lock      *os.File
+	device    uint64
 	hasLeases bool
 	noDirect  string // Why its files are written through the page cache, or empty.
+	mayFail   bool   // It has no records, so the daemon can do without it.
 
 	writes, reads chan struct{} // Each has a value for a direct call under way.
-	unwritten     atomic.Int64  // Reserved bytes that its filesystem has not seen yet.
+	used          atomic.Int64  // What its blobs occupy or have reserved.
+	unwritten     atomic.Int64  // The part of used that its filesystem has not seen yet.
+	expected      atomic.Int64  // What its open blobs would still need to be whole.
+
+	examining sync.Mutex // Held for a trial of it.
+	failure   atomic.Pointer[error]
+	failed    chan struct{} // Closed once it is set aside.
 }
 
-// openDisk takes a folder for this process.
-func (c *Cache) openDisk(dir string) (*disk, error) {
-	lock, err := claimFolder(dir)
-	if err != nil {
-		return nil, err
+func (c *Cache) newDisk(dir, flag string) *disk {
+	d := &disk{
+		dir: dir, flag: flag, number: len(c.disks),
+		writes: make(chan struct{}, writesAtOnce), reads: make(chan struct{}, readsAtOnce), failed: make(chan struct{}),
 	}
-	d := &disk{dir: dir, lock: lock, writes: make(chan struct{}, writesAtOnce), reads: make(chan struct{}, readsAtOnce)}
+	c.disks = append(c.disks, d)
+	return d
+}
+
+// claim takes a disk's folder for this process, and finds what it supports.
+func (c *Cache) claim(d *disk) (err error) {
+	d.lock, err = claimFolder(d.dir, d.flag)
+	if err != nil {
+		return err
+	}
+	var st unix.Stat_t
+	if err := unix.Fstat(int(d.lock.Fd()), &st); err != nil {
+		return errUnusable(err, d.flag)
+	}
+	d.device = st.Dev
 	filesystem := d.state().filesystem
 	d.hasLeases = !isNetwork(filesystem)
 	if !d.hasLeases {
-		c.log.Warn("the cache is on a network filesystem, so a model that is only mapped counts as idle; put --cache-dir on a local disk")
+		c.log.Warn("the cache is on a network filesystem, so a model that is only mapped counts as idle; put " + d.flag + " on a local disk")
 	}
 	d.noDirect = c.tryDirect(d, filesystem)
-	return d, nil
+	return nil
 }
 
-func (d *disk) isDirect() bool { return d.noDirect == "" }
+func (d *disk) isDirect() bool   { return d.noDirect == "" }
+func (d *disk) isSetAside() bool { return d.failure.Load() != nil }
 
 // tryDirect says why a disk's files cannot be written with O_DIRECT, or gives "".
 func (c *Cache) tryDirect(d *disk, filesystem uint32) string {
@@ -49,18 +77,11 @@ func (c *Cache) tryDirect(d *disk, filesystem uint32) string {
 	case c.ring == nil:
 		return "direct writes are off"
 	case filesystem == unix.TMPFS_MAGIC:
-		return "tmpfs is memory, and has no disk to write to"
+		return "tmpfs has no disk to write to"
 	case isNetwork(filesystem):
 		return "it is a network filesystem"
 	}
-	direct, err := reopenDirect(d.lock)
-	if err == nil {
-		defer direct.release()
-		s := c.ring.take()
-		defer s.release()
-		_, err = unix.Pread(direct.fd, s.bytes[:page], 0)
-	}
-	if err != nil {
+	if err := readDirectly(d.lock); err != nil {
 		return fmt.Sprintf("its filesystem refuses O_DIRECT (%v)", err)
 	}
 	return ""
@@ -85,3 +106,64 @@ func (d *disk) state() diskState {
 	}
 	return diskState{int64(st.Blocks) * st.Bsize, int64(st.Bavail) * st.Bsize, uint32(st.Type)}
 }
+
+// unbounded is the room of a filesystem that does not say. Many of them can be added up.
+const unbounded = math.MaxInt64 >> 8
+
+// spare is what is left to the filesystem's other users.
+func (s diskState) spare() int64 { return min(s.total/50, 256<<20) }
+
+func (s diskState) usable() int64 {
+	if s.total == 0 {
+		return unbounded
+	}
+	return s.total - s.spare()
+}
+
+// room is what blobs can still take of a disk, which others also fill.
+func (d *disk) room(s diskState) int64 {
+	if s.total == 0 {
+		return unbounded
+	}
+	return s.available - d.unwritten.Load() - s.spare()
+}
+
+func (d *disk) path(id ID) string { return d.dir + "/" + blobDir + "/" + string(id) + blobSuffix }
+
+// create opens a blob's file. It replaces a link, and a folder that was deleted.
+func (d *disk) create(id ID) (*os.File, error) {
+	const flags = os.O_RDWR | os.O_CREATE | unix.O_NOFOLLOW
+	f, err := os.OpenFile(d.path(id), flags, 0o600)
+	var repairErr error
+	switch {
+	case errors.Is(err, unix.ELOOP):
+		repairErr = os.Remove(d.path(id))
+	case errors.Is(err, fs.ErrNotExist) && d.mayFail && d.tryReading() != nil: // It would be made on the disk below.
+		repairErr = errGone
+	case errors.Is(err, fs.ErrNotExist):
+		repairErr = makeBlobDir(d.dir)
+	default:
+		return f, err
+	}
+	if repairErr != nil {
+		return nil, err
+	}
+	return os.OpenFile(d.path(id), flags, 0o600)
+}
+
+// createEmpty makes a new file of this size that is all one hole.
+func (d *disk) createEmpty(id ID, size int64) (*os.File, error) {
+	_ = os.Remove(d.path(id)) // There is hardly ever one. If it stays, nothing vouches for its bytes.
+	f, err := d.create(id)
+	if err != nil {
+		return nil, err
+	}
+	if err := f.Truncate(size); err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+// advice says what to do about an error of one of its files.
+func (d *disk) advice() string { return "check the disk under " + d.flag }

@@ -39,8 +39,9 @@ func (b *Blob) flush() {
 func (b *Blob) flushBatch() bool {
 	hurry := b.mustHurry()
 	if !hurry {
-		b.disk.writes <- struct{}{}
-		defer func() { <-b.disk.writes }()
+		writes := b.disk.Load().writes
+		writes <- struct{}{}
+		defer func() { <-writes }()
 	}
 	b.writing.Lock()
 	defer b.writing.Unlock()
@@ -82,7 +83,7 @@ func (b *Blob) beginBatch(hurry bool) *batch {
 	}
 	b.beginChangeLocked()
 	b.mu.Lock()
-	t.cuts = b.cuts
+	t.file, t.cuts = b.file, b.cuts
 	b.mu.Unlock()
 	if isDirect && !hurry {
 		t.direct, _ = b.openDirectLocked() // Without it, the page cache serves.
@@ -118,7 +119,7 @@ func (b *Blob) pickBatch() (t *batch, isDirect bool) {
 	for hi-lo < batchBlocks && joins(lo-1) {
 		lo--
 	}
-	t = &batch{file: b.file, slots: make([]*slot, hi-lo)}
+	t = &batch{slots: make([]*slot, hi-lo)}
 	for i := lo; i < hi; i++ {
 		staged := g.blocks[i]
 		staged.flushing = true
@@ -127,7 +128,7 @@ func (b *Blob) pickBatch() (t *batch, isDirect bool) {
 			t.slots[i-lo] = staged.slot.retain()
 		}
 	}
-	return t, !b.directFailed
+	return t, !b.directFailed && b.disk.Load().isDirect()
 }
 
 // oldestLocked gives the first block of a queue that still belongs there, and drops those before it.
@@ -192,6 +193,9 @@ func (b *Blob) writeBatch(t *batch) error {
 		if err == nil {
 			return nil
 		}
+		if b.blame(); b.disk.Load().isSetAside() {
+			return err
+		}
 		b.c.log.Warn("a direct write failed, so this file is written through the page cache", "cause", err)
 		b.mu.Lock()
 		b.directFailed = true
@@ -237,11 +241,12 @@ func (b *Blob) endBatch(t *batch, err error) {
 		return
 	}
 	defer b.endChangeLocked()
-	if err == nil || errors.Is(err, errDamaged) {
-		err = cmp.Or(b.inspectLocked(), err)
-	}
 	if err != nil && !errors.Is(err, errDamaged) {
-		b.c.log.Error("cannot write to the cache, so these bytes will be fetched again; check the disk under --cache-dir", "cause", err)
+		b.blame()
+	}
+	err = cmp.Or(b.inspectLocked(), err)
+	if err != nil && !errors.Is(err, errDamaged) && !errors.Is(err, errNoDisk) {
+		b.c.log.Error("cannot write to the cache, so these bytes will be fetched again; "+b.disk.Load().advice(), "cause", err)
 	}
 
 	if isLast, window := b.settleBatch(t, err); isLast && b.finishFileLocked(window) {

@@ -5,6 +5,8 @@ package cache
 //	FORMAT          "stoke cache 1\n"; locked by the daemon that uses the folder
 //	index.db        each blob's block hashes (see index.go)
 //	blobs/ID.blob   the bytes; the sticky bit marks a file that may be mapped
+//
+// The folder of another disk has only FORMAT and blobs.
 
 import (
 	"cmp"
@@ -40,55 +42,55 @@ func idOf(name string) (id ID, ok bool) {
 // ownName matches what a daemon keeps in the folder itself.
 var ownName = regexp.MustCompile(`^(FORMAT|blobs|loads|usage|lost\+found|stoke\.sock|(pins\.json|\w+\.db)(\.\w+)?)$`)
 
-func errUnusable(err error) error {
-	return fmt.Errorf("cannot use the cache folder: %w; choose a writable --cache-dir", err)
+func errUnusable(err error, flag string) error {
+	return fmt.Errorf("cannot use the cache folder: %w; choose a writable %s", err, flag)
 }
 
-// claimFolder locks dir and checks its format. The lock ends with the file.
-func claimFolder(dir string) (*os.File, error) {
+// claimFolder locks dir and checks its format. The lock ends with the file. flag is the setting that names dir.
+func claimFolder(dir, flag string) (*os.File, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, errUnusable(err)
+		return nil, errUnusable(err, flag)
 	}
-	if err := makePrivate(dir); err != nil {
+	if err := makePrivate(dir, flag); err != nil {
 		return nil, err
 	}
 	f, err := os.OpenFile(filepath.Join(dir, formatFile), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
 	if err != nil {
-		return nil, errUnusable(err)
+		return nil, errUnusable(err, flag)
 	}
-	if err := lockAndPrepare(dir, f); err != nil {
+	if err := lockAndPrepare(dir, flag, f); err != nil {
 		f.Close()
 		return nil, err
 	}
 	return f, nil
 }
 
-func lockAndPrepare(dir string, format *os.File) error {
+func lockAndPrepare(dir, flag string, format *os.File) error {
 	err := unix.Flock(int(format.Fd()), unix.LOCK_EX|unix.LOCK_NB)
 	if errors.Is(err, unix.EWOULDBLOCK) {
-		return fmt.Errorf("the cache folder %s is in use by another daemon; stop that one, or choose another --cache-dir", dir)
+		return fmt.Errorf("the cache folder %s is in use by another daemon; stop that one, or choose another %s", dir, flag)
 	}
 	if err != nil {
-		return errUnusable(err)
+		return errUnusable(err, flag)
 	}
-	if err := checkFormat(format); err != nil {
+	if err := checkFormat(format, flag); err != nil {
 		return err
 	}
 	if err := makeBlobDir(dir); err != nil {
-		return errUnusable(err)
+		return errUnusable(err, flag)
 	}
 	return nil
 }
 
 // makePrivate closes the folder to other users, if it is Stoke's alone. One that also
 // holds other things keeps its mode, unless others could replace Stoke's files in it.
-func makePrivate(dir string) error {
+func makePrivate(dir, flag string) error {
 	var st unix.Stat_t
 	if err := unix.Stat(dir, &st); err != nil {
-		return err
+		return errUnusable(err, flag)
 	}
 	entries, _ := os.ReadDir(dir) // If it cannot be read, the next step says so.
-	refusal := fmt.Errorf("anyone may write in the cache folder %s; choose an empty --cache-dir, or run `chmod 700` on it", dir)
+	refusal := fmt.Errorf("anyone may write in the cache folder %s; choose an empty %s, or run `chmod 700` on it", dir, flag)
 	anyoneWrites := st.Mode&0o002 != 0
 	if anyoneWrites && slices.ContainsFunc(entries, isPlanted) {
 		return refusal
@@ -127,26 +129,7 @@ func makeBlobDir(dir string) error {
 	return os.Chmod(blobs, 0o700)
 }
 
-// create opens a blob's file. It replaces a link, and a folder that was deleted.
-func (c *Cache) create(id ID) (*os.File, error) {
-	const flags = os.O_RDWR | os.O_CREATE | unix.O_NOFOLLOW
-	f, err := os.OpenFile(c.path(id), flags, 0o600)
-	var repairErr error
-	switch {
-	case errors.Is(err, unix.ELOOP):
-		repairErr = os.Remove(c.path(id))
-	case errors.Is(err, fs.ErrNotExist):
-		repairErr = makeBlobDir(c.dir)
-	default:
-		return f, err
-	}
-	if repairErr != nil {
-		return nil, err
-	}
-	return os.OpenFile(c.path(id), flags, 0o600)
-}
-
-func checkFormat(f *os.File) error {
+func checkFormat(f *os.File, flag string) error {
 	text, err := io.ReadAll(io.LimitReader(f, 100))
 	if err != nil {
 		return err
@@ -157,11 +140,11 @@ func checkFormat(f *os.File) error {
 	}
 	var version int
 	if _, err := fmt.Sscanf(string(text), formatLine, &version); err != nil {
-		return fmt.Errorf("%s was not written by Stoke; choose an empty --cache-dir", f.Name())
+		return fmt.Errorf("%s was not written by Stoke; choose an empty %s", f.Name(), flag)
 	}
 	if version != formatVersion {
-		return fmt.Errorf("the cache folder %s has format %d, and this Stoke reads format %d; upgrade Stoke, or choose another --cache-dir",
-			filepath.Dir(f.Name()), version, formatVersion)
+		return fmt.Errorf("the cache folder %s has format %d, and this Stoke reads format %d; upgrade Stoke, or choose another %s",
+			filepath.Dir(f.Name()), version, formatVersion, flag)
 	}
 	return nil
 }
@@ -171,4 +154,4 @@ func punch(f *os.File, off, n int64) error {
 }
 
 // SampleFile names a file on the blobs' filesystem, for trials of what it supports.
-func (c *Cache) SampleFile() string { return c.disk.lock.Name() }
+func (c *Cache) SampleFile() string { return c.sample }

@@ -149,6 +149,9 @@ func (b *Blob) recall(staged *stagedBlock, into []byte) (ok bool) {
 // Close ends the following. Blocks that are still lent to it are lost.
 func (f *Follower) Close() {
 	b := f.b
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	b.closeDirectLocked()
 	b.mu.Lock()
 	defer b.unlock()
 	b.followers = slices.DeleteFunc(b.followers, func(other *Follower) bool { return other == f })

@@ -44,6 +44,9 @@ func (h *Hold) Ready() bool {
 // bytes. If it says no, the file was changed from outside or the disk lost a block,
 // and the damage is withdrawn: hold the bytes again.
 func (h *Hold) Intact(readErr error) bool {
+	if readErr != nil && !h.lost.Load() {
+		h.b.blame()
+	}
 	if !h.b.isUncutSince(h.cuts) || h.lost.Load() {
 		return false
 	}

@@ -56,7 +56,7 @@ func (b *Blob) encodeLocked() []byte {
 }
 
 // decode gives nil for a record that this cache cannot use. The blob is not counted yet.
-func (c *Cache) decode(id ID, record []byte) *Blob {
+func (c *Cache) decode(id ID, record []byte, on *disk) *Blob {
 	if len(record) < recordHead {
 		return nil
 	}
@@ -64,7 +64,7 @@ func (c *Cache) decode(id ID, record []byte) *Blob {
 	if size < 0 || size > maxSize || int64(word(record, 1)&^sparseFlag) != c.blockSize {
 		return nil
 	}
-	b := c.newBlob(id, size)
+	b := c.newBlob(id, size, on)
 	decodeSums := b.decodeDense
 	if word(record, 1)&sparseFlag != 0 {
 		decodeSums = b.decodeSparse

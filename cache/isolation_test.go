@@ -31,7 +31,7 @@ func TestAFileThatIsStuckHoldsUpNoOther(t *testing.T) {
 		t.Fatal(err)
 	}
 	stuck.Close()
-	lease := must(os.Open(c.path("stuck")))
+	lease := must(os.Open(c.home.path("stuck")))
 	defer lease.Close()
 	must(unix.FcntlInt(lease.Fd(), unix.F_SETLEASE, unix.F_WRLCK))
 	var opening sync.WaitGroup
@@ -97,12 +97,12 @@ func TestWhereLeasesMeanNothingAFileIsStillRemoved(t *testing.T) {
 		t.Fatal(err)
 	}
 	b.Close()
-	defer must(os.Open(c.path("a"))).Close()
-	c.disk.hasLeases = !isNetwork(unix.EXT4_SUPER_MAGIC)
+	defer must(os.Open(c.home.path("a"))).Close()
+	c.home.hasLeases = !isNetwork(unix.EXT4_SUPER_MAGIC)
 	if !errors.Is(c.Remove("a"), ErrInUse) {
 		t.Error("a local file was removed while it was open")
 	}
-	c.disk.hasLeases = !isNetwork(unix.NFS_SUPER_MAGIC)
+	c.home.hasLeases = !isNetwork(unix.NFS_SUPER_MAGIC)
 	if err := c.Remove("a"); err != nil {
 		t.Error(err)
 	}

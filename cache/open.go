@@ -22,28 +22,41 @@ var ErrInUse = errors.New("the file is open or mapped")
 // The daemon sees none of the reads of a sealed file, so this is where outside
 // changes are noticed: every block must then match its hash again.
 func (c *Cache) Blob(id ID, size int64) (*Blob, error) {
+	return c.BlobInTurn(id, size, uint(c.clock.Add(1)))
+}
+
+// BlobInTurn is Blob. New blobs with consecutive turns go to different disks, as far as those have room.
+func (c *Cache) BlobInTurn(id ID, size int64, turn uint) (*Blob, error) {
 	if size < 0 || size > maxSize {
 		return nil, fmt.Errorf("an object of %d bytes is over the limit of 4 TiB", size)
 	}
 	for {
-		b := c.findOrAdd(id, size)
+		b := c.find(id)
+		if b == nil {
+			on := c.place(size, turn)
+			if on == nil {
+				return nil, errNoDisk
+			}
+			b = c.findOrAdd(id, size, on)
+		}
 		err := b.open()
-		if errors.Is(err, errRemoved) {
-			continue
+		switch {
+		case err == nil:
+			return b, nil
+		case errors.Is(err, errNoDisk):
+			return nil, err
+		case !errors.Is(err, errRemoved):
+			return nil, fmt.Errorf("open a cache file: %w; %s", err, b.disk.Load().advice())
 		}
-		if err != nil {
-			return nil, fmt.Errorf("open a cache file: %w; check the disk under --cache-dir", err)
-		}
-		return b, nil
 	}
 }
 
-func (c *Cache) findOrAdd(id ID, size int64) *Blob {
+func (c *Cache) findOrAdd(id ID, size int64, on *disk) *Blob {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	b := c.blobs[id]
 	if b == nil {
-		b = c.newBlob(id, size)
+		b = c.newBlob(id, size, on)
 		b.epoch = c.epochs[id]
 		c.blobs[id] = b
 	}
@@ -66,7 +79,7 @@ func (b *Blob) open() error {
 		return err
 	}
 	b.mu.Lock()
-	defer b.mu.Unlock()
+	defer b.unlock()
 	b.refs++
 	return nil
 }
@@ -74,8 +87,11 @@ func (b *Blob) open() error {
 // openFileLocked opens the file if need be, and looks it over. b.fileMu is held.
 func (b *Blob) openFileLocked() error {
 	if b.file == nil {
-		file, err := b.c.create(b.id)
+		file, err := b.disk.Load().create(b.id)
 		if err != nil {
+			b.blame()
+		}
+		if err != nil && !b.disk.Load().isSetAside() {
 			return err
 		}
 		b.mu.Lock()
@@ -104,7 +120,7 @@ func (b *Blob) Close() {
 			b.landed = nil
 		}
 	}
-	b.mu.Unlock()
+	b.unlock()
 	b.closeIfIdleLocked()
 }
 
@@ -149,13 +165,13 @@ func (c *Cache) Mapped(id ID) bool {
 func (b *Blob) inUseLocked() bool { return b.Info().Open || b.mappedLocked() }
 
 func (b *Blob) mappedLocked() bool {
-	if !b.Info().Sealed || !b.disk.hasLeases || b.removed {
+	if !b.Info().Sealed || !b.disk.Load().hasLeases || b.removed {
 		return false
 	}
 	if b.file != nil {
 		return openElsewhere(int(b.file.Fd()))
 	}
-	fd, err := unix.Open(b.c.path(b.id), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(b.path(), unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return false
 	}
@@ -189,8 +205,11 @@ func (c *Cache) Remove(id ID) error {
 	if b.inUseLocked() {
 		return ErrInUse
 	}
-	if err := os.Remove(c.path(id)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	if err := os.Remove(b.path()); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		b.blame()
+		if !b.disk.Load().isSetAside() {
+			return err
+		}
 	}
 	b.closeDirectLocked()
 	b.file.Close() // Its space is free only after this.
@@ -209,6 +228,7 @@ func (b *Blob) forgetLocked() {
 			b.unstageLocked(staged)
 		}
 	}
+	b.countOnDiskLocked(0, 0)
 	c := b.c
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -19,7 +19,7 @@ func (c *Cache) Resident(id ID, off, n int64) (int64, error) {
 	defer b.fileMu.Unlock()
 	f := b.file
 	if f == nil {
-		opened, err := os.Open(c.path(id))
+		opened, err := os.Open(b.path())
 		if err != nil {
 			return 0, err
 		}

@@ -153,19 +153,20 @@ func (h *Hold) Pieces(ctx context.Context, direct bool) (pieces []Piece, err err
 
 // readDirect reads a part into a slot, at its place in its block. It gives nil if the page cache must serve.
 func (b *Blob) readDirect(ctx context.Context, p part) (*slot, error) {
-	if !b.disk.isDirect() {
+	d := b.disk.Load()
+	if !d.isDirect() {
 		return nil, nil
 	}
 	select {
-	case b.disk.reads <- struct{}{}:
+	case d.reads <- struct{}{}:
 	default: // Only now is ctx asked, since a mount's contexts cost nothing until they are.
 		select {
-		case b.disk.reads <- struct{}{}:
+		case d.reads <- struct{}{}:
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
 	}
-	defer func() { <-b.disk.reads }()
+	defer func() { <-d.reads }()
 	direct, err := b.openDirect()
 	if err != nil {
 		return nil, nil

@@ -21,10 +21,10 @@ const (
 
 // load matches the index to the files, and deletes either without the other.
 func (c *Cache) load() error {
-	var files []fs.DirEntry
+	var files map[ID]foundFile
 	var listing errgroup.Group
 	listing.Go(func() (err error) {
-		files, err = listUnsorted(filepath.Join(c.dir, blobDir))
+		files, err = c.listFiles()
 		return err
 	})
 	index, records, err := kvfile.Open(filepath.Join(c.dir, indexFile), c.log)
@@ -49,6 +49,54 @@ func (c *Cache) load() error {
 	return nil
 }
 
+// A foundFile is what a disk has under a blob's name.
+type foundFile struct {
+	disk      *disk
+	isRegular bool
+}
+
+// listFiles finds the blobs' files. Two disks have the same one if the first was once set aside, and the older goes.
+func (c *Cache) listFiles() (map[ID]foundFile, error) {
+	files := map[ID]foundFile{}
+	for _, d := range c.disks {
+		if d.isSetAside() {
+			continue
+		}
+		entries, err := listUnsorted(filepath.Join(d.dir, blobDir))
+		if d.mayFail && isFault(err) {
+			c.setAside(d, err)
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		for _, entry := range entries {
+			id, isOwn := idOf(entry.Name())
+			if !isOwn {
+				continue
+			}
+			found := foundFile{d, entry.Type().IsRegular()}
+			if other, isTwin := files[id]; isTwin {
+				found = keepNewer(id, found, other)
+			}
+			files[id] = found
+		}
+	}
+	return files, nil
+}
+
+// keepNewer may choose wrongly and do no harm: a file that does not match its record must prove each block.
+func keepNewer(id ID, newer, older foundFile) foundFile {
+	var first, second unix.Stat_t
+	_ = unix.Lstat(newer.disk.path(id), &first)
+	_ = unix.Lstat(older.disk.path(id), &second)
+	if second.Ctim.Nano() > first.Ctim.Nano() {
+		newer, older = older, newer
+	}
+	_ = os.Remove(older.disk.path(id)) // The next start tries again.
+	return newer
+}
+
 func listUnsorted(dir string) ([]fs.DirEntry, error) {
 	folder, err := os.Open(dir)
 	if err != nil {
@@ -60,17 +108,13 @@ func listUnsorted(dir string) ([]fs.DirEntry, error) {
 
 // recoverAll brings the records in line with the files. One that was complete and synced costs
 // no system call: each open compares a file with its record, before any of it is read.
-func (c *Cache) recoverAll(files []fs.DirEntry, records map[string][]byte) error {
+func (c *Cache) recoverAll(files map[ID]foundFile, records map[string][]byte) error {
 	c.blobs = make(map[ID]*Blob, len(files))
 	var repairs errgroup.Group
 	repairs.SetLimit(repairsAtOnce)
-	for _, file := range files {
-		id, isOwn := idOf(file.Name())
-		if !isOwn {
-			continue
-		}
-		b := c.decode(id, records[string(id)])
-		if !file.Type().IsRegular() {
+	for id, file := range files {
+		b := c.decode(id, records[string(id)], file.disk)
+		if !file.isRegular {
 			b = nil
 		}
 		if b != nil {
@@ -82,7 +126,7 @@ func (c *Cache) recoverAll(files []fs.DirEntry, records map[string][]byte) error
 		}
 		// A crash may have lost blocks that were read and never checked, and the kernel may still have those.
 		c.newEpochLocked(id)
-		repairs.Go(func() error { return c.repair(id, b) })
+		repairs.Go(func() error { return c.repair(id, b, file.disk) })
 	}
 	if err := repairs.Wait(); err != nil {
 		return err
@@ -91,6 +135,7 @@ func (c *Cache) recoverAll(files []fs.DirEntry, records map[string][]byte) error
 		b.epoch = c.epochs[b.id]
 		b.counted = b.diskBytes
 		c.used += b.diskBytes
+		b.countOnDiskLocked(b.diskBytes, 0)
 	}
 	return c.checkAccess()
 }
@@ -109,14 +154,14 @@ func (b *Blob) believe() {
 
 // repair deals with a file that has no record, and so no blob, or that was not synced.
 // Only a lack of permission stops the start.
-func (c *Cache) repair(id ID, b *Blob) (err error) {
+func (c *Cache) repair(id ID, b *Blob, on *disk) (err error) {
 	if b == nil {
-		err = os.Remove(c.path(id))
+		err = os.Remove(on.path(id))
 	} else {
 		err = b.recoverUnsynced()
 	}
 	if err != nil && !errors.Is(err, fs.ErrPermission) { // Its blocks stay unchecked, and the other files are still good.
-		c.log.Error("cannot open a cache file; check the disk under --cache-dir", "cause", err)
+		c.log.Error("cannot open a cache file; "+on.advice(), "cause", err)
 		return nil
 	}
 	return err
@@ -125,10 +170,10 @@ func (c *Cache) repair(id ID, b *Blob) (err error) {
 // checkAccess tries some of the files, which finds a folder that another user has filled.
 func (c *Cache) checkAccess() error {
 	tried := 0
-	for id := range c.blobs {
-		err := unix.Faccessat(unix.AT_FDCWD, c.path(id), unix.R_OK|unix.W_OK, unix.AT_EACCESS)
+	for _, b := range c.blobs {
+		err := unix.Faccessat(unix.AT_FDCWD, b.path(), unix.R_OK|unix.W_OK, unix.AT_EACCESS)
 		if errors.Is(err, fs.ErrPermission) {
-			return &fs.PathError{Op: "open", Path: c.path(id), Err: err}
+			return &fs.PathError{Op: "open", Path: b.path(), Err: err}
 		}
 		tried++
 		if tried == accessSamples {
@@ -140,7 +185,7 @@ func (c *Cache) checkAccess() error {
 
 // recoverUnsynced frees, or else counts, whatever the file has beyond its recorded blocks.
 func (b *Blob) recoverUnsynced() error {
-	f, err := os.OpenFile(b.c.path(b.id), os.O_RDWR, 0)
+	f, err := os.OpenFile(b.path(), os.O_RDWR, 0)
 	if err != nil {
 		return err
 	}

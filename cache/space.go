@@ -31,22 +31,15 @@ func (c *Cache) Limit() int64 { return c.limit }
 
 // Usage reports the use of disk now.
 func (c *Cache) Usage() Usage {
-	disk := c.disk.state()
+	_, byDisk := c.space()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	byLimit, byDisk := c.freeLocked(disk)
+	byLimit := c.underLimitLocked()
 	free := min(byLimit, byDisk)
 	return Usage{Limit: c.limit, Used: c.used + c.overhead, Capacity: max(0, c.used+free), Free: free, DiskFull: byDisk < byLimit}
 }
 
-// freeLocked gives the room under the limit, and on the disk, which others also fill.
-func (c *Cache) freeLocked(disk diskState) (byLimit, byDisk int64) {
-	byLimit = c.limit - c.overhead - headroom - c.used
-	if disk.total == 0 {
-		return byLimit, byLimit + Overdraft
-	}
-	return byLimit, disk.available - c.disk.unwritten.Load() - min(disk.total/50, 256<<20)
-}
+func (c *Cache) underLimitLocked() int64 { return c.limit - c.overhead - headroom - c.used }
 
 // A FullError says how much must be freed before a reservation can succeed.
 type FullError struct{ Short int64 }
@@ -57,13 +50,13 @@ func (e *FullError) Error() string {
 }
 
 // reserve counts n more bytes of a blob as used and not yet written, or gives a *FullError.
-func (c *Cache) reserve(id ID, n int64, disk diskState, overdraw bool) error {
+func (c *Cache) reserve(id ID, n int64, on *disk, state diskState, overdraw bool) error {
 	if n == 0 {
 		return nil
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	byLimit, byDisk := c.freeLocked(disk)
+	byLimit, byDisk := c.underLimitLocked(), on.room(state)
 	if overdraw {
 		byLimit += Overdraft
 	}
@@ -71,7 +64,7 @@ func (c *Cache) reserve(id ID, n int64, disk diskState, overdraw bool) error {
 		return &FullError{short}
 	}
 	c.used += n
-	c.disk.unwritten.Add(n)
+	on.unwritten.Add(n)
 	c.announceLocked(Resized, id)
 	return nil
 }

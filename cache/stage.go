@@ -15,8 +15,9 @@ type stagedBlock struct {
 	lender   *Follower // Whose pages have it while it is lent.
 	have     int64
 	sum      uint64 // Zero until it is whole.
-	owed     int64  // Its part of the disk's unwritten bytes.
-	urgent   bool   // A load waits for its Writer.
+	disk     *disk
+	owed     int64 // Its part of that disk's unwritten bytes.
+	urgent   bool  // A load waits for its Writer.
 	flushing bool
 }
 
@@ -62,7 +63,7 @@ func (w *Writer) Buffer(ctx context.Context) ([]byte, error) {
 // mayStage is false for a sealed blob, since a direct write would take pages from under its mappings.
 func (w *Writer) mayStage() bool {
 	b := w.b
-	if !w.Direct || !b.disk.isDirect() {
+	if !w.Direct || !b.disk.Load().isDirect() {
 		return false
 	}
 	b.mu.Lock()
@@ -115,7 +116,7 @@ func (w *Writer) stage() {
 		return
 	}
 	w.slot = s.retain() // The block may be withdrawn while a body is still being read into it.
-	w.staged = &stagedBlock{index: i, slot: s, urgent: !w.Background}
+	w.staged = &stagedBlock{index: i, slot: s, disk: w.disk, urgent: !w.Background}
 	if w.fresh[i] {
 		delete(w.fresh, i)
 		w.staged.owed = b.footprint(i)
@@ -201,7 +202,7 @@ func (w *Writer) abandonStaged() {
 func (b *Blob) unstageLocked(staged *stagedBlock) {
 	g := b.staging
 	delete(g.blocks, staged.index)
-	b.disk.unwritten.Add(-staged.owed)
+	staged.disk.unwritten.Add(-staged.owed)
 	if staged.isWhole() {
 		g.whole--
 	}
@@ -246,7 +247,7 @@ func (b *Blob) Flush(ctx context.Context) error {
 			return nil
 		}
 		if written {
-			return errWrite(failure)
+			return b.errWrite(failure)
 		}
 		select {
 		case <-unstaged:
@@ -256,6 +257,6 @@ func (b *Blob) Flush(ctx context.Context) error {
 	}
 }
 
-func errWrite(cause error) error {
-	return fmt.Errorf("write to the cache: %w; check the disk under --cache-dir", cause)
+func (b *Blob) errWrite(cause error) error {
+	return fmt.Errorf("write to the cache: %w; %s", cause, b.disk.Load().advice())
 }

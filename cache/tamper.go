@@ -26,9 +26,22 @@ func stampOf(f *os.File) (s stamp, size int64, err error) {
 
 var errDamaged = errors.New("the cache file was changed from outside; its blocks will be checked and fetched again")
 
-// inspectLocked gives errDamaged for a file that someone else has changed, and withdraws
-// its trust. b.fileMu is held, as for all that follows but isUncutSince.
+// inspectLocked gives errDamaged for a file that someone else has changed, and withdraws its trust.
+// One whose disk is set aside it replaces. b.fileMu is held, as for all that follows but isUncutSince.
 func (b *Blob) inspectLocked() error {
+	if !b.disk.Load().isSetAside() {
+		err := b.compareStampLocked()
+		if err == nil || errors.Is(err, errDamaged) {
+			return err
+		}
+		if b.blame(); !b.disk.Load().isSetAside() {
+			return err
+		}
+	}
+	return cmp.Or(b.moveLocked(), errDamaged)
+}
+
+func (b *Blob) compareStampLocked() error {
 	now, size, err := stampOf(b.file)
 	if err != nil {
 		return err

@@ -9,7 +9,7 @@ import (
 // never sealed, so that Trim can always take its blocks.
 func (b *Blob) SetWindow(on bool) {
 	b.mu.Lock()
-	defer b.mu.Unlock()
+	defer b.unlock()
 	if b.window == on {
 		return
 	}

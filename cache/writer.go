@@ -18,6 +18,7 @@ type Writer struct {
 	Direct bool
 
 	b        *Blob
+	disk     *disk
 	file     *os.File
 	off, end int64
 	fresh    map[int]bool // Blocks that this Writer reserved and has not touched.
@@ -30,24 +31,30 @@ type Writer struct {
 // Fill reserves space for blocks [lo, hi) and returns their Writer, or a
 // *FullError. With overdraw it may go past the limit by up to Overdraft.
 func (b *Blob) Fill(lo, hi int, overdraw bool) (*Writer, error) {
-	disk := b.disk.state()
 	b.punching.Lock()
 	defer b.punching.Unlock()
 	b.fileMu.Lock()
 	defer b.fileMu.Unlock()
 	b.beginChangeLocked()
-	w, err := b.reserveBlocks(lo, hi, disk, overdraw)
+	w, err := b.reserveBlocks(lo, hi, overdraw)
 	if err != nil {
 		b.endChangeLocked()
 	}
 	return w, err
 }
 
-func (b *Blob) reserveBlocks(lo, hi int, disk diskState, overdraw bool) (*Writer, error) {
+func (b *Blob) reserveBlocks(lo, hi int, overdraw bool) (*Writer, error) {
+	d := b.disk.Load()
+	if d.isSetAside() {
+		return nil, errNoDisk
+	}
+	state := d.state()
 	b.mu.Lock()
 	defer b.unlock()
 	size := b.c.blockSize
-	w := &Writer{b: b, file: b.file, off: int64(lo) * size, end: min(int64(hi)*size, b.size), fresh: map[int]bool{}, cuts: b.cuts}
+	w := &Writer{
+		b: b, disk: d, file: b.file, off: int64(lo) * size, end: min(int64(hi)*size, b.size), fresh: map[int]bool{}, cuts: b.cuts,
+	}
 	w.hash.Reset()
 	var need int64
 	for i := lo; i < hi; i++ {
@@ -56,7 +63,7 @@ func (b *Blob) reserveBlocks(lo, hi int, disk diskState, overdraw bool) (*Writer
 			need += b.footprint(i)
 		}
 	}
-	if err := b.c.reserve(b.id, need, disk, overdraw); err != nil {
+	if err := b.c.reserve(b.id, need, d, state, overdraw); err != nil {
 		return nil, err
 	}
 	b.counted += need
@@ -115,10 +122,11 @@ func (w *Writer) writePart(i int, part []byte) error {
 	err := w.writeAt(part, w.off)
 	if w.fresh[i] {
 		delete(w.fresh, i)
-		b.disk.unwritten.Add(-b.footprint(i))
+		w.disk.unwritten.Add(-b.footprint(i))
 	}
 	if err != nil {
-		return errWrite(err)
+		b.blame()
+		return b.errWrite(err)
 	}
 	_, _ = w.hash.Write(part) // It never fails.
 	w.off += int64(len(part))
@@ -195,7 +203,7 @@ func (w *Writer) Close() {
 	b.mu.Lock()
 	defer b.unlock()
 	for i := range w.fresh {
-		b.disk.unwritten.Add(-b.footprint(i))
+		w.disk.unwritten.Add(-b.footprint(i))
 		b.setLocked(i, absent)
 	}
 	w.fresh = nil

@@ -115,17 +115,20 @@ func rightOrEIO(t *testing.T, err error) {
 	}
 }
 
+// shutDown makes a filesystem fail every call, as it does when its device has died.
+func shutDown(t *testing.T, disk string) {
+	const shutdown, withoutFlush = 0x8004587d, 2
+	dir, err := os.Open(disk)
+	check(t, err)
+	defer dir.Close()
+	check(t, unix.IoctlSetPointerInt(int(dir.Fd()), shutdown, withoutFlush))
+}
+
 func TestAFailingDiskGivesRightBytesOrEIO(t *testing.T) {
 	t.Parallel()
 	for name, fail := range map[string]func(t *testing.T, disk string){
 		"full": func(_ *testing.T, disk string) { _ = os.WriteFile(disk+"/filler", make([]byte, 96*MiB), 0o600) },
-		"dead": func(t *testing.T, disk string) {
-			const shutdown, withoutFlush = 0x8004587d, 2
-			dir, err := os.Open(disk)
-			check(t, err)
-			defer dir.Close()
-			check(t, unix.IoctlSetPointerInt(int(dir.Fd()), shutdown, withoutFlush))
-		},
+		"dead": shutDown,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

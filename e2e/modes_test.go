@@ -2,15 +2,12 @@ package e2e
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
-
-	"golang.org/x/sys/unix"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/sim/synth"
@@ -100,24 +97,6 @@ func TestDirectReads(t *testing.T) {
 	})
 }
 
-func TestCacheOnOverlayfs(t *testing.T) {
-	t.Parallel()
-	needRoot(t)
-	dir := scratch(t)
-	shell(t, `cd "$1"; mkdir lower upper work root; mount -t overlay overlay -o lowerdir=lower,upperdir=upper,workdir=work root`, dir)
-	t.Cleanup(func() { _ = syscall.Unmount(dir+"/root", syscall.MNT_DETACH) })
-	origin, file := newOrigin(t), weightsFile(16*MiB, 1)
-	origin.Put("m/w.safetensors", file)
-	n := serve(t, origin, "--cache-dir", dir+"/root/cache")
-	n.mustRead("m/w.safetensors", file)
-	n.awaitDisk("m")
-	mapFile(t, n.path("m/w.safetensors")).mustTouch(file, 0, file.Size)
-	want := serve(t, origin).status().Mount.Mode
-	if status := n.run("status"); !strings.Contains(status, "Mode     "+want+"\n") && want == api.ModePassthrough {
-		t.Errorf("a cache on a disk gets %s, and this one:\n%s", want, status)
-	}
-}
-
 // In a user namespace the kernel agrees to passthrough, and then refuses it.
 func TestFallbackWithoutPrivilege(t *testing.T) {
 	t.Parallel()
@@ -130,55 +109,6 @@ func TestFallbackWithoutPrivilege(t *testing.T) {
 	var result struct{ Mode string }
 	if err != nil || json.Unmarshal(out, &result) != nil || result.Mode != api.ModeFUSE {
 		t.Errorf("got %s, %v: %s", out, err, fmt.Sprint(cmd.Stderr))
-	}
-}
-
-func cachedPages(t *testing.T, f *os.File) uint64 {
-	t.Helper()
-	var stat unix.Cachestat_t
-	check(t, unix.Cachestat(uint(f.Fd()), &unix.CachestatRange{}, &stat, 0))
-	return stat.Cache
-}
-
-// watchInode gives a function that counts the pages of f's inode, even once f is closed and its name
-// leads to another. It goes by a file handle, since a descriptor would keep the inode, and so its pages.
-func (n *node) watchInode(t *testing.T, f *os.File) func() uint64 {
-	handle, _, err := unix.NameToHandleAt(int(f.Fd()), "", unix.AT_EMPTY_PATH)
-	check(t, err)
-	mount := n.open("")
-	return func() uint64 {
-		fd, err := unix.OpenByHandleAt(int(mount.Fd()), handle, unix.O_RDONLY|unix.O_CLOEXEC)
-		if errors.Is(err, unix.ESTALE) {
-			return 0
-		}
-		check(t, err)
-		again := os.NewFile(uintptr(fd), f.Name())
-		defer again.Close()
-		return cachedPages(t, again)
-	}
-}
-
-func TestAWholeFileIsInThePageCacheOnce(t *testing.T) {
-	t.Parallel()
-	needRoot(t)
-	origin, file := newOrigin(t), weightsFile(32*MiB, 1)
-	origin.Put("m/w.safetensors", file)
-	n := serve(t, origin)
-	needPassthrough(n)
-	cold := n.open("m/w.safetensors")
-	check(t, compare(cold, file, 0, file.Size))
-	coldPages := n.watchInode(t, cold)
-	if coldPages() == 0 {
-		t.Fatal("the cold read left no second copy to drop")
-	}
-	n.awaitDisk("m")
-	cold.Close()
-	eventually(t, "the cold read's copy has gone", func() bool { return coldPages() == 0 })
-
-	warm := n.open("m/w.safetensors")
-	check(t, compare(warm, file, 0, file.Size))
-	if pages := cachedPages(t, warm); pages != 0 { // Of the mount's inode, not of the cache file behind it.
-		t.Errorf("a warm read gave the mount %d pages of its own", pages)
 	}
 }
 

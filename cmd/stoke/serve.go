@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -73,7 +74,8 @@ func serveFlags(flags *pflag.FlagSet, cfg *node.Config) (logger func() *slog.Log
 	config.ListVar(flags, &cfg.Sources, "source", "[NAME=]URL", node.ParseSource,
 		"s3://bucket/prefix, hf://, hf://ORG or file:///folder; named sources repeat, each a folder NAME")
 	flags.StringVar(&cfg.Mount, "mount", defaultMount, "where to show the models; made if missing")
-	flags.StringVar(&cfg.CacheDir, "cache-dir", defaultCacheDir(), "where to keep their bytes")
+	flags.StringVar(&cfg.CacheDir, "cache-dir", defaultCacheDir(), "where to keep the records, and the bytes unless there is a --cache-disk")
+	config.ListVar(flags, &cfg.CacheDisks, "cache-disk", "DIR", parseCacheDisk, "a folder for the bytes on one disk; it repeats")
 	config.Var(flags, &cfg.CacheSize, "cache-size", "size", "80%", parseCacheSize,
 		"the most disk to use, like 500GiB, or a share of the filesystem")
 	flags.StringVar(&cfg.Socket, "socket", defaultSocket(), "the control socket")
@@ -193,4 +195,11 @@ func logFlags(flags *pflag.FlagSet) func() *slog.Logger {
 		}
 		return slog.New(slog.NewTextHandler(os.Stderr, opts))
 	}
+}
+
+func parseCacheDisk(dir string) (string, error) {
+	if dir == "" {
+		return "", errors.New("it is empty; give a folder")
+	}
+	return dir, nil
 }

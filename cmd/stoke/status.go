@@ -103,6 +103,9 @@ func printStatus(w io.Writer, s api.Status) {
 	}
 	fmt.Fprintf(w, "Cache\t%s of %s in %s; %s, %d pinned\n",
 		units.Size(s.Cache.UsedBytes), units.Size(s.Cache.LimitBytes), s.Cache.Dir, count(s.Cache.Models, "model"), s.Cache.Pinned)
+	for _, disk := range s.Disks {
+		fmt.Fprintf(w, "Disk\t%s\n", describeDisk(disk))
+	}
 	fmt.Fprintf(w, "Fetched\t%s in %s; %d retried, %d hedged\n",
 		units.Size(s.Origin.Bytes), count(int(s.Origin.Requests), "request"), s.Origin.Retries, s.Origin.Hedges)
 	if s.Origin.InFlight > 0 {
@@ -121,4 +124,15 @@ func printStatus(w io.Writer, s api.Status) {
 	for _, m := range s.Transfers {
 		fmt.Fprintf(w, "Fetching\t%s, %d%% of %s\n", plain(m.Model), percent(m.CachedBytes, m.TotalBytes), units.Size(m.TotalBytes))
 	}
+}
+
+func describeDisk(disk api.Disk) string {
+	if disk.SetAside != "" {
+		return fmt.Sprintf("%s is set aside: %s", disk.Dir, disk.SetAside)
+	}
+	writes := "direct writes"
+	if !disk.Direct {
+		writes = "writes through the page cache, since " + disk.Reason
+	}
+	return fmt.Sprintf("%s has %s, and %s free; %s", disk.Dir, units.Size(disk.UsedBytes), units.Size(disk.FreeBytes), writes)
 }

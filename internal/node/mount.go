@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"path/filepath"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/fusefs"
@@ -48,7 +49,7 @@ func (d *daemon) startMount() (err error) {
 		d.link.Serve(keeper.Daemon{Settings: settings, Plain: plain, Shared: shared, Memory: d.cache.Memory()})
 		return nil
 	}
-	mount, err := fusefs.New(d.Mount, shared, fusefs.Options{CacheDir: d.CacheDir, Log: d.Log})
+	mount, err := fusefs.New(d.Mount, shared, fusefs.Options{CacheDir: filepath.Dir(d.cache.SampleFile()), Log: d.Log})
 	if err != nil {
 		return err
 	}

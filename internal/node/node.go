@@ -38,6 +38,7 @@ type Config struct {
 	S3                    s3.Options
 	Mount                 string
 	CacheDir              string
+	CacheDisks            []string
 	CacheSize             units.Share
 	Socket                string
 	MetadataTTL           time.Duration
@@ -140,10 +141,15 @@ func (d *daemon) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	for i, disk := range d.CacheDisks {
+		if d.CacheDisks[i], err = filepath.Abs(disk); err != nil {
+			return err
+		}
+	}
 	if err := d.checkApart(given); err != nil {
 		return err
 	}
-	d.cache, err = cache.Open(d.CacheDir, cache.Options{Limit: d.CacheSize.Of, Direct: true, Log: d.Log})
+	d.cache, err = cache.Open(d.CacheDir, cache.Options{Limit: d.CacheSize.Of, Disks: d.CacheDisks, Direct: true, Log: d.Log})
 	if err != nil {
 		return err
 	}
@@ -193,6 +199,11 @@ func inside(p, dir string) bool { return strings.HasPrefix(p+"/", dir+"/") }
 func (d *daemon) checkApart(mount string) error {
 	if inside(d.CacheDir, mount) {
 		return fmt.Errorf("the cache folder %s is inside the mount %s; choose a --cache-dir outside it", d.CacheDir, mount)
+	}
+	for _, disk := range d.CacheDisks {
+		if inside(disk, mount) {
+			return fmt.Errorf("the cache folder %s is inside the mount %s; choose a --cache-disk outside it", disk, mount)
+		}
 	}
 	for _, s := range d.Sources {
 		if s.scheme == "file" && (inside(s.path, mount) || inside(mount, s.path)) {

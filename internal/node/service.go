@@ -67,6 +67,11 @@ func (s surroundings) Status() api.Status {
 			InFlight: fetched.InFlight, Connections: fetched.Connections, BytesPerSecond: fetched.Speed,
 		},
 	}
+	for _, disk := range d.cache.Disks() {
+		status.Disks = append(status.Disks, api.Disk{
+			Dir: disk.Dir, UsedBytes: disk.Used, FreeBytes: disk.Free, Direct: disk.NoDirect == "", Reason: disk.NoDirect, SetAside: disk.SetAside,
+		})
+	}
 	for _, source := range d.Sources {
 		status.Sources = append(status.Sources, api.Source{Name: source.Name, URL: source.URL})
 	}

@@ -74,7 +74,7 @@ func (t *Table) OpenForReader(f revision.File) (*Handle, error) {
 
 func (t *Table) open(h *Handle) (*Handle, error) {
 	// Each user opens the blob, which makes the cache look the file over.
-	blob, err := t.Cache.Blob(h.File.ID, h.File.Size)
+	blob, err := t.Cache.BlobInTurn(h.File.ID, h.File.Size, h.File.Turn())
 	if err != nil {
 		return nil, err
 	}

@@ -2,16 +2,18 @@ package planner
 
 // A loader that maps a file from disk waits for one small read at a time. While
 // it does, the planner reads the checkpoint into the page cache ahead of it, with
-// enough reads in flight to keep the disk at its limit.
+// enough reads in flight to keep each disk at its limit.
 
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/object"
 	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/engine/space"
 	"stoke.dev/stoke/internal/util/backoff"
@@ -20,7 +22,7 @@ import (
 
 const (
 	warmChunk   = 16 << 20
-	warmReaders = 4
+	warmReaders = 4                // For each disk.
 	warmWatch   = 10 * time.Second // How long after an open its load may begin.
 )
 
@@ -84,31 +86,46 @@ func (p *Planner) warm(ctx context.Context, f revision.File) {
 
 	checkpoint, _ := r.Tree().Containing(f.Path)
 	first := max(0, slices.Index(checkpoint.Weights, f.File))
-	began := time.Now()
-	spare := min(pagecache.Spare())
-	var read int64
-	var readers errgroup.Group
-	readers.SetLimit(warmReaders)
+	byDisk := map[int][]*object.Handle{}
 	for _, shard := range slices.Concat(checkpoint.Weights[first:], checkpoint.Weights[:first]) {
 		h, err := p.Objects.Open(r.File(shard))
 		if err != nil {
 			break
 		}
 		defer h.Close()
-		for off := int64(0); off < shard.Size; off += warmChunk {
-			if read >= spare || ctx.Err() != nil || !h.Info().Sealable {
+		disk := h.Info().Disk
+		byDisk[disk] = append(byDisk[disk], h)
+	}
+
+	began := time.Now()
+	spare := min(pagecache.Spare())
+	var read atomic.Int64
+	var disks errgroup.Group
+	for _, shards := range byDisk {
+		disks.Go(func() error { return p.warmShards(ctx, shards, &read, spare) })
+	}
+	if err := disks.Wait(); err != nil {
+		p.Log.Debug("could not read ahead from the disk", "model", r.Name, "cause", err)
+	} else if read.Load() >= 16*warmChunk {
+		p.diskSpeed.Store(int64(float64(read.Load()) / time.Since(began).Seconds()))
+	}
+}
+
+// warmShards reads those of one disk in order, until all disks together have read most bytes.
+func (p *Planner) warmShards(ctx context.Context, shards []*object.Handle, read *atomic.Int64, most int64) error {
+	var readers errgroup.Group
+	readers.SetLimit(warmReaders)
+	for _, h := range shards {
+		for off := int64(0); off < h.File.Size; off += warmChunk {
+			if read.Load() >= most || ctx.Err() != nil || !h.Info().Sealable {
 				break
 			}
-			n := min(warmChunk, shard.Size-off)
+			n := min(warmChunk, h.File.Size-off)
 			if resident, _ := p.Cache.Resident(h.File.ID, off, n); resident < n {
-				read += n
+				read.Add(n)
 				readers.Go(func() error { return h.Blob().LoadPages(off, n) })
 			}
 		}
 	}
-	if err := readers.Wait(); err != nil {
-		p.Log.Debug("could not read ahead from the disk", "model", r.Name, "cause", err)
-	} else if read >= 16*warmChunk {
-		p.diskSpeed.Store(int64(float64(read) / time.Since(began).Seconds()))
-	}
+	return readers.Wait()
 }

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// A block is under way from its advice until its pages are there. These bound how many are.
+	// A block is under way from its advice until its pages are there. These bound how many are, for each disk.
 	mostUnderWay = 32
 	mostSwept    = 16 // Blocks from the disk leave room for those that land.
 
@@ -39,6 +39,7 @@ type view struct {
 	landed   []int // Blocks to read in.
 	swept    int   // The sweep's next block. It is blocks unless there is a sweep to finish.
 	blocks   int
+	disk     int
 	hasLent  bool
 }
 
@@ -60,6 +61,12 @@ type span struct {
 	off, n int64
 }
 
+// A lane is what is under way of one disk's files.
+type lane struct {
+	underWay []span
+	advanced time.Time // When a span last left it.
+}
+
 // A worker lasts while its load has views.
 type worker struct {
 	*load
@@ -68,8 +75,7 @@ type worker struct {
 
 	// The kernel finds and clears the pages within the advice, which takes longer than to fill them.
 	advisers errgroup.Group
-	underWay []span
-	advanced time.Time // When a span last left underWay.
+	lanes    map[int]*lane // By disk.
 
 	spare int64 // How far the reading in may be ahead of the loader,
 	most  int64 // and how much of it there may be in all.
@@ -79,7 +85,7 @@ type worker struct {
 func (l *load) work() {
 	ctx, use := l.m.Space.Begin(l.m.Background.Context(), l.revision, space.Quiet)
 	defer use.End()
-	w := &worker{load: l, ctx: ctx}
+	w := &worker{load: l, ctx: ctx, lanes: map[int]*lane{}}
 	w.advisers.SetLimit(min(2*runtime.GOMAXPROCS(0), mostSwept))
 	w.spare, w.most = l.m.Spare()
 	for ctx.Err() == nil {
@@ -160,7 +166,8 @@ func (w *worker) open(req request) {
 		return
 	}
 	size := h.Blob().BlockSize()
-	v := &view{handle: h, pages: pages, follower: h.Blob().Follow(pages, w.wake), blocks: int((f.Size + size - 1) / size)}
+	v := &view{handle: h, pages: pages, blocks: int((f.Size + size - 1) / size), disk: h.Info().Disk}
+	v.follower = h.Blob().Follow(pages, w.wake)
 	if !req.sweep {
 		v.swept = v.blocks
 	}
@@ -186,37 +193,60 @@ func (w *worker) readIn(isWanted, maySweep bool) {
 			v.landed = nil
 			v.swept = v.blocks
 		}
-		for len(v.landed) > 0 && w.hasRoom(mostUnderWay) {
+		for len(v.landed) > 0 && w.hasRoom(mostUnderWay, v.disk) {
 			w.advise(v, v.landed[0])
 			v.landed = v.landed[1:]
 		}
 	}
-	for _, v := range w.views {
-		for maySweep && v.swept < v.blocks && w.hasMemory() && w.hasRoom(mostSwept) {
-			if v.handle.Blob().Sum(v.swept) != 0 {
-				w.advise(v, v.swept)
-			}
-			v.swept++
-		}
+	for maySweep && w.sweep() {
+		continue
 	}
+}
+
+// sweep reads in the next block that each disk has, and reports whether there may be more to do at once.
+func (w *worker) sweep() (again bool) {
+	var disks []int
+	for _, v := range w.views {
+		if v.swept == v.blocks || slices.Contains(disks, v.disk) {
+			continue
+		}
+		disks = append(disks, v.disk)
+		if !w.hasMemory() || !w.hasRoom(mostSwept, v.disk) {
+			continue
+		}
+		if v.handle.Blob().Sum(v.swept) != 0 {
+			w.advise(v, v.swept)
+		}
+		v.swept++
+		again = true
+	}
+	return again
 }
 
 func (w *worker) hasMemory() bool { return w.ahead < w.spare && w.total < w.most }
 
-// hasRoom reports whether fewer than most spans are under way.
-func (w *worker) hasRoom(most int) bool {
-	before := len(w.underWay)
+// hasRoom reports whether fewer than most spans of a disk's files are under way.
+func (w *worker) hasRoom(most, disk int) bool {
+	l := w.lane(disk)
+	before := len(l.underWay)
 	if before >= most {
-		w.underWay = slices.DeleteFunc(w.underWay, func(s span) bool { return s.view.pages.Has(s.off, s.n) })
+		l.underWay = slices.DeleteFunc(l.underWay, func(s span) bool { return s.view.pages.Has(s.off, s.n) })
 	}
 	switch {
-	case len(w.underWay) < before:
-		w.advanced = time.Now()
-	case before >= most && time.Since(w.advanced) >= pollEvery:
-		w.underWay = w.underWay[1:]
-		w.advanced = time.Now()
+	case len(l.underWay) < before:
+		l.advanced = time.Now()
+	case before >= most && time.Since(l.advanced) >= pollEvery:
+		l.underWay = l.underWay[1:]
+		l.advanced = time.Now()
 	}
-	return len(w.underWay) < most
+	return len(l.underWay) < most
+}
+
+func (w *worker) lane(disk int) *lane {
+	if w.lanes[disk] == nil {
+		w.lanes[disk] = &lane{advanced: time.Now()}
+	}
+	return w.lanes[disk]
 }
 
 func (w *worker) advise(v *view, block int) {
@@ -230,7 +260,8 @@ func (w *worker) advise(v *view, block int) {
 	})
 	w.ahead += n
 	w.total += n
-	w.underWay = append(w.underWay, span{v, off, n})
+	l := w.lane(v.disk)
+	l.underWay = append(l.underWay, span{v, off, n})
 }
 
 // isDone reports whether a view has nothing more to read in, and no block left that it could be lent.
@@ -247,7 +278,8 @@ func (w *worker) closeViews(isOver func(*view) bool) {
 		if !isOver(v) {
 			return false
 		}
-		w.underWay = slices.DeleteFunc(w.underWay, func(s span) bool { return s.view == v })
+		l := w.lane(v.disk)
+		l.underWay = slices.DeleteFunc(l.underWay, func(s span) bool { return s.view == v })
 		w.unfollow(v.handle.File.ID)
 		_ = w.advisers.Wait() // None fails.
 		v.close()

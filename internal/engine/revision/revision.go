@@ -7,6 +7,7 @@
 package revision
 
 import (
+	"hash/crc32"
 	"iter"
 	"path"
 	"slices"
@@ -73,6 +74,12 @@ type File struct {
 
 // MountPath is the file's path under the mount.
 func (f File) MountPath() string { return path.Join(f.Revision.Dir, f.Path) }
+
+// Turn is consecutive for a checkpoint's shards, which spreads them over the cache's disks. Models begin on different ones.
+func (f File) Turn() uint {
+	i, _ := f.Revision.search(f.Path)
+	return uint(crc32.ChecksumIEEE([]byte(f.Revision.Name))) + uint(i)
+}
 
 // BlobID names the bytes of one version of a source's object. A digest stands in for the
 // version, so that a Hub's commits share what has not changed. What a SHA-256 names is one

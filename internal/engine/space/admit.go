@@ -110,6 +110,13 @@ func (m *Manager) changePromiseLocked(a *account, id cache.ID, change func(*prom
 
 // admit grants or refuses a demand. Before it refuses, it has the daemon's own checks let go of what could be evicted.
 func (m *Manager) admit(d demand) error {
+	largest := m.Cache.LargestFile()
+	for _, size := range d.wanted {
+		if size > largest {
+			return refusal.New(refusal.NoSpace, "%s has a file of %s, and no cache disk has room for more than %s; add a larger --cache-disk",
+				d.model, units.Size(size), units.Size(largest))
+		}
+	}
 	for retries := 0; ; retries++ {
 		err := m.admitNow(d)
 		if err == nil || retries == maxRetries || !m.StopQuietWork(nil, errRoomNeeded) {

@@ -94,6 +94,7 @@ func Open(opts Options) (*Store, error) {
 	s.space.Shrink()
 
 	s.checker.Start(events)
+	s.background.Go(s.refillAfterLostDisks)
 	s.background.Every(time.Second, s.loads.Expire)
 	s.background.Every(tidyEvery, s.tidy)
 	return s, nil

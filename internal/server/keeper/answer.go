@@ -20,6 +20,7 @@ type answerer struct {
 	running sync.WaitGroup
 	// abandoned says that the keeper may still be copying from the shared memory, and will never say when it has finished.
 	abandoned atomic.Bool
+	renewing  atomic.Bool // The daemon has ended the connection so as to make a new one.
 
 	mu    sync.Mutex // Guards tasks, and their files and holds.
 	tasks map[uint64]*task
@@ -29,8 +30,14 @@ type answerer struct {
 type task struct {
 	cancel context.CancelFunc
 	users  sync.WaitGroup // The calls that are about it.
-	file   File
+	file   *sentFile
 	hold   fusefs.Hold
+}
+
+// A sentFile is an open file, and the cache file that the keeper was sent for it.
+type sentFile struct {
+	File
+	local *os.File
 }
 
 // take never waits, so calls take effect in the order that they were sent.
@@ -79,18 +86,20 @@ func (a *answerer) reply(id uint64, m *message) {
 	}
 }
 
+var errMoved = errors.New("the cache file has moved to another disk")
+
 var errUnreadable = errors.New("the keeper could not read the cache file")
 
 // run answers the call m, whose task is t. file and hold are what the call is about, if
 // anything. A call that opens or holds something also gives the function that releases it.
-func (a *answerer) run(ctx context.Context, m *message, t *task, file File, hold fusefs.Hold) (answer *message, release func(), err error) {
+func (a *answerer) run(ctx context.Context, m *message, t *task, file *sentFile, hold fusefs.Hold) (_ *message, release func(), _ error) {
 	switch {
 	case m.Op == opLookup:
 		found, err := a.backend.Lookup(ctx, m.Path)
 		return &message{Attrs: []attr{attr(found)}}, nil, err
 	case m.Op == opList:
 		list, err := a.backend.List(ctx, m.Path)
-		answer = &message{}
+		answer := &message{}
 		for _, found := range list {
 			answer.Attrs = append(answer.Attrs, attr(found))
 		}
@@ -114,10 +123,16 @@ func (a *answerer) run(ctx context.Context, m *message, t *task, file File, hold
 
 func isWithin(off, n, size int64) bool { return off >= 0 && n >= 0 && n <= size-off }
 
-func (a *answerer) await(ctx context.Context, m *message, t *task, file File) (answer *message, release func(), err error) {
+func (a *answerer) await(ctx context.Context, m *message, t *task, file *sentFile) (answer *message, release func(), err error) {
 	hold, err := file.Await(ctx, m.Off, m.N)
 	if err != nil {
 		return nil, nil, err
+	}
+	if file.Local() != file.local { // Its disk was set aside. Over a new connection, the keeper opens its files again.
+		hold.Release()
+		a.renewing.Store(true)
+		_ = a.conn.CloseWrite()
+		return nil, nil, errMoved
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -143,8 +158,8 @@ func (a *answerer) open(ctx context.Context, m *message, t *task) (answer *messa
 	if err != nil {
 		return nil, nil, err
 	}
-	file := opened.(File)
-	answer = &message{Size: file.Size(), files: []*os.File{file.Local()}}
+	file := &sentFile{opened.(File), opened.Local()}
+	answer = &message{Size: file.Size(), files: []*os.File{file.local}}
 	if !m.Sealed {
 		if sums, block, err := file.Sums(); err == nil { // Without them, its reads wait for a daemon.
 			answer.Block = block

@@ -149,7 +149,9 @@ func (l *Link) Serve(daemon Daemon) {
 			if l.ctx.Err() != nil {
 				return
 			}
-			l.log.Error("lost the keeper; if it has gone, so has the mount; waiting to join one again", "cause", err)
+			if err != nil {
+				l.log.Error("lost the keeper; if it has gone, so has the mount; waiting to join one again", "cause", err)
+			}
 			for failures := 1; l.connect() != nil; failures++ {
 				if !backoff.Sleep(l.ctx, dialRetry.Pause(failures)) {
 					return
@@ -164,13 +166,19 @@ func (l *Link) Serve(daemon Daemon) {
 	}
 }
 
+// serve gives why the connection ended, or nil if that was the daemon's wish.
 func (l *Link) serve(daemon Daemon, heard func()) (err error) {
 	l.mu.Lock()
 	w := l.wire
 	shares := l.version >= sharedVersion && daemon.Shared != nil
 	l.mu.Unlock()
 	a := &answerer{wire: w, backend: daemon.Plain, tasks: map[uint64]*task{}}
-	defer func() { a.close(err) }()
+	defer func() {
+		a.close(err)
+		if a.renewing.Load() {
+			err = nil
+		}
+	}()
 	if shares {
 		a.backend = daemon.Shared
 		a.reply(0, &message{Op: opMemory, files: []*os.File{daemon.Memory}})
