@@ -12,6 +12,7 @@ import (
 
 // A header lists the tensors of one file.
 type header struct {
+	file      string
 	component string
 	tensors   []weights.Tensor
 }

@@ -73,7 +73,7 @@ func openCUDA() (devices []*tier, err error) {
 		}
 		if b := C.GoBytes(unsafe.Pointer(&uuid), 16); virtual != 0 && shares != 0 {
 			name := fmt.Sprintf("GPU-%x-%x-%x-%x-%x", b[:4], b[4:6], b[6:8], b[8:10], b[10:])
-			devices = append(devices, &tier{name: name, total: int64(total), alloc: func(size int64) (arena, error) { return allocCUDA(d, size) }})
+			devices = append(devices, gpuTier(name, int64(total), func(size int64) (arena, error) { return allocCUDA(d, size) }))
 		}
 	}
 	return devices, nil
@@ -174,27 +174,44 @@ func (a *cudaArena) readAt(p []byte, off int64) error {
 	})
 }
 
-// lane gives one slot of the ring: a pinned buffer and a stream. While its copy
-// crosses the bus, the other lanes read.
-func (a *cudaArena) lane(work func(put) error) error {
+// A cudaStage is a pinned buffer and a stream. While its copy crosses the bus, the others are filled.
+type cudaStage struct {
+	pinned unsafe.Pointer
+	stream C.CUstream
+}
+
+func (s cudaStage) buffer() []byte { return unsafe.Slice((*byte)(s.pinned), stageBytes) }
+
+func (a *cudaArena) newStage() (stage, error) {
+	var pinned unsafe.Pointer
+	var stream C.CUstream
+	err := a.in(func() error {
+		if err := cudaError("pin a buffer", C.cuMemHostAlloc(&pinned, stageBytes, 0)); err != nil {
+			return err
+		}
+		err := cudaError("make a stream", C.cuStreamCreate(&stream, C.CU_STREAM_NON_BLOCKING))
+		if err != nil {
+			C.cuMemFreeHost(pinned)
+		}
+		return err
+	})
+	return cudaStage{pinned, stream}, err
+}
+
+func (a *cudaArena) freeStage(unused stage) {
+	s := unused.(cudaStage)
+	_ = a.in(func() error { // Without a context there is nothing left to free.
+		C.cuStreamDestroy(s.stream)
+		C.cuMemFreeHost(s.pinned)
+		return nil
+	})
+}
+
+func (a *cudaArena) store(from stage, off, n int64) error {
+	s := from.(cudaStage)
 	return a.in(func() error {
-		var pinned unsafe.Pointer
-		var stream C.CUstream
-		if err := cudaError("pin a buffer", C.cuMemHostAlloc(&pinned, chunkBytes, 0)); err != nil {
-			return err
-		}
-		defer C.cuMemFreeHost(pinned)
-		if err := cudaError("make a stream", C.cuStreamCreate(&stream, C.CU_STREAM_NON_BLOCKING)); err != nil {
-			return err
-		}
-		defer C.cuStreamDestroy(stream)
-		return work(func(off, n int64, read func([]byte) error) error {
-			if err := read(unsafe.Slice((*byte)(pinned), n)); err != nil {
-				return err
-			}
-			started := C.cuMemcpyHtoDAsync(a.base+C.CUdeviceptr(off), pinned, C.size_t(n), stream)
-			finished := C.cuStreamSynchronize(stream)
-			return cudaError("copy to the device", cmp.Or(started, finished))
-		})
+		started := C.cuMemcpyHtoDAsync(a.base+C.CUdeviceptr(off), s.pinned, C.size_t(n), s.stream)
+		finished := C.cuStreamSynchronize(s.stream)
+		return cudaError("copy to the device", cmp.Or(started, finished))
 	})
 }

@@ -8,18 +8,23 @@ import (
 	"stoke.dev/stoke/internal/util/units"
 )
 
-// allocate makes room for r's table within the tier's budget, and gives r its arena.
-func (m *Manager) allocate(r *resident, t *tier) (err error) {
+// allocate makes room for r's table within its tier's budget, and gives r its arena.
+// A GPU's first arena makes a context, which is slow, so that is done without m.room.
+func (m *Manager) allocate(r *resident) error {
 	m.room.Lock()
-	defer m.room.Unlock()
-	return m.allocateLocked(r, t)
+	err := m.reserveLocked(r)
+	m.room.Unlock()
+	if err != nil {
+		return err
+	}
+	return m.makeArena(r)
 }
 
-// allocateLocked needs m.room, and not m.mu.
-func (m *Manager) allocateLocked(r *resident, t *tier) error {
+// reserveLocked evicts what must go, and counts r against the budget. It needs m.room, and not m.mu.
+func (m *Manager) reserveLocked(r *resident) error {
 	need := max(r.table.size, alignment)
 	m.mu.Lock()
-	victims, err := m.victimsLocked(r, t, need)
+	victims, err := m.victimsLocked(r, r.tier, need)
 	if err == nil {
 		r.Bytes = need
 	}
@@ -28,13 +33,18 @@ func (m *Manager) allocateLocked(r *resident, t *tier) error {
 		return err
 	}
 	m.demoteLocked(victims)
-	a, err := t.alloc(need)
-	if err == nil {
-		m.mu.Lock()
-		r.arena = a
-		m.mu.Unlock()
+	return nil
+}
+
+func (m *Manager) makeArena(r *resident) error {
+	a, err := r.tier.alloc(r.Bytes)
+	if err != nil {
+		return err
 	}
-	return err
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	r.arena = a
+	return nil
 }
 
 func (m *Manager) quota(tenant string, t *tier) int64 {
@@ -147,10 +157,10 @@ func (m *Manager) demoteLocked(victims []*resident) {
 // copyDownLocked fills a new arena in RAM from a GPU's, and reports whether it could.
 // It needs m.room, and not m.mu.
 func (m *Manager) copyDownLocked(from, to *resident) bool {
-	if m.allocateLocked(to, m.host) != nil {
+	if m.reserveLocked(to) != nil || m.makeArena(to) != nil {
 		return false
 	}
-	if fill(context.Background(), to.arena, copyOf(from.arena, from.table.size)) != nil {
+	if copyArena(context.Background(), from, to) != nil {
 		return false
 	}
 	m.mu.Lock()

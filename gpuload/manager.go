@@ -1,8 +1,9 @@
 // Package gpuload keeps weights resident in GPU memory or RAM, where replicas
 // attach to them without a copy.
 //
-// A checkpoint's tensors are laid out in one arena and filled through parallel
-// lanes, from the cache or from another tier. A client gets the arena's descriptor
+// A checkpoint's tensors, or one rank's slices of them, are laid out in one arena. It
+// is copied from another tier, or filled by a scan of the cache's files, which reads
+// them once for all the ranks that are loading. A client gets the arena's descriptor
 // and a Lease. When a device runs short, idle arenas go down to RAM, and from RAM
 // they are dropped, since the cache still has the files.
 //
@@ -14,12 +15,15 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"math"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 )
 
 // Host is the device that is RAM.
@@ -53,7 +57,9 @@ type Checkpoint struct {
 	Model, Revision, Name string
 	Files                 []string
 	Bytes                 int64
-	Open                  func(ctx context.Context, file string) (File, error)
+
+	// Open opens one of Files. Loads of a checkpoint that overlap in time share the files that the first has opened.
+	Open func(ctx context.Context, file string) (File, error)
 
 	// Content, if set, is the same in each revision that has these very weights. Such
 	// revisions share an arena, which goes by the one that asked for it last.
@@ -100,18 +106,30 @@ type Resident struct {
 
 type resident struct {
 	Resident
+	tier   *tier
 	arena  arena
 	table  *table
 	files  []string      // Those that it was loaded from. They name its components.
 	loaded chan struct{} // Closed when Loading ends.
 
-	published bool // Publish made it.
+	reading   *reading // Set while it loads from files.
+	published bool     // Publish made it.
 }
 
 type tier struct {
 	name          string
 	total, budget int64
 	alloc         func(size int64) (arena, error)
+	staging       *staging
+	reads         *semaphore.Weighted // Bounds the reads of its arenas for copies to other tiers.
+}
+
+func hostTier(budget int64) *tier {
+	return &tier{name: Host, budget: budget, alloc: allocHost, staging: newStaging(hostStages), reads: semaphore.NewWeighted(math.MaxInt64)}
+}
+
+func gpuTier(name string, total int64, alloc func(size int64) (arena, error)) *tier {
+	return &tier{name: name, total: total, alloc: alloc, staging: newStaging(gpuStages), reads: semaphore.NewWeighted(gpuReads)}
 }
 
 // A Manager is safe for concurrent use.
@@ -119,7 +137,7 @@ type Manager struct {
 	opts  Options
 	host  *tier
 	gpus  func() ([]*tier, error)
-	loads turns
+	turns turns
 
 	room sync.Mutex // Held to evict and to take a budget, and before mu.
 
@@ -130,8 +148,8 @@ type Manager struct {
 
 // New returns a manager. CUDA is opened only when a GPU is first asked for.
 func New(opts Options) *Manager {
-	m := &Manager{opts: opts, host: &tier{name: Host, budget: opts.HostBudget, alloc: allocHost}}
-	m.loads.taken = make(chan struct{}, maxLoads)
+	m := &Manager{opts: opts, host: hostTier(opts.HostBudget)}
+	m.turns.taken = make(chan struct{}, maxScans)
 	m.leaving = map[*resident]bool{}
 	m.gpus = sync.OnceValues(func() ([]*tier, error) {
 		gpus, err := openCUDA()
@@ -298,6 +316,7 @@ func (m *Manager) findLocked(key Key, device string) *resident {
 func (m *Manager) beginLocked(key Key, t *tier, priority int) *resident {
 	r := &resident{
 		Resident: Resident{Key: key, Device: t.name, Leases: 1, Priority: priority, LastUsed: time.Now(), Loading: true},
+		tier:     t,
 		loaded:   make(chan struct{}),
 	}
 	m.residents = append(m.residents, r)
@@ -365,7 +384,7 @@ func (m *Manager) attach(ctx context.Context, req Request) (*Lease, error) {
 	}
 	m.mu.Unlock()
 
-	if err := m.load(ctx, r, t, from, req); err != nil {
+	if err := m.load(ctx, r, from, req); err != nil {
 		m.release(r)
 		return nil, err
 	}
@@ -377,32 +396,19 @@ func (m *Manager) attach(ctx context.Context, req Request) (*Lease, error) {
 	return l, nil
 }
 
-// load reads the headers before it makes room, so that a bad file evicts nothing.
-func (m *Manager) load(ctx context.Context, r *resident, t *tier, from *resident, req Request) (err error) {
-	var chunks []chunk
+// load fills r from another arena if from is set, and otherwise from the checkpoint's files.
+func (m *Manager) load(ctx context.Context, r, from *resident, req Request) error {
 	switch c := req.Checkpoint; {
 	case from != nil:
-		r.table, chunks = from.table, copyOf(from.arena, from.table.size)
+		r.table = from.table
+		if err := m.allocate(r); err != nil {
+			return err
+		}
+		return copyArena(ctx, from, r)
 	case req.Variant != "":
 		return errorf(NotFound, "nothing is published as %q for this revision of %s; publish it first", req.Variant, c.Model)
 	case len(c.Files) == 0:
 		return &Error{Invalid, c.Model + " has no weights; only safetensors and GGUF can be loaded"}
-	default:
-		files := make([]File, len(c.Files))
-		for i, name := range c.Files {
-			files[i], err = c.Open(ctx, name)
-			if err != nil {
-				return err
-			}
-			defer files[i].Close()
-		}
-		r.table, chunks, err = plan(ctx, c.Files, files, req.Slicing)
-		if err != nil {
-			return err
-		}
 	}
-	if err := m.allocate(r, t); err != nil {
-		return err
-	}
-	return m.loads.fill(ctx, r.arena, chunks)
+	return m.loadFiles(ctx, r, req)
 }

@@ -45,7 +45,7 @@ func (f testFile) Size() int64 { return f.Content.Size }
 func (f testFile) Close()      {}
 
 func (f testFile) ReadAt(_ context.Context, p []byte, off int64) error {
-	if f.Seed == failingSeed && off > mib {
+	if f.Seed == failingSeed && off+int64(len(p)) > mib {
 		return errors.New("the source is down")
 	}
 	_, err := f.Content.ReadAt(p, off)

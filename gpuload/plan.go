@@ -120,39 +120,48 @@ func (r *sequential) Read(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// plan lays a checkpoint out from its headers, and gives the chunks that fill it.
-func plan(ctx context.Context, names []string, files []File, slicing Slicing) (*table, []chunk, error) {
+// plan lays out one rank of a checkpoint, and gives the parts that it takes of each file, in the file's order.
+func plan(headers []header, slicing Slicing) (*table, [][]part, error) {
 	dimOf, err := slicing.compile()
 	if err != nil {
 		return nil, nil, err
 	}
-	headers := make([]header, len(files))
-	for i, f := range files {
-		headers[i], err = readHeader(ctx, names[i], f)
-		if err != nil {
-			return nil, nil, err
+	t := &table{}
+	parts := make([][]part, len(headers))
+	for i, h := range headers {
+		for _, source := range h.tensors {
+			tensor, p, err := cut(source, dimOf(source), slicing)
+			if err != nil {
+				return nil, nil, cannotLoad(h.file, err)
+			}
+			tensor.Component = h.component
+			tensor, err = t.add(tensor)
+			if err != nil {
+				return nil, nil, cannotLoad(h.file, err)
+			}
+			p.to = tensor.Offset
+			if p.bytes > 0 {
+				parts[i] = append(parts[i], p)
+			}
 		}
+	}
+	return t, parts, nil
+}
+
+// readHeaders gives each file's tensors, under the names that they have in an arena.
+func readHeaders(ctx context.Context, names []string, files []File) ([]header, error) {
+	var headers []header
+	for i, f := range files {
+		h, err := readHeader(ctx, names[i], f)
+		if err != nil {
+			return nil, err
+		}
+		headers = append(headers, h)
 	}
 	if componentsShareAName(headers) {
 		prefixComponents(headers)
 	}
-	t := &table{}
-	var chunks []chunk
-	for i, h := range headers {
-		for _, source := range h.tensors {
-			part, err := cut(source, dimOf(source), slicing)
-			if err != nil {
-				return nil, nil, cannotLoad(names[i], err)
-			}
-			part.Component = h.component
-			part.Tensor, err = t.add(part.Tensor)
-			if err != nil {
-				return nil, nil, cannotLoad(names[i], err)
-			}
-			chunks = part.chunks(chunks, files[i])
-		}
-	}
-	return t, chunks, nil
+	return headers, nil
 }
 
 func readHeader(ctx context.Context, name string, f File) (header, error) {
@@ -168,61 +177,32 @@ func readHeader(ctx context.Context, name string, f File) (header, error) {
 	if err != nil {
 		return header{}, cannotLoad(name, err)
 	}
-	return header{component: componentOf(name), tensors: parsed.Tensors}, nil
+	return header{file: name, component: componentOf(name), tensors: parsed.Tensors}, nil
 }
 
 func cannotLoad(file string, err error) error {
 	return &Error{Invalid, fmt.Sprintf("cannot load %s: %v", file, err)}
 }
 
-// A part is what one rank takes of a tensor: a run of bytes from each of its rows.
-type part struct {
-	Tensor
-	from, run, stride int64 // In the file.
-}
-
-func cut(t weights.Tensor, dim int, s Slicing) (part, error) {
-	p := part{Tensor{Name: t.Name, DType: t.DType, Shape: t.Shape, Bytes: t.Size}, t.Offset, t.Size, t.Size}
+// cut gives one rank's slice of a tensor, which has no place in an arena yet.
+func cut(t weights.Tensor, dim int, s Slicing) (Tensor, part, error) {
 	if !weights.Known(t.DType) {
-		return p, fmt.Errorf("tensor %q has the unknown dtype %q; upgrade Stoke, or read it through the mount", t.Name, t.DType)
+		return Tensor{}, part{}, fmt.Errorf("tensor %q has the unknown dtype %q; upgrade Stoke, or read it through the mount", t.Name, t.DType)
 	}
+	slice := Tensor{Name: t.Name, DType: t.DType, Shape: t.Shape, Bytes: t.Size}
 	if dim < 0 || t.Size == 0 {
-		return p, nil
+		return slice, part{bytes: t.Size, from: t.Offset, run: t.Size, stride: t.Size}, nil
 	}
 	ranks := int64(s.Ranks)
-	if _, plain := weights.Bytes(t.DType, nil); !plain || t.Shape[dim]%ranks != 0 {
-		return p, fmt.Errorf("tensor %q, %s of shape %v, does not split evenly over %d ranks; pass other rules", t.Name, t.DType, t.Shape, ranks)
+	_, plain := weights.Bytes(t.DType, nil)
+	if !plain || t.Shape[dim]%ranks != 0 {
+		return Tensor{}, part{}, fmt.Errorf("tensor %q, %s of shape %v, does not split evenly over %d ranks; pass other rules",
+			t.Name, t.DType, t.Shape, ranks)
 	}
-	p.Shape = slices.Clone(t.Shape)
-	p.Shape[dim] /= ranks
-	p.stride, _ = weights.Bytes(t.DType, t.Shape[dim:])
-	p.Bytes, p.run = t.Size/ranks, p.stride/ranks
-	p.from += int64(s.Rank) * p.run
-	return p, nil
-}
-
-func (p part) chunks(list []chunk, f File) []chunk {
-	for done := int64(0); done < p.Bytes; {
-		at := p.from + done/p.run*p.stride + done%p.run
-		c := chunk{off: p.Offset + done, n: min(chunkBytes, p.run-done%p.run)}
-		c.read = func(ctx context.Context, out []byte, _ *[]byte) error { return f.ReadAt(ctx, out, at) }
-		last := at + c.n - 1
-		c.await = func(ctx context.Context) error { return f.ReadAt(ctx, make([]byte, 1), last) }
-		if rows := min(chunkBytes/p.stride, (p.Bytes-done)/p.run); rows > 1 { // One read for many short rows.
-			c.n = rows * p.run
-			last = at + (rows-1)*p.stride + p.run - 1
-			c.read = func(ctx context.Context, out []byte, scratch *[]byte) error {
-				if *scratch == nil {
-					*scratch = make([]byte, chunkBytes)
-				}
-				err := f.ReadAt(ctx, (*scratch)[:(rows-1)*p.stride+p.run], at)
-				for row := range rows {
-					copy(out[row*p.run:][:p.run], (*scratch)[row*p.stride:])
-				}
-				return err
-			}
-		}
-		list, done = append(list, c), done+c.n
-	}
-	return list
+	slice.Shape = slices.Clone(t.Shape)
+	slice.Shape[dim] /= ranks
+	slice.Bytes /= ranks
+	stride, _ := weights.Bytes(t.DType, t.Shape[dim:])
+	run := stride / ranks
+	return slice, part{bytes: slice.Bytes, from: t.Offset + int64(s.Rank)*run, run: run, stride: stride}, nil
 }

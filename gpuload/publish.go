@@ -43,7 +43,7 @@ func (m *Manager) Publish(req Request, tensors []Tensor) (*Lease, error) {
 	r.table = m.sharedLocked(layout)
 	r.published = true
 	m.mu.Unlock()
-	if err := m.allocate(r, t); err != nil {
+	if err := m.allocate(r); err != nil {
 		m.release(r)
 		return nil, err
 	}

@@ -1,94 +1,131 @@
 package gpuload
 
-// Only a few loads fill at once, which bounds their buffers. One whose source has stopped
+// Only a few scans read at once, which bounds their buffers. One whose source has stopped
 // sending must not keep the others waiting, so it waits for its bytes without a turn.
 
 import (
 	"context"
-	"errors"
-	"slices"
 	"sync/atomic"
 	"time"
 )
 
 const (
-	maxLoads = 2
-	// stalledAfter is how long a load may finish no chunk, and keep its turn from another.
+	maxScans = 2
+	lanes    = 8 // The spans that a scan reads at once, each into a buffer of its own.
+	// stalledAfter is how long a source or a device may make no progress, and keep others waiting.
 	stalledAfter = 500 * time.Millisecond
 )
-
-var errStalled = errors.New("the load has given up its turn")
 
 type turns struct {
 	taken   chan struct{}
 	waiting atomic.Int64
 }
 
-func (t *turns) take(ctx context.Context) error {
+func (t *turns) take(ctx context.Context) bool {
 	t.waiting.Add(1)
 	defer t.waiting.Add(-1)
 	select {
 	case t.taken <- struct{}{}:
-		return nil
+		return true
 	case <-ctx.Done():
-		return context.Cause(ctx)
+		return false
 	}
 }
 
-// fill is the function fill, in as many turns as it takes.
-func (t *turns) fill(ctx context.Context, a arena, chunks []chunk) error {
+// run reads for a scan's ranks until ctx ends, in as many turns as it takes.
+func (t *turns) run(ctx context.Context, s *scan) {
+	s.awaitWork(ctx)
+	s.muster(ctx)
 	for {
-		if err := t.take(ctx); err != nil {
-			return err
+		s.awaitWork(ctx)
+		if ctx.Err() != nil || !t.take(ctx) {
+			return
 		}
-		var err error
-		chunks, err = t.fillUntilStalled(ctx, a, chunks)
+		stalled := t.readUntilStalled(ctx, s)
 		<-t.taken
-		if !errors.Is(err, errStalled) {
-			return err
-		}
-		if len(chunks) > 0 && chunks[0].await != nil {
-			if err := chunks[0].await(ctx); err != nil {
-				return err
-			}
+		if stalled {
+			awaitSource(ctx, s)
 		}
 	}
 }
 
-// fillUntilStalled gives the chunks that are left.
-func (t *turns) fillUntilStalled(ctx context.Context, a arena, chunks []chunk) (left []chunk, err error) {
-	ctx, stop := context.WithCancelCause(ctx)
-	defer stop(nil)
-	var finished atomic.Int64
-	go func() {
-		ticker := time.NewTicker(stalledAfter)
-		defer ticker.Stop()
-		for before := int64(0); ; before = finished.Load() {
-			select {
-			case <-ticker.C:
-			case <-ctx.Done():
-				return
-			}
-			if finished.Load() == before && t.waiting.Load() > 0 {
-				stop(errStalled)
-			}
-		}
-	}()
+// readUntilStalled is one turn. It also ends when no rank wants a span.
+func (t *turns) readUntilStalled(ctx context.Context, s *scan) (stalled bool) {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	ticker := time.NewTicker(stalledAfter)
+	defer ticker.Stop()
 
-	// A stall hides the other lanes' errors, so a chunk is done only once it is stored.
-	done := make([]bool, len(chunks))
-	watched := slices.Clone(chunks)
-	for i := range watched {
-		watched[i].stored = func() {
-			done[i] = true
-			finished.Add(1)
+	var spare [][]byte
+	finished := make(chan []byte)
+	reading := 0
+	progressed := false
+	for {
+		for reading < lanes && ctx.Err() == nil {
+			c := s.claim()
+			if c == nil {
+				break
+			}
+			if len(spare) == 0 {
+				spare = append(spare, make([]byte, spanBytes))
+			}
+			buf := spare[0]
+			spare = spare[1:]
+			reading++
+			go func() {
+				readSpan(ctx, s, c, buf)
+				finished <- buf
+			}()
+		}
+		if reading == 0 {
+			return stalled
+		}
+		select {
+		case buf := <-finished:
+			spare = append(spare, buf)
+			reading--
+			progressed = true
+		case <-s.changed:
+		case <-ticker.C:
+			if !progressed && t.waiting.Load() > 0 {
+				stalled = true
+				stop()
+			}
+			progressed = false
 		}
 	}
-	err = fill(ctx, a, watched)
-	for i, c := range chunks {
-		if !done[i] {
-			left = append(left, c)
+}
+
+// readSpan reads what the ranks want of a span, and delivers it.
+func readSpan(ctx context.Context, s *scan, c *claim, buf []byte) {
+	for _, e := range c.extents() {
+		err := s.files[c.file].ReadAt(ctx, buf[e.off-c.off:e.end-c.off], e.off)
+		if err != nil && ctx.Err() != nil {
+			s.giveBack(c)
+			return
+		}
+		if err != nil {
+			c.fail(err)
+			return
 		}
 	}
-	return left, err
+	for _, share := range c.shares {
+		s.deliver(c, share, buf)
+	}
+}
+
+// awaitSource returns once the last byte that is wanted of the next span has come. It holds no buffer.
+func awaitSource(ctx context.Context, s *scan) {
+	c := s.claim()
+	if c == nil {
+		return
+	}
+	extents := c.extents()
+	last := extents[len(extents)-1].end - 1
+	err := s.files[c.file].ReadAt(ctx, make([]byte, 1), last)
+	if err != nil {
+		c.fail(err)
+		return
+	}
+	s.giveBack(c)
 }

@@ -2,9 +2,7 @@ package gpuload
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -17,7 +15,7 @@ type stoppedFile struct {
 }
 
 func (f stoppedFile) ReadAt(ctx context.Context, p []byte, off int64) error {
-	if off+int64(len(p)) > chunkBytes+mib {
+	if off+int64(len(p)) > spanBytes+mib {
 		select {
 		case <-f.resumed:
 		case <-ctx.Done():
@@ -29,7 +27,7 @@ func (f stoppedFile) ReadAt(ctx context.Context, p []byte, off int64) error {
 
 func TestLoadsFromASilentSourceKeepNoOtherWaiting(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const size = 3 * chunkBytes
+		const size = 3 * spanBytes
 		m, files, resumed := newManager(t, 1<<30), ofSize(size), make(chan struct{})
 		attach := func(req Request) {
 			lease, err := m.Attach(t.Context(), req)
@@ -43,7 +41,7 @@ func TestLoadsFromASilentSourceKeepNoOtherWaiting(t *testing.T) {
 				t.Errorf("%s has wrong bytes: %v", req.Checkpoint.Model, err)
 			}
 		}
-		for i := range maxLoads {
+		for i := range maxScans {
 			req := request(fmt.Sprint("silent", i), Host, files)
 			open := req.Checkpoint.Open
 			req.Checkpoint.Open = func(ctx context.Context, name string) (File, error) {
@@ -62,40 +60,5 @@ func TestLoadsFromASilentSourceKeepNoOtherWaiting(t *testing.T) {
 		}
 		<-resumed
 		synctest.Wait()
-	})
-}
-
-// A lateFailingArena fails its first store, after the load has been told to give up its turn.
-type lateFailingArena struct {
-	arena
-	stores atomic.Int64
-}
-
-func (*lateFailingArena) seal() error { return nil }
-
-func (a *lateFailingArena) lane(work func(put) error) error {
-	return work(func(_, _ int64, read func([]byte) error) error {
-		if err := read(nil); err != nil || a.stores.Add(1) > 1 {
-			return err
-		}
-		time.Sleep(10 * stalledAfter)
-		return errors.New("the device has failed")
-	})
-}
-
-func TestAChunkWhoseStoreFailsDuringAStallIsLeftToDo(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var loads turns
-		loads.waiting.Add(1)
-		left, err := loads.fillUntilStalled(t.Context(), &lateFailingArena{}, []chunk{
-			{read: func(context.Context, []byte, *[]byte) error { return nil }},
-			{off: 1, read: func(ctx context.Context, _ []byte, _ *[]byte) error {
-				<-ctx.Done()
-				return context.Cause(ctx)
-			}},
-		})
-		if !errors.Is(err, errStalled) || len(left) != 2 {
-			t.Errorf("%d chunks are left, with %v; want both", len(left), err)
-		}
 	})
 }
