@@ -3,6 +3,7 @@
 package gpuload
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"regexp"
@@ -45,6 +46,13 @@ func TestLoadsOntoEachGPU(t *testing.T) {
 	checkLoad(t, m, request("m", "MIG-A0A0A0A0-a0a0-a0a0-a0a0-a0a0a0a0a0a0", nil), files) // From the other GPU.
 	checkLoad(t, m, request("odd", "cuda:0", odd), odd)
 	expectError(t, m.CheckDevice("cuda:2"), "no device")
+}
+
+// Four ranks share each device's stages, which one arena makes and another may free.
+func TestRanksLoadOntoTheGPUsTogether(t *testing.T) {
+	g := newRig(t, twoShards())
+	g.Manager = gpuManager(t, 0)
+	eachRank(func(rank int) { g.mustLoad(g.request(fmt.Sprint("cuda:", rank%2), Slicing{Rank: rank, Ranks: 8})) })
 }
 
 func TestEvictionGoesFromGPUToRAMToDisk(t *testing.T) {
