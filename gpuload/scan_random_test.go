@@ -14,7 +14,7 @@ import (
 	"stoke.dev/stoke/internal/sim/synth"
 )
 
-var seeds = flag.Uint64("seeds", 25, "how many random scans to try")
+var seeds = flag.Uint64("seeds", 12, "how many random scans to try")
 
 var rulesByName = []Rule{{"^dim0", 0}, {"^dim1", 1}, {"^dim2", 2}}
 

@@ -162,7 +162,7 @@ func TestAFailedReadFailsEveryRankThatNeedsIt(t *testing.T) {
 }
 
 func TestAHungDeviceHoldsUpOnlyItsRank(t *testing.T) {
-	for call, within := range map[string]time.Duration{"store": 2 * stalledAfter, "alloc": musterLimit} {
+	for call, within := range map[string]time.Duration{"store": time.Second, "alloc": 5 * time.Second} {
 		t.Run(call, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				g := newRig(t, twoShards())
