@@ -43,7 +43,7 @@ func cpuSeconds(pids []int) (seconds float64) {
 	return seconds
 }
 
-// anonymousBytes leaves out the page cache, which the kernel takes back when it needs to.
+// anonymousBytes counts shared memory too. It leaves out the page cache, which the kernel takes back when it needs to.
 func anonymousBytes(pids []int) (n int64) {
 	for _, pid := range pids {
 		process, err := procfs.NewProc(pid)
@@ -51,7 +51,7 @@ func anonymousBytes(pids []int) (n int64) {
 			continue
 		}
 		status, _ := process.NewStatus() // Likewise, and then it is zero.
-		n += int64(status.RssAnon)
+		n += int64(status.RssAnon + status.RssShmem)
 	}
 	return n
 }

@@ -219,7 +219,7 @@ func (b *Blob) Info() Info {
 	defer b.mu.Unlock()
 	return Info{
 		CachedBytes: b.cachedBytes, DiskBytes: b.diskBytes, LostBytes: b.lostBytes, Complete: b.completeLocked(), Sealable: b.sealableLocked(),
-		Sealed: b.sealed, Open: b.refs > 0, Vetted: b.vetted, Epoch: b.epoch, Disk: b.disk.Load().number,
+		Sealed: b.sealed, Open: b.refs > 0, Vetted: b.vetted, Epoch: b.epoch, Disk: b.disk.Load().number, Unwritten: !b.isWrittenLocked(),
 	}
 }
 

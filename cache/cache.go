@@ -83,8 +83,9 @@ type Cache struct {
 	landed     atomic.Int64  // Bytes of loads written since the last turn of the commit loop.
 	damaged    atomic.Int64  // Bytes found damaged since Open.
 	clock      atomic.Uint32 // Ticks at each use of a block.
+	pins       atomic.Int64
 	lentBlocks atomic.Int64
-	lendFrom   atomic.Int64 // The time after opened from which blocks may be lent again.
+	lendFrom   atomic.Int64 // The time after opened from which blocks may be lent unpinned again.
 	committing sync.Mutex   // Held for a whole commit, which keeps them in order.
 
 	// mu guards the fields below. It comes after a blob's locks, and is never held across a system call.
@@ -169,6 +170,7 @@ type Info struct {
 	DiskBytes   int64 // Occupied or reserved.
 	LostBytes   int64 // Withdrawn so far because the file was cut or deleted from outside.
 	Complete    bool  // Every block is readable.
+	Unwritten   bool  // Some readable blocks are not in its file yet.
 	Sealable    bool  // Complete, all in its file, and not a window.
 	Sealed      bool
 	Open        bool

@@ -83,6 +83,7 @@ type fakePages struct {
 
 	mu               sync.Mutex
 	dropped, spoiled bool
+	pins             int
 }
 
 func (p *fakePages) set(dropped, spoiled bool) {
@@ -95,6 +96,16 @@ func (p *fakePages) Has(int64, int64) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return !p.dropped
+}
+
+func (p *fakePages) Pin(int64, int64) (unpin func()) {
+	count := func(change int) {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.pins += change
+	}
+	count(1)
+	return func() { count(-1) }
 }
 
 func (p *fakePages) ReadAt(buf []byte, off int64) (int, error) {
@@ -154,7 +165,7 @@ func expectIdle(t *testing.T, c *Cache) {
 	c.flushers.Wait()
 	r := c.ring
 	taken := r.taken[0].Load() | r.taken[1].Load() | r.taken[2].Load()
-	if taken != 0 || r.staging.Load() != 0 || r.backlog.Load() != 0 || c.lentBlocks.Load() != 0 || c.home.unwritten.Load() != 0 {
+	if taken != 0 || r.staging.Load() != 0 || r.backlog.Load() != 0 || c.lentBlocks.Load()+c.pins.Load() != 0 || c.home.unwritten.Load() != 0 {
 		t.Errorf("slots %b are taken, %d staging, %d in the backlog, %d blocks lent, %d bytes unwritten",
 			taken, r.staging.Load(), r.backlog.Load(), c.lentBlocks.Load(), c.home.unwritten.Load())
 	}
@@ -364,6 +375,27 @@ func TestAFollowedLoadOutrunsItsDisk(t *testing.T) {
 	expectOnDisk(t, b, want)
 	if follower.Lend(want.Size) {
 		t.Error("blocks are still lent")
+	}
+}
+
+func TestPagesThatAReaderAskedForAreLentLastAndNeverPinned(t *testing.T) {
+	const own, asked = 4, fullBacklog - 4
+	c, b, want, resume := directRig(t, own+asked)
+	pages := &fakePages{want: want}
+	follower := b.Follow(pages, nil)
+	defer follower.Close()
+	mustStage(t, b, want, 0, own+asked)
+	for i := range int64(asked) {
+		readHeld(b, (own+i)*directBlock, 10, 2)
+	}
+	follower.Lend(want.Size)
+	if pages.pins != own || c.ring.backlog.Load() != hurryBacklog {
+		t.Errorf("%d blocks are pinned, and %d have slots", pages.pins, c.ring.backlog.Load())
+	}
+	resume()
+	expectOnDisk(t, b, want)
+	if follower.Lend(want.Size); pages.pins != 0 {
+		t.Errorf("%d pins are left", pages.pins)
 	}
 }
 

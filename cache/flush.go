@@ -91,15 +91,12 @@ func (b *Blob) beginBatch(hurry bool) *batch {
 	return t
 }
 
-// pickBatch takes the oldest block in a slot, or else the oldest that is lent, with its neighbours of the same kind.
+// pickBatch takes the oldest block that could be lost, or else that has a slot, or else any. Its neighbours join it.
 func (b *Blob) pickBatch() (t *batch, isDirect bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	g := b.staging
-	first := b.oldestLocked(&g.inSlots, false)
-	if first == nil {
-		first = b.oldestLocked(&g.lent, true)
-	}
+	first := cmp.Or(b.oldestLocked(&g.atRisk, true), b.oldestLocked(&g.inSlots, false), b.oldestLocked(&g.pinned, true))
 	if first == nil {
 		g.flushing = false
 		if len(g.blocks) == 0 {
@@ -110,7 +107,7 @@ func (b *Blob) pickBatch() (t *batch, isDirect bool) {
 
 	joins := func(i int) bool {
 		other := g.blocks[i]
-		return other != nil && other.isWhole() && (other.slot == nil) == (first.slot == nil)
+		return other != nil && other.isWhole() && (other.slot != nil || first.slot == nil)
 	}
 	lo, hi := first.index, first.index+1
 	for hi-lo < batchBlocks && joins(hi) {

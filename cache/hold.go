@@ -4,6 +4,9 @@ import "sync/atomic"
 
 // A Hold keeps a span of a blob from being trimmed, and says when it can be read.
 type Hold struct {
+	// ForFollower says that its Pieces go into pages which a Follower has asked for, and not a reader.
+	ForFollower bool
+
 	b        *Blob
 	off, end int64
 	filled   chan struct{}

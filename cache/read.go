@@ -129,6 +129,9 @@ func (h *Hold) Pieces(ctx context.Context, direct bool) (pieces []Piece, err err
 		if err != nil {
 			return nil, err
 		}
+		if p.staged && !h.ForFollower {
+			h.b.markAsked(p.block)
+		}
 		var s *slot
 		switch {
 		case p.isInMemory():
@@ -149,6 +152,14 @@ func (h *Hold) Pieces(ctx context.Context, direct bool) (pieces []Piece, err err
 		off += p.n
 	}
 	return pieces, nil
+}
+
+func (b *Blob) markAsked(i int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if staged := b.stagedLocked(i); staged != nil {
+		staged.wasAsked = true
+	}
 }
 
 // readDirect reads a part into a slot, at its place in its block. It gives nil if the page cache must serve.

@@ -21,8 +21,8 @@ const (
 
 	// The backlog is the whole blocks in slots that wait for the disk. These are its marks.
 	pullBacklog  = 24 // Fetches that no load waits for pause.
-	lendBacklog  = 24 // Blocks that a follower has leave their slots.
-	hurryBacklog = 36 // A load's blocks that cannot be lent are written through the page cache.
+	lendBacklog  = 24 // Blocks that a follower has, and can pin, leave their slots.
+	hurryBacklog = 36 // So do its others. A load's that cannot be lent are written through the page cache.
 	fullBacklog  = 48 // All fetches pause.
 
 	// idleTurns is for how many turns of the commit loop an unused ring keeps its memory.

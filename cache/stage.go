@@ -13,11 +13,13 @@ type stagedBlock struct {
 	index    int
 	slot     *slot     // Nil while it is lent.
 	lender   *Follower // Whose pages have it while it is lent.
+	unpin    func()    // Nil unless those pages are pinned.
 	have     int64
 	sum      uint64 // Zero until it is whole.
 	disk     *disk
 	owed     int64 // Its part of that disk's unwritten bytes.
 	urgent   bool  // A load waits for its Writer.
+	wasAsked bool  // A reader has had it put into the mount's pages.
 	flushing bool
 }
 
@@ -25,12 +27,12 @@ func (s *stagedBlock) isWhole() bool { return s.sum != 0 }
 
 // A staging is a blob's staged blocks. It exists only while there are some, or their flusher runs.
 type staging struct {
-	blocks   map[int]*stagedBlock
-	inSlots  []*stagedBlock // The whole ones, oldest first, and perhaps some that have left since.
-	lent     []*stagedBlock // Likewise.
-	whole    int
-	backlog  int // The blob's part of the ring's.
-	flushing bool
+	blocks         map[int]*stagedBlock
+	inSlots        []*stagedBlock // The whole ones, oldest first, and perhaps some that have left since.
+	atRisk, pinned []*stagedBlock // Likewise, those that are lent.
+	whole          int
+	backlog        int // The blob's part of the ring's.
+	flushing       bool
 }
 
 func (b *Blob) stagedLocked(i int) *stagedBlock {
@@ -209,8 +211,7 @@ func (b *Blob) unstageLocked(staged *stagedBlock) {
 	if staged.slot != nil {
 		b.emptySlotLocked(staged)
 	} else {
-		staged.lender.lentBlocks--
-		b.c.lentBlocks.Add(-1)
+		staged.lender.endLoanLocked(staged)
 	}
 	if len(g.blocks) == 0 && !g.flushing {
 		b.staging = nil

@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -164,9 +166,6 @@ func TestAnOverlayOnAColdModelStaysGood(t *testing.T) {
 		origin, files := newOrigin(t), twoShards(24*MiB, 1)
 		origin.PutModel("m", files)
 		n, dir := prepare(origin).start(), scratch(t)
-		if n.status().Mount.Keeper != "" {
-			t.Skip("a keeper's mount allows for a cache on overlayfs, so the kernel lets no overlay lie on it")
-		}
 		shell(t, `cd "$1"; mkdir upper work root; mount -t overlay overlay -o "lowerdir=$2,upperdir=upper,workdir=work" root`, dir, n.path("m"))
 		t.Cleanup(func() { _ = syscall.Unmount(dir+"/root", syscall.MNT_DETACH) })
 		readAll := func() {
@@ -248,12 +247,12 @@ func TestAKeeperWithNoDaemonStaysUnderACap(t *testing.T) {
 // The daemon opens and reads its own mount, and nobody answers it once it has been killed.
 func TestADaemonThatIsKilledInMidLoadExits(t *testing.T) {
 	t.Parallel()
-	origin, files := newOrigin(t), synth.Llama(synth.Spec{Size: 512 * MiB, Shards: 64})
+	origin, files := newOrigin(t), synth.Llama(synth.Spec{Size: 512 * MiB, Shards: 32})
 	origin.PutModel("m", files)
 	origin.SetShape(s3stub.Shape{Total: 100e6})
 	for kill := range 10 * *effort {
 		n := serve(t, origin)
-		r := mapFile(t, n.path("m/model-00001-of-00064.safetensors"))
+		r := mapFile(t, n.path("m/"+slices.Sorted(maps.Keys(files))[5]))
 		if kill%2 == 1 {
 			r.do("random")
 		}

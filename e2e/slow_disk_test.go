@@ -3,6 +3,8 @@ package e2e
 // Blocks that have been read, and that the disk does not have yet.
 
 import (
+	"fmt"
+	"net/http"
 	"os"
 	"sync"
 	"syscall"
@@ -16,7 +18,7 @@ import (
 	"stoke.dev/stoke/internal/sim/synth"
 )
 
-// A stalledLoad has read all of a file that is larger than the daemon's buffers, while its cache disk took no write.
+// A stalledLoad has read more of a file than the daemon's buffers hold, while its cache disk took no write.
 type stalledLoad struct {
 	*node
 	origin *s3stub.Server
@@ -27,16 +29,27 @@ type stalledLoad struct {
 }
 
 func loadWhileTheDiskStalls(t *testing.T, prepare func(*s3stub.Server, ...string) *node) *stalledLoad {
-	l := &stalledLoad{origin: newOrigin(t), want: weightsFile(220*MiB, 1)}
+	l := &stalledLoad{origin: newOrigin(t), want: weightsFile(240*MiB, 1)}
 	l.origin.Put("m/w.safetensors", l.want)
 	// The disk is an image on another filesystem. While that is frozen, the device answers no write.
 	outer := mountImage(t, scratch(t)+"/outer", "400M")
 	l.disk = mountImage(t, outer+"/image", "320M")
 	l.node = prepare(l.origin, "--cache-disk", l.disk+"/cache", "--cache-size", "100%").start()
+	frozen := make(chan struct{})
+	l.origin.SetFault(func(_ http.ResponseWriter, r *http.Request, _ http.Handler) bool {
+		var off int64
+		_, _ = fmt.Sscanf(r.Header.Get("Range"), "bytes=%d", &off)
+		if off >= 24*MiB {
+			select {
+			case <-frozen:
+			case <-r.Context().Done():
+			}
+		}
+		return false
+	})
 	l.file = l.open("m/w.safetensors")
-	check(t, compare(l.file, l.want, 0, 4096))
-	l.quiet()
-	time.Sleep(1200 * time.Millisecond) // For the commit, whose journal would hold up every call.
+	check(t, compare(l.file, l.want, 0, 16*MiB))
+	time.Sleep(1200 * time.Millisecond)          // For the commit, whose journal would hold up every call.
 	shell(t, `fsfreeze -f "$1"`, outer)
 	l.resume = sync.OnceFunc(func() {
 		const thaw = 0xc0045878
@@ -46,7 +59,10 @@ func loadWhileTheDiskStalls(t *testing.T, prepare func(*s3stub.Server, ...string
 		}
 	})
 	t.Cleanup(l.resume)
-	check(t, ends(t, "the load", func() error { return compare(l.file, l.want, 0, l.want.Size) }))
+	close(frozen)
+	// A reader on the heels of the fetch would get pages that cannot be pinned, and some machines reclaim those at random.
+	l.awaitDisk("m")
+	check(t, ends(t, "the load", func() error { return compare(l.file, l.want, 40*MiB, l.want.Size-40*MiB) }))
 	return l
 }
 
@@ -113,19 +129,15 @@ func TestBlocksThatNeverReachedTheDiskAreFetchedAgainAfterACrash(t *testing.T) {
 	})
 }
 
-func TestBlocksThatTheKernelDropsBeforeTheDiskHasThemAreFetchedAgain(t *testing.T) {
+func TestTheKernelCannotDropBlocksThatTheDiskLacks(t *testing.T) {
 	withAndWithoutKeeper(t, func(t *testing.T, prepare func(*s3stub.Server, ...string) *node) {
 		l := loadWhileTheDiskStalls(t, prepare)
-		check(t, unix.Fadvise(int(l.file.Fd()), 100*MiB, 50*MiB, unix.FADV_DONTNEED))
+		check(t, unix.Fadvise(int(l.file.Fd()), 32*MiB, 0, unix.FADV_DONTNEED))
 		l.resume()
-		check(t, compare(l.file, l.want, 110*MiB, 8*MiB))
+		check(t, compare(l.file, l.want, 0, l.want.Size))
 		l.awaitWritten("m")
-		if lines := l.logged("dropped pages before the disk had them"); lines != 1 {
-			t.Errorf("the log has %d lines of it", lines)
-		}
-		if fetched := l.mustHaveItOnDisk(); fetched > 0 {
-			t.Errorf("%d bytes were still missing", fetched)
-		}
+		l.mustHaveFetchedOnce(l.origin.Requests(), l.want.Size)
+		eventually(t, "no memory is locked", func() bool { return procField(t, l.process.PID(), "VmLck") == 0 })
 	})
 }
 

@@ -160,7 +160,11 @@ func (m *Mount) mount() (*fuse.Server, error) {
 // container's root is.
 func stackDepth(cacheDir string) int {
 	var st unix.Statfs_t
-	if unix.Statfs(cacheDir, &st) != nil {
+	err := unix.Statfs(cacheDir, &st)
+	if errors.Is(err, unix.ENOENT) && cacheDir != "" { // A daemon has yet to make it.
+		err = unix.Statfs(filepath.Dir(filepath.Clean(cacheDir)), &st)
+	}
+	if err != nil {
 		return 2
 	}
 	switch st.Type {

@@ -171,10 +171,15 @@ func (j *Job) expireLocked(now time.Time) {
 	j.endLocked(j.timeoutLocked(now), func(w *Want) bool { return isLate(w) || fileFails && w.class != Mirror })
 }
 
+var errDiskStalled = errors.New("the cache's disk takes no writes; check it")
+
 func (j *Job) timeoutLocked(now time.Time) error {
 	cause := j.lastErr
 	if outage := j.lane.gate.outage; now.Before(outage.until) { // The job may never have had its turn.
 		cause = outage.cause
+	}
+	if slices.ContainsFunc(j.fetches, func(f *fetch) bool { return f.writing }) {
+		cause = errDiskStalled
 	}
 	return fmt.Errorf("no bytes for %v: %w", j.q.opts.Patience, cmp.Or(cause, errStalled))
 }

@@ -28,6 +28,7 @@ Stopping the keeper ends the mount.`,
 	flags.StringVar(&cfg.Socket, "keeper", "", "the socket to make for the daemon")
 	config.Var(flags, &cfg.DaemonTimeout, "daemon-timeout", "duration", "5m", parseTimeout,
 		"how long readers wait for a daemon before they get errors")
+	flags.StringVar(&cfg.CacheDir, "cache-dir", "", "the daemon's; if it is on a plain disk, an overlay may lie on the mount")
 	logger := logFlags(flags)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if cfg.Socket == "" || cfg.Mount == "" {

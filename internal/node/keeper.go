@@ -14,6 +14,7 @@ import (
 // KeeperConfig is a keeper's settings. docs/operations.md explains each.
 type KeeperConfig struct {
 	Mount, Socket string
+	CacheDir      string
 	DaemonTimeout time.Duration
 	Log           *slog.Logger
 }
@@ -27,7 +28,7 @@ func RunKeeper(ctx context.Context, cfg KeeperConfig) error {
 		return err
 	}
 	k := keeper.New(cfg.DaemonTimeout, cfg.Log)
-	mount, err := fusefs.New(cfg.Mount, k, fusefs.Options{Log: cfg.Log})
+	mount, err := fusefs.New(cfg.Mount, k, fusefs.Options{CacheDir: cfg.CacheDir, Log: cfg.Log})
 	if err != nil {
 		return err
 	}

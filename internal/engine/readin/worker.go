@@ -193,7 +193,7 @@ func (w *worker) readIn(isWanted, maySweep bool) {
 			v.landed = nil
 			v.swept = v.blocks
 		}
-		for len(v.landed) > 0 && w.hasRoom(mostUnderWay, v.disk) {
+		for len(v.landed) > 0 && w.hasMemory() && w.hasRoom(mostUnderWay, v.disk) {
 			w.advise(v, v.landed[0])
 			v.landed = v.landed[1:]
 		}

@@ -33,6 +33,8 @@ type Model struct {
 	OpenFiles      int
 	Fetching       bool
 	LastUsed       time.Time
+
+	unwritten bool // Some of its cached bytes are still on their way to the disk.
 }
 
 func (s *Store) describe(r *revision.Revision, c model.Choice) Model {
@@ -44,7 +46,7 @@ func (s *Store) describeSelected(r *revision.Revision) Model { return s.describe
 func (s *Store) describeBy(r *revision.Revision, summary *revision.Summary) Model {
 	activity := s.space.Activity(r)
 	m := s.measure(r, summary, activity)
-	m.Fetching = len(activity.Promised) > 0 && m.CachedBytes < m.TotalBytes
+	m.Fetching = len(activity.Promised) > 0 && (m.CachedBytes < m.TotalBytes || m.unwritten)
 	m.Pinned = len(activity.Pins) > 0
 	for _, p := range activity.Pins {
 		if p.Volume != "" {
@@ -63,7 +65,9 @@ func (s *Store) measure(r *revision.Revision, summary *revision.Summary, activit
 	}
 	for f := range summary.Files() {
 		m.TotalBytes += f.Size
-		m.CachedBytes += s.cache.Info(f.ID).CachedBytes
+		info := s.cache.Info(f.ID)
+		m.CachedBytes += info.CachedBytes
+		m.unwritten = m.unwritten || info.Unwritten
 	}
 	m.Complete = m.CachedBytes == m.TotalBytes && m.Missing == "" && !summary.LacksWeights
 	for f := range summary.Needed() {

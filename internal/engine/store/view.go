@@ -52,6 +52,7 @@ var errNotThere = errors.New("the bytes are not cached, or not checked")
 // Locate is File.Locate of bytes that a reader would get at once. It fails for any others.
 func (v *View) Locate(ctx context.Context, off, n int64) (*cache.Hold, []cache.Piece, error) {
 	hold := v.handle.Blob().Hold(off, n)
+	hold.ForFollower = true
 	if !hold.Ready() || v.s.checker.MustCheck(v.handle, off+n) {
 		hold.Release()
 		return nil, nil, errNotThere

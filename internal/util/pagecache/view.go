@@ -69,6 +69,16 @@ func (v *View) Has(off, n int64) bool {
 	return errno == 0 && !slices.ContainsFunc(pages, func(page byte) bool { return page&1 == 0 })
 }
 
+// Pin keeps the pages of [off, off+n) in memory until unpin is called. They should be there already, or it waits
+// for them. off is a multiple of the page size. It gives nil if this process may lock no more memory.
+func (v *View) Pin(off, n int64) (unpin func()) {
+	mapping, err := unix.Mmap(int(v.file.Fd()), off, int(n), unix.PROT_READ, unix.MAP_SHARED|unix.MAP_LOCKED)
+	if err != nil {
+		return nil
+	}
+	return func() { _ = unix.Munmap(mapping) } // It fails only for a bad address.
+}
+
 // ReadAt is an ordinary read, which does wait for a page that is missing. It may read ahead.
 func (v *View) ReadAt(p []byte, off int64) (int, error) { return v.file.ReadAt(p, off) }
 
