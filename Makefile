@@ -9,7 +9,7 @@ export GOFLAGS += -trimpath
 # $(call with,GROUPS) puts those tools on PATH for one command, installing them first.
 with = tools=$$(scripts/tools $(1)) && PATH="$$tools:$$PATH"
 
-.PHONY: build install dist demo test test-real soak lint apidiff surface bench bench-cluster bench-scale gpu-check clean
+.PHONY: build install dist demo test test-real soak lint apidiff surface bench bench-cluster bench-disks bench-scale gpu-check clean
 
 build: ## Build bin/stoke
 	go build -ldflags "-X main.release=$(VERSION)" -o bin/stoke ./cmd/stoke
@@ -27,7 +27,7 @@ demo: build ## A cold and a warm start from an embedded S3 store
 	bin/stoke demo
 
 # These move gigabytes, which takes minutes under the race detector. `make soak` runs them under it.
-BULK = SeesASecondCopy|HintLimits|ManyOpenFiles|UnderACap|BenchMeasuresARunningMount|ShardsThatFit|NeverDeliveredWhole|LargerThanTheCacheIsDelivered|StartTogetherShare
+BULK = SeesASecondCopy|HintLimits|ManyOpenFiles|UnderACap|BenchMeasuresARunningMount|ShardsThatFit|NeverDeliveredWhole|LargerThanTheCacheIsDelivered|StartTogetherShare|ItsDisk|ThatTheDiskLacks|NeverReachedTheDisk|WritesTrail|KilledInMidLoad
 
 # The mount tests run apart from the rest, since a starved daemon looks like a failed one to its peers.
 test: ## Unit and mount tests, nearly all under the race detector
@@ -57,7 +57,10 @@ bench: build ## Stoke beside its peers; see docs/performance.md
 	$(call with,s3) bin/stoke bench compare --html bin/bench.html
 
 bench-cluster: ## The hint service under 5,000 nodes, four nodes that start together, and 100 kills
-	go test -run '^$$' -bench . -skip Crowded -benchtime 1x ./e2e
+	go test -run '^$$' -bench . -skip 'Crowded|Disks' -benchtime 1x ./e2e
+
+bench-disks: ## A slow cache disk, two disks, two replicas, and 20 GiB under a memory cap. It needs root, and 22 GiB of disk.
+	go test -run '^$$' -bench Disks -benchtime 1x -timeout 1h ./e2e
 
 bench-scale: ## A cache of 10,000 models and 100,000 files. It takes 11 GiB of disk.
 	go test -run '^$$' -bench Crowded -benchtime 1x -timeout 1h ./e2e

@@ -71,8 +71,8 @@ type Cache struct {
 	disks     []*disk // All that may have files, by number.
 	given     []*disk // Those for new files.
 	sample    string
-	ring      *ring // Nil unless Options.Direct is set.
-	flushers  sync.WaitGroup
+	ring      *ring          // Nil unless Options.Direct is set.
+	tasks     sync.WaitGroup // Flushers, and the warming of the ring.
 	index     *kvfile.File
 	stop      chan struct{}
 	stopped   chan struct{}
@@ -153,7 +153,7 @@ func (c *Cache) release() {
 func (c *Cache) Close() error {
 	close(c.stop)
 	<-c.stopped
-	c.flushers.Wait()
+	c.tasks.Wait()
 	defer c.release()
 	return errors.Join(c.Commit(), c.index.Close())
 }

@@ -162,7 +162,7 @@ func readPieces(hold *Hold, into []byte, direct bool) error {
 
 func expectIdle(t *testing.T, c *Cache) {
 	t.Helper()
-	c.flushers.Wait()
+	c.tasks.Wait()
 	r := c.ring
 	taken := r.taken[0].Load() | r.taken[1].Load() | r.taken[2].Load()
 	if taken != 0 || r.staging.Load() != 0 || r.backlog.Load() != 0 || c.lentBlocks.Load()+c.pins.Load() != 0 || c.home.unwritten.Load() != 0 {

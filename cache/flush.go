@@ -9,6 +9,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -20,10 +21,35 @@ const batchBlocks = 8
 type batch struct {
 	blocks []*stagedBlock
 	slots  []*slot // For each block. Nil for one that has yet to be recalled, or could not be.
+	pace   *writePace
 	cuts   int32
 	file   *os.File
 	direct *directFile // Nil if it goes through the page cache.
 	paged  bool        // It did go that way.
+}
+
+// A writePace is what a block has lately cost to write, each way. Only the flusher uses it.
+type writePace struct {
+	direct, paged time.Duration
+	sincePaged    int // Batches.
+}
+
+func (p *writePace) note(t *batch, took time.Duration) {
+	average := &p.direct
+	p.sincePaged++
+	if t.paged {
+		average = &p.paged
+		p.sincePaged = 0
+	}
+	latest := took / time.Duration(len(t.blocks))
+	*average = (3*cmp.Or(*average, latest) + latest) / 4
+}
+
+// favoursPages is false while the page cache is no faster than the disk, as when the kernel
+// holds dirty pages back, or fresh memory is costly. It is tried again now and then.
+func (p *writePace) favoursPages() bool {
+	const retryAfter, usualDirect = 16, time.Millisecond
+	return p.paged <= cmp.Or(p.direct, usualDirect) || p.sincePaged >= retryAfter
 }
 
 func (b *Blob) flush() {
@@ -50,7 +76,10 @@ func (b *Blob) flushBatch() bool {
 		return false
 	}
 	b.recallBatch(t)
-	b.endBatch(t, b.writeBatch(t))
+	began := time.Now()
+	err := b.writeBatch(t)
+	t.pace.note(t, time.Since(began))
+	b.endBatch(t, err)
 	return true
 }
 
@@ -61,7 +90,7 @@ func (b *Blob) mustHurry() bool {
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(b.followers) > 0 && b.c.mayLend() {
+	if len(b.followers) > 0 && b.c.mayLend() || !b.staging.pace.favoursPages() {
 		return false
 	}
 	for _, staged := range b.staging.inSlots {
@@ -116,7 +145,7 @@ func (b *Blob) pickBatch() (t *batch, isDirect bool) {
 	for hi-lo < batchBlocks && joins(lo-1) {
 		lo--
 	}
-	t = &batch{slots: make([]*slot, hi-lo)}
+	t = &batch{pace: &g.pace, slots: make([]*slot, hi-lo)}
 	for i := lo; i < hi; i++ {
 		staged := g.blocks[i]
 		staged.flushing = true

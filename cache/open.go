@@ -42,12 +42,20 @@ func (c *Cache) BlobInTurn(id ID, size int64, turn uint) (*Blob, error) {
 		err := b.open()
 		switch {
 		case err == nil:
+			b.expectFetch()
 			return b, nil
 		case errors.Is(err, errNoDisk):
 			return nil, err
 		case !errors.Is(err, errRemoved):
 			return nil, fmt.Errorf("open a cache file: %w; %s", err, b.disk.Load().advice())
 		}
+	}
+}
+
+// expectFetch gets the ring ready for a blob that has several blocks to come.
+func (b *Blob) expectFetch() {
+	if b.disk.Load().isDirect() && b.size-b.Info().CachedBytes >= 4*b.c.blockSize {
+		b.c.ring.expectUse(&b.c.tasks)
 	}
 }
 

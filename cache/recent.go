@@ -7,7 +7,7 @@ import "time"
 
 const (
 	// recentSlots is how many slots may be staging when one more is kept.
-	recentSlots = 96
+	recentSlots = 64
 	// recentFor is how long a follower that has not come for a block may keep it in memory.
 	recentFor = time.Second
 )

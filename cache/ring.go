@@ -8,7 +8,9 @@ import (
 	"context"
 	"math/bits"
 	"os"
+	"sync"
 	"sync/atomic"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -25,15 +27,20 @@ const (
 	hurryBacklog = 36 // So do its others. A load's that cannot be lent are written through the page cache.
 	fullBacklog  = 48 // All fetches pause.
 
+	hugePage = 2 << 20
+	// firstSlots is about how many a load takes at its start.
+	firstSlots = 12
+
 	// idleTurns is for how many turns of the commit loop an unused ring keeps its memory.
 	idleTurns = 10
 )
 
 type ring struct {
-	file   *os.File
-	memory []byte
-	slots  [ringSlots]slot
-	taken  [ringSlots / 64]atomic.Uint64
+	file     *os.File
+	memory   []byte
+	reserved []byte // The span of addresses that memory lies in.
+	slots    [ringSlots]slot
+	taken    [ringSlots / 64]atomic.Uint64
 
 	staging atomic.Int32 // Slots that have staged blocks, whole or not, or recent ones.
 	backlog atomic.Int32
@@ -43,10 +50,11 @@ type ring struct {
 
 // A slot is one block's worth of the ring. It is free once its last user has released it.
 type slot struct {
-	ring  *ring
-	index int
-	bytes []byte
-	users atomic.Int32
+	ring   *ring
+	index  int
+	bytes  []byte
+	users  atomic.Int32
+	isWarm atomic.Bool
 }
 
 // newRing takes no memory until slots are used.
@@ -58,7 +66,7 @@ func newRing(slotSize int64) (*ring, error) {
 	r := &ring{file: os.NewFile(uintptr(fd), "ring")}
 	size := ringSlots * slotSize
 	if err = r.file.Truncate(size); err == nil {
-		r.memory, err = unix.Mmap(fd, 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+		err = r.mapAligned(size)
 	}
 	if err != nil {
 		r.file.Close()
@@ -74,6 +82,21 @@ func newRing(slotSize int64) (*ring, error) {
 	return r, nil
 }
 
+// mapAligned maps the file at a multiple of hugePage, inside a larger span that it reserves.
+func (r *ring) mapAligned(size int64) (err error) {
+	r.reserved, err = unix.Mmap(-1, 0, int(size+hugePage), unix.PROT_NONE, unix.MAP_ANON|unix.MAP_PRIVATE)
+	if err != nil {
+		return err
+	}
+	skip := -uintptr(unsafe.Pointer(&r.reserved[0])) % hugePage
+	r.memory = r.reserved[skip:][:size]
+	const access, flags = unix.PROT_READ | unix.PROT_WRITE, unix.MAP_SHARED | unix.MAP_FIXED
+	if _, err = unix.MmapPtr(int(r.file.Fd()), 0, unsafe.Pointer(&r.memory[0]), uintptr(size), access, flags); err != nil {
+		_ = unix.Munmap(r.reserved) // It fails only for a bad address.
+	}
+	return err
+}
+
 // take gives the lowest free slot, which keeps the memory in use small and warm, or nil.
 func (r *ring) take() *slot {
 	r.unused.Store(0)
@@ -84,11 +107,36 @@ func (r *ring) take() *slot {
 			if word.CompareAndSwap(taken, taken|1<<bit) {
 				s := &r.slots[64*i+bit]
 				s.users.Store(1)
+				r.warm(s)
 				return s
 			}
 		}
 	}
 	return nil
+}
+
+// warm asks for a huge page at the first use of a slot. The kernel then pins it for a
+// disk or for the mount in one step, and hashing it misses the TLB less.
+func (r *ring) warm(s *slot) {
+	first := s.offset() &^ (hugePage - 1)
+	if first+hugePage > int64(len(r.memory)) || s.isWarm.Swap(true) {
+		return
+	}
+	huge := r.memory[first:][:hugePage]
+	_ = unix.Madvise(huge[:page], unix.MADV_POPULATE_WRITE) // The kernel refuses a span that is all hole.
+	_ = unix.Madvise(huge, unix.MADV_COLLAPSE)              // A kernel without them uses small pages.
+}
+
+// expectUse warms the first slots of an idle ring, while the first requests are on their way.
+func (r *ring) expectUse(work *sync.WaitGroup) {
+	if r.unused.Swap(0) < idleTurns {
+		return
+	}
+	work.Go(func() {
+		for i := range firstSlots {
+			r.warm(&r.slots[i])
+		}
+	})
 }
 
 // await is take, and waits for a slot.
@@ -149,6 +197,7 @@ func (r *ring) age() {
 		bit := uint64(1) << (i % 64)
 		if wasFree := r.taken[i/64].Or(bit)&bit == 0; wasFree {
 			s.users.Store(1)
+			s.isWarm.Store(false)
 			_ = punch(r.file, s.offset(), int64(len(s.bytes))) // At worst the memory stays in use.
 			s.release()
 		}
@@ -163,7 +212,7 @@ func (r *ring) close() {
 			return
 		}
 	}
-	_ = unix.Munmap(r.memory) // It fails only for a bad address.
+	_ = unix.Munmap(r.reserved) // It fails only for a bad address.
 }
 
 // A signal wakes all who wait on it. To raise it costs one load while nobody does.

@@ -33,6 +33,7 @@ type staging struct {
 	whole          int
 	backlog        int // The blob's part of the ring's.
 	flushing       bool
+	pace           writePace
 }
 
 func (b *Blob) stagedLocked(i int) *stagedBlock {
@@ -171,7 +172,7 @@ func (b *Blob) finishStagedLocked(staged *stagedBlock, sum uint64) {
 	b.vouchLocked(staged.index, sum)
 	if !g.flushing {
 		g.flushing = true
-		b.c.flushers.Go(b.flush)
+		b.c.tasks.Go(b.flush)
 	}
 }
 

@@ -116,30 +116,15 @@ func capProcess(t *testing.T, cgroup string, process *child.Process, most int64)
 }
 
 // cappedCgroup makes a memory cgroup with a cap, and removes it at the test's end.
-func cappedCgroup(t *testing.T, most int64) string {
+func cappedCgroup(t testing.TB, most int64) string {
 	if raceBuild {
 		t.Skip("the race detector multiplies memory; run this test without -race")
 	}
-	needRoot(t)
-	self, err := procfs.Self()
-	check(t, err)
-	groups, err := self.Cgroups()
-	check(t, err)
-	var parent, file string
-	for _, group := range groups {
-		if slices.Contains(group.Controllers, "memory") {
-			parent, file = "/sys/fs/cgroup/memory"+group.Path, "memory.limit_in_bytes"
-			break
-		}
-		if group.HierarchyID == 0 { // A group with processes cannot give controllers to children, but the root can.
-			parent, file = "/sys/fs/cgroup", "memory.max"
-		}
+	dir, isV2 := newCgroup(t, "memory")
+	file := "memory.limit_in_bytes"
+	if isV2 {
+		file = "memory.max"
 	}
-	dir, err := os.MkdirTemp(parent, "stoke-capped-")
-	if err != nil {
-		lacks(t, "this test needs to make a memory cgroup: %v", err)
-	}
-	t.Cleanup(func() { eventually(t, "the cgroup is removed", func() bool { return os.Remove(dir) == nil }) })
 	if err := os.WriteFile(filepath.Join(dir, file), fmt.Append(nil, most), 0); err != nil {
 		lacks(t, "this test needs a cgroup with the memory controller: %v", err)
 	}
@@ -542,4 +527,25 @@ func TestHintLimitsOfTheCSIDriver(t *testing.T) {
 		})
 	}
 	callers.Wait()
+}
+
+// newCgroup makes a cgroup for a controller, by its name in version 1, and removes it at the test's end.
+func newCgroup(t testing.TB, controller string) (dir string, isV2 bool) {
+	needRoot(t)
+	self, err := procfs.Self()
+	check(t, err)
+	groups, err := self.Cgroups()
+	check(t, err)
+	parent, isV2 := "/sys/fs/cgroup", true // A group with processes cannot give controllers to children, but the root can.
+	for _, group := range groups {
+		if slices.Contains(group.Controllers, controller) {
+			parent, isV2 = "/sys/fs/cgroup/"+controller+group.Path, false
+		}
+	}
+	dir, err = os.MkdirTemp(parent, "stoke-capped-")
+	if err != nil {
+		lacks(t, "this test needs to make a %s cgroup: %v", controller, err)
+	}
+	t.Cleanup(func() { eventually(t, "the cgroup is removed", func() bool { return os.Remove(dir) == nil }) })
+	return dir, isV2
 }

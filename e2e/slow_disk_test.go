@@ -49,7 +49,7 @@ func loadWhileTheDiskStalls(t *testing.T, prepare func(*s3stub.Server, ...string
 	})
 	l.file = l.open("m/w.safetensors")
 	check(t, compare(l.file, l.want, 0, 16*MiB))
-	time.Sleep(1200 * time.Millisecond)          // For the commit, whose journal would hold up every call.
+	time.Sleep(1200 * time.Millisecond) // For the commit, whose journal would hold up every call.
 	shell(t, `fsfreeze -f "$1"`, outer)
 	l.resume = sync.OnceFunc(func() {
 		const thaw = 0xc0045878

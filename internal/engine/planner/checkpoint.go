@@ -13,11 +13,16 @@ import (
 	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/engine/space"
 	"stoke.dev/stoke/internal/origin"
+	"stoke.dev/stoke/internal/util/backoff"
 	"stoke.dev/stoke/prefetch"
 )
 
 // replanAfter follows a failed prefetch, so that reads cannot start a storm of them.
 const replanAfter = time.Second
+
+// headStart is about what one block takes to arrive. A loader that has only just opened its first
+// shard gets that long for its header, before the rest of the checkpoint shares the wire with it.
+const headStart = 12 * time.Millisecond
 
 // evidence is why a file is thought to be loading.
 type evidence struct {
@@ -69,6 +74,9 @@ func (p *Planner) fetchRest(ctx context.Context, use *space.Use, joined *plan, f
 	}
 	if !p.Prefetch {
 		return
+	}
+	if p.Cache.Info(r.ID(f)).CachedBytes == 0 {
+		backoff.Sleep(ctx, headStart)
 	}
 	err := p.Fetch(ctx, r, files, prefetch.Rest)
 	if err == nil || ctx.Err() != nil {

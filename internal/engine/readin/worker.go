@@ -230,7 +230,7 @@ func (w *worker) hasRoom(most, disk int) bool {
 	l := w.lane(disk)
 	before := len(l.underWay)
 	if before >= most {
-		l.underWay = slices.DeleteFunc(l.underWay, func(s span) bool { return s.view.pages.Has(s.off, s.n) })
+		l.underWay = slices.DeleteFunc(l.underWay, func(s span) bool { return s.view.pages.Has(s.off+s.n-1, 1) })
 	}
 	switch {
 	case len(l.underWay) < before:

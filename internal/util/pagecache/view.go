@@ -62,6 +62,10 @@ func (v *View) ReadIn(off, n int64) {
 
 // Has reports whether every page of [off, off+n), which lies inside the file, has been read.
 func (v *View) Has(off, n int64) bool {
+	return v.has(off+n-1, 1) && v.has(off, n) // The last page mostly comes last, and each costs a lookup.
+}
+
+func (v *View) has(off, n int64) bool {
 	first := off / pageSize * pageSize
 	pages := make([]byte, (off+n-first+pageSize-1)/pageSize)
 	start, answer := unsafe.Pointer(&v.mapping[first]), unsafe.Pointer(&pages[0])
