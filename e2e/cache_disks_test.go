@@ -117,7 +117,9 @@ func TestADiskThatFailsIsSetAside(t *testing.T) {
 				check(t, compare(first, open[shard1], 0, 8*MiB))
 				check(t, compare(second, open[shard2], 0, 8*MiB))
 				eventually(t, "it is set aside", func() bool { return n.status().Disks[0].SetAside != "" })
-				eventually(t, "the pinned model is back", func() bool { return n.status().Disks[0].UsedBytes == 0 && n.model("pinned").Tier == api.TierDisk })
+				eventually(t, "the pinned model is back", func() bool {
+					return n.status().Disks[0].UsedBytes == 0 && n.model("pinned").Tier == api.TierDisk
+				})
 				if m := n.model("loose"); m.Tier != api.TierPartial {
 					t.Errorf("a model that has lost a shard is %+v", m)
 				}
@@ -173,7 +175,8 @@ func TestWithNoDiskLeftTheErrorSaysSo(t *testing.T) {
 	shutDown(t, disk)
 	n.fails(1, []string{"pull", "m"}, "every --cache-disk has failed")
 	n.stop()
-	if _, errOut, code := n.try("serve", "--cache-disk", disk+"/cache"); code != 1 || !strings.Contains(errOut, "every --cache-disk has failed") {
+	_, errOut, code := n.try("serve", "--cache-disk", disk+"/cache")
+	if code != 1 || !strings.Contains(errOut, "every --cache-disk has failed") {
 		t.Errorf("the start gave %d: %s", code, errOut)
 	}
 }

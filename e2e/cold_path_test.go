@@ -272,7 +272,8 @@ func TestAColdLoadWithoutRootIsInMemoryOnce(t *testing.T) {
 	needProgram(t, "fusermount3", "the fuse3 package")
 	source, home, file := scratch(t), scratch(t), weightsFile(48*MiB, 1)
 	data, err := io.ReadAll(file.Reader())
-	check(t, errors.Join(err, os.Mkdir(source+"/m", 0o755), os.WriteFile(source+"/m/w.safetensors", data, 0o644), os.Chown(home, 65534, 65534)))
+	check(t, errors.Join(err, os.Mkdir(source+"/m", 0o755), os.WriteFile(source+"/m/w.safetensors", data, 0o644)))
+	check(t, os.Chown(home, 65534, 65534))
 	const script = `cd "$2"
 		"$1" serve --source "file://$3" --mount models --cache-dir cache --socket sock --log-level debug 2>log &
 		trap 'kill $!; wait' EXIT

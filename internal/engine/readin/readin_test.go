@@ -109,8 +109,8 @@ func (fakePages) Pin(int64, int64) func()           { return nil }
 func (fakePages) Drop() error                       { return nil }
 func (p fakePages) Close()                          { p.locked(func() { p.open-- }) }
 
-func (r *rig) reader(root, name string) *Reader {
-	return r.m.Open(r.File(r.model, name), root+name, false)
+func (r *rig) reader(root string) *Reader {
+	return r.m.Open(r.File(r.model, first), root+first, false)
 }
 
 // fetch brings blocks [lo, hi) of a shard.
@@ -137,7 +137,7 @@ func (r *rig) mustHaveReadIn(path string, blocks int) {
 func TestEachBlockOfALoadIsReadInUnderItsReadersName(t *testing.T) {
 	test(t, func(t *testing.T, r *rig) {
 		exact := "a/m@" + r.model.Revision + "/"
-		reader := r.reader(exact, first)
+		reader := r.reader(exact)
 		defer reader.Close()
 		r.fetch(first, 0, 2, prefetch.Blocked)
 		r.mustHaveReadIn(exact+first, 0) // So far it is only a header.
@@ -175,7 +175,7 @@ func TestWhatIsNotBeingLoadedIsNotReadIn(t *testing.T) {
 	for name, prepare := range cases {
 		t.Run(name, func(t *testing.T) {
 			test(t, func(_ *testing.T, r *rig) {
-				reader := r.reader("a/m/", first)
+				reader := r.reader("a/m/")
 				defer reader.Close()
 				r.fetch(second, 0, shardBlocks, prepare(r, reader))
 				r.mustHaveReadIn("a/m/"+second, 0)
@@ -188,7 +188,7 @@ func TestALoadOutlastsAGapBetweenFilesButNotItsLoader(t *testing.T) {
 	test(t, func(t *testing.T, r *rig) {
 		_, prefetching := r.m.Space.Begin(t.Context(), r.model, space.Fetching)
 		defer prefetching.End()
-		reader := r.reader("a/m/", first)
+		reader := r.reader("a/m/")
 		reader.Loading(false)
 		reader.Close()
 		time.Sleep(betweenFiles / 2)
@@ -205,7 +205,7 @@ func TestTheDiskIsSweptOnlyForReadsThroughTheDaemon(t *testing.T) {
 			r.passthrough = passthrough
 			r.fetch(first, 0, shardBlocks, prefetch.Mirror)
 			r.fetch(second, 0, shardBlocks, prefetch.Mirror)
-			reader := r.reader("a/m/", first)
+			reader := r.reader("a/m/")
 			defer reader.Close()
 			reader.Loading(false)
 			r.mustHaveReadIn("a/m/"+first, 0)
@@ -221,7 +221,7 @@ func TestTheDiskIsSweptOnlyForReadsThroughTheDaemon(t *testing.T) {
 func TestReadingInKeepsWithinMemory(t *testing.T) {
 	test(t, func(_ *testing.T, r *rig) {
 		r.spare, r.most = 10*block, 25*block
-		reader := r.reader("a/m/", first)
+		reader := r.reader("a/m/")
 		defer reader.Close()
 		reader.Loading(false)
 		for round, want := range []int{10, 20, 25, 25} {
@@ -235,7 +235,7 @@ func TestReadingInKeepsWithinMemory(t *testing.T) {
 func TestBlocksThatNeverShowUpSlowTheReadingInAndDoNotEndIt(t *testing.T) {
 	test(t, func(_ *testing.T, r *rig) {
 		r.stuck = true
-		reader := r.reader("a/m/", first)
+		reader := r.reader("a/m/")
 		defer reader.Close()
 		reader.Loading(false)
 		r.fetch(first, 0, shardBlocks, prefetch.Rest)
@@ -247,7 +247,7 @@ func TestBlocksThatNeverShowUpSlowTheReadingInAndDoNotEndIt(t *testing.T) {
 
 func TestViewsGiveWayWhenTheirModelsRoomIsNeeded(t *testing.T) {
 	test(t, func(t *testing.T, r *rig) {
-		reader := r.reader("a/m/", first)
+		reader := r.reader("a/m/")
 		defer reader.Close()
 		reader.Loading(false)
 		r.fetch(first, 0, 5, prefetch.Rest)

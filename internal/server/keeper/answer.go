@@ -154,7 +154,9 @@ func (a *answerer) open(ctx context.Context, m *message, t *task) (answer *messa
 	if m.Again {
 		open = a.backend.Reopen
 	}
-	opened, err := open(ctx, fusefs.OpenRequest{Path: m.Path, Version: m.Version, Sealed: m.Sealed, Warm: m.Warm, Direct: m.Direct, Own: m.Own})
+	opened, err := open(ctx, fusefs.OpenRequest{
+		Path: m.Path, Version: m.Version, Sealed: m.Sealed, Warm: m.Warm, Direct: m.Direct, Own: m.Own,
+	})
 	if err != nil {
 		return nil, nil, err
 	}

@@ -82,8 +82,10 @@ func TestADaemonServesTheFirstKeeper(t *testing.T) {
 	go func() {
 		link, err := Dial(t.Context(), socket, slog.New(slog.DiscardHandler))
 		if err == nil {
-			// Its Shared would panic if it were used.
-			link.Serve(Daemon{Settings: fusefs.Settings{FolderTTL: time.Second}, Plain: oneFile{os.Stdin}, Shared: (*oneFile)(nil), Memory: os.Stdin})
+			link.Serve(Daemon{
+				Settings: fusefs.Settings{FolderTTL: time.Second}, Plain: oneFile{os.Stdin},
+				Shared: (*oneFile)(nil), Memory: os.Stdin, // That would panic if it were used.
+			})
 		}
 		linked <- link
 	}()
