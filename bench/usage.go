@@ -43,17 +43,19 @@ func cpuSeconds(pids []int) (seconds float64) {
 	return seconds
 }
 
-// anonymousBytes counts shared memory too. It leaves out the page cache, which the kernel takes back when it needs to.
+// anonymousBytes counts shared memory too, once. It leaves out the page cache, which the kernel takes back when it needs to.
 func anonymousBytes(pids []int) (n int64) {
+	var shared int64
 	for _, pid := range pids {
 		process, err := procfs.NewProc(pid)
 		if err != nil { // It has ended.
 			continue
 		}
 		status, _ := process.NewStatus() // Likewise, and then it is zero.
-		n += int64(status.RssAnon + status.RssShmem)
+		n += int64(status.RssAnon)
+		shared = max(shared, int64(status.RssShmem))
 	}
-	return n
+	return n + shared
 }
 
 // watch follows a process until the result is called, which gives its CPU time in

@@ -55,7 +55,7 @@ type Options struct {
 	Disks []string
 	// BlockSize is the unit of hashing and of space. Zero means 1 MiB.
 	BlockSize int64
-	// Direct allows Writers that leave no copy in the page cache. It takes up to 192 blocks of memory.
+	// Direct allows Writers that leave no copy in the page cache. It takes up to 160 blocks of memory.
 	Direct bool
 	Log    *slog.Logger
 }

@@ -164,7 +164,10 @@ func expectIdle(t *testing.T, c *Cache) {
 	t.Helper()
 	c.tasks.Wait()
 	r := c.ring
-	taken := r.taken[0].Load() | r.taken[1].Load() | r.taken[2].Load()
+	var taken uint32
+	for i := range r.taken {
+		taken |= r.taken[i].Load()
+	}
 	if taken != 0 || r.staging.Load() != 0 || r.backlog.Load() != 0 || c.lentBlocks.Load()+c.pins.Load() != 0 || c.home.unwritten.Load() != 0 {
 		t.Errorf("slots %b are taken, %d staging, %d in the backlog, %d blocks lent, %d bytes unwritten",
 			taken, r.staging.Load(), r.backlog.Load(), c.lentBlocks.Load(), c.home.unwritten.Load())

@@ -16,10 +16,10 @@ import (
 )
 
 const (
-	ringSlots = 192
+	ringSlots = 160
 
 	// stagingSlots is how many slots fetches may have. The rest are kept for reads.
-	stagingSlots = 160
+	stagingSlots = 128
 
 	// The backlog is the whole blocks in slots that wait for the disk. These are its marks.
 	pullBacklog  = 24 // Fetches that no load waits for pause.
@@ -40,7 +40,7 @@ type ring struct {
 	memory   []byte
 	reserved []byte // The span of addresses that memory lies in.
 	slots    [ringSlots]slot
-	taken    [ringSlots / 64]atomic.Uint64
+	taken    [ringSlots / 32]atomic.Uint32
 
 	staging atomic.Int32 // Slots that have staged blocks, whole or not, or recent ones.
 	backlog atomic.Int32
@@ -102,10 +102,10 @@ func (r *ring) take() *slot {
 	r.unused.Store(0)
 	for i := range r.taken {
 		word := &r.taken[i]
-		for taken := word.Load(); taken != ^uint64(0); taken = word.Load() {
-			bit := bits.TrailingZeros64(^taken)
+		for taken := word.Load(); taken != ^uint32(0); taken = word.Load() {
+			bit := bits.TrailingZeros32(^taken)
 			if word.CompareAndSwap(taken, taken|1<<bit) {
-				s := &r.slots[64*i+bit]
+				s := &r.slots[32*i+bit]
 				s.users.Store(1)
 				r.warm(s)
 				return s
@@ -179,7 +179,7 @@ func (s *slot) retain() *slot {
 
 func (s *slot) release() {
 	if s.users.Add(-1) == 0 {
-		s.ring.taken[s.index/64].And(^(1 << (s.index % 64)))
+		s.ring.taken[s.index/32].And(^(1 << (s.index % 32)))
 	}
 	s.ring.freed.raise()
 }
@@ -194,8 +194,8 @@ func (r *ring) age() {
 	}
 	for i := range r.slots {
 		s := &r.slots[i]
-		bit := uint64(1) << (i % 64)
-		if wasFree := r.taken[i/64].Or(bit)&bit == 0; wasFree {
+		bit := uint32(1) << (i % 32)
+		if wasFree := r.taken[i/32].Or(bit)&bit == 0; wasFree {
 			s.users.Store(1)
 			s.isWarm.Store(false)
 			_ = punch(r.file, s.offset(), int64(len(s.bytes))) // At worst the memory stays in use.
@@ -208,7 +208,7 @@ func (r *ring) age() {
 func (r *ring) close() {
 	defer r.file.Close()
 	for i := range r.taken {
-		if !r.taken[i].CompareAndSwap(0, ^uint64(0)) {
+		if !r.taken[i].CompareAndSwap(0, ^uint32(0)) {
 			return
 		}
 	}

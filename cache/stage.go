@@ -109,13 +109,14 @@ func (b *Blob) backlog() int {
 func (w *Writer) stage() {
 	b := w.b
 	i := int(w.off / b.c.blockSize)
+	s := b.c.ring.takeToStage() // Before the lock, since a slot's first use is slow.
+	if s == nil {
+		return
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.blocks.get(i).state >= unchecked {
-		return
-	}
-	s := b.c.ring.takeToStage()
-	if s == nil {
+		s.unstage()
 		return
 	}
 	w.slot = s.retain() // The block may be withdrawn while a body is still being read into it.

@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -38,7 +39,8 @@ func (k *kernel) Read(cancel <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse
 	ctx := k.request(cancel, &in.InHeader)
 	defer ctx.end()
 	if n > smallRead {
-		ctx.unused = buf
+		// Go clears memory that it uses again, so buf may take some. Thousands of READs can wait at once.
+		_ = unix.Madvise(buf[:int64(len(buf))/pageSize*pageSize], unix.MADV_DONTNEED)
 	}
 	isCached := in.Flags&syscall.O_DIRECT == 0
 	if isCached && !h.file.own && int64(in.Size) == pageSize {

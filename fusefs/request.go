@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
-	"golang.org/x/sys/unix"
 )
 
 var errKilled = errors.New("the reader was killed")
@@ -28,7 +27,6 @@ type request struct {
 	interrupt <-chan struct{}
 	pid       uint32
 	isDying   func(pid uint32) bool
-	unused    []byte // A buffer of go-fuse's that the reply will not need.
 
 	once   sync.Once
 	inner  context.Context
@@ -48,8 +46,6 @@ func (r *request) started() context.Context {
 	r.once.Do(func() {
 		r.inner, r.cancel = context.WithCancelCause(r.parent)
 		go r.watch()
-		// Go clears memory that it uses again, so the buffer may take some. Thousands of READs can wait at once.
-		_ = unix.Madvise(r.unused[:int64(len(r.unused))/pageSize*pageSize], unix.MADV_DONTNEED)
 	})
 	return r.inner
 }

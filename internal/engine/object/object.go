@@ -36,7 +36,7 @@ type Options struct {
 	FromPeer func(context.Context, revision.File, prefetch.Request) io.ReadCloser
 	// Fill reserves blocks [lo, hi) of a file's blob, and makes room for them.
 	Fill func(f revision.File, blob *cache.Blob, lo, hi int, class prefetch.Class) (*cache.Writer, error)
-	// Arrived is told of bytes as they come.
+	// Arrived is told of bytes as they come, by the end of their range at the latest.
 	Arrived func(model string, bytes int64, fromPeer bool)
 }
 

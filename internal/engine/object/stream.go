@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"stoke.dev/stoke/internal/engine/revision"
@@ -77,7 +78,7 @@ func (t *Table) streamFromAny(ctx context.Context, o *object, r prefetch.Request
 // stream makes one attempt at a range, from a peer if there is one.
 func (t *Table) stream(ctx context.Context, f revision.File, r prefetch.Request) (io.ReadCloser, error) {
 	if body := t.FromPeer(ctx, f, r); body != nil {
-		return peerMeter{meter{body, t, f.Revision, true}}, nil
+		return peerMeter{&meter{ReadCloser: body, table: t, revision: f.Revision, fromPeer: true, left: r.Bytes}}, nil
 	}
 	src, obj := t.Locate(f)
 	body, err := src.Read(ctx, obj, r.Offset, r.Bytes)
@@ -87,7 +88,7 @@ func (t *Table) stream(ctx context.Context, f revision.File, r prefetch.Request)
 	if err != nil {
 		return nil, err
 	}
-	return meter{body, t, f.Revision, false}, nil
+	return &meter{ReadCloser: body, table: t, revision: f.Revision, left: r.Bytes}, nil
 }
 
 // OriginBytes counts what has come from the sources.
@@ -102,9 +103,14 @@ type meter struct {
 	table    *Table
 	revision *revision.Revision
 	fromPeer bool
+	left     int64
+	untold   atomic.Int64 // Bytes that Arrived has yet to hear of.
 }
 
-func (m meter) Read(p []byte) (int, error) {
+// tellEvery spares the node's books, which all fetches share, a call for each packet.
+const tellEvery = 8 << 20
+
+func (m *meter) Read(p []byte) (int, error) {
 	n, err := m.ReadCloser.Read(p)
 	traffic := &m.revision.Traffic
 	if m.fromPeer {
@@ -115,12 +121,26 @@ func (m meter) Read(p []byte) (int, error) {
 	}
 	traffic.LastByte.Store(time.Now().UnixNano())
 	m.table.progress.Add(1)
-	m.table.Arrived(m.revision.Name, int64(n), m.fromPeer)
+	m.left -= int64(n)
+	if m.untold.Add(int64(n)) >= tellEvery || m.left <= 0 || err != nil {
+		m.tell()
+	}
 	return n, err
 }
 
+func (m *meter) tell() {
+	if n := m.untold.Swap(0); n > 0 {
+		m.table.Arrived(m.revision.Name, n, m.fromPeer)
+	}
+}
+
+func (m *meter) Close() error {
+	m.tell()
+	return m.ReadCloser.Close()
+}
+
 // A peerMeter passes on what a peer's body tells the queue.
-type peerMeter struct{ meter }
+type peerMeter struct{ *meter }
 
 func (m peerMeter) Patient() bool {
 	body, ok := m.ReadCloser.(interface{ Patient() bool })
