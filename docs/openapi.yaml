@@ -388,6 +388,17 @@ components:
             used_bytes: {type: integer}
             models: {type: integer}
             pinned: {type: integer}
+        disks:
+          type: array
+          description: The folders that take the cache's files.
+          items:
+            properties:
+              dir: {type: string}
+              used_bytes: {type: integer}
+              free_bytes: {type: integer}
+              direct: {type: boolean, description: It is written with O_DIRECT.}
+              reason: {type: string, description: Why it is not.}
+              set_aside: {type: string, description: Why it is no longer used.}
         origin:
           properties:
             requests: {type: integer}

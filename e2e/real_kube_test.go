@@ -136,7 +136,7 @@ func TestRealKubernetes(t *testing.T) {
 	if got != "RollingUpdate OnDelete" {
 		t.Errorf("the daemon and the keeper are updated by %s", got)
 	}
-	helm("lint --strict ../deploy/helm/stoke --set keeper.enabled=false")
+	helm("lint --strict ../deploy/helm/stoke --set keeper.enabled=false --set daemon.cacheDisks={/mnt/a,/mnt/b}")
 
 	// The service has only the chart's permissions.
 	account := c.kubeconfig("hints", strings.TrimSpace(c.kubectl("-n", "stoke", "create", "token", "stoke-hints")))

@@ -34,6 +34,12 @@ groups:
         annotations:
           summary: 'Cached bytes on {{ $labels.instance }} were damaged.'
           description: 'They are fetched again. Check the disk, and what else writes to the cache folder.'
+      - alert: StokeDiskSetAside
+        expr: stoke_cache_disks_set_aside > 0
+        labels: {severity: warning}
+        annotations:
+          summary: 'A cache disk of {{ $labels.instance }} has failed or gone.'
+          description: '`stoke status` names it. Repair or replace it, and restart the daemon.'
       - alert: StokeOriginFailing
         expr: rate(stoke_origin_retries_total[5m]) / rate(stoke_origin_requests_total[5m]) > 0.1
         for: 10m

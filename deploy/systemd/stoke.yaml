@@ -4,6 +4,7 @@
 source: hf://
 # source: s3://my-bucket/models
 # cache-dir: /mnt/nvme/stoke
+# cache-disk: [/mnt/nvme0/stoke, /mnt/nvme1/stoke]
 # listen: 127.0.0.1:7071
 
 # Kept mirrored and pinned. After a change: systemctl reload stoke

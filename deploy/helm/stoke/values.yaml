@@ -14,6 +14,7 @@ tokenSecret: ""
 daemon:
   config: {} # More keys of `stoke serve`, such as cache-size, models or tenants.
   cacheDir: /var/cache/stoke # On the host; put it on local NVMe.
+  cacheDisks: [] # A folder on each of the host's disks, to keep the weights there instead.
   hostDir: /var/lib/stoke # The mount is the folder "models" in it.
   kubeletDir: /var/lib/kubelet
   # A Secret of AWS_ACCESS_KEY_ID, HF_TOKEN and the like. For a role, annotate the service account.

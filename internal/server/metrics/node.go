@@ -48,6 +48,11 @@ func emitReaders(emit emitter, s api.Status) {
 	emit(gauge, "cache_used_bytes", "Disk that the cache folder takes.", float64(s.Cache.UsedBytes))
 	emit(gauge, "cache_limit_bytes", "The most that it may take.", float64(s.Cache.LimitBytes))
 	emit(gauge, "cache_models", "Models that are cached or pinned.", float64(s.Cache.Models))
+	var setAside float64
+	for _, disk := range s.Disks {
+		setAside += oneIf(disk.SetAside != "")
+	}
+	emit(gauge, "cache_disks_set_aside", "Cache disks that have failed or gone.", setAside)
 	if s.Mount.Path != "" {
 		emit(gauge, "mount_up", "Whether the mount is being served.", oneIf(s.Mount.Mode != api.ModeNone))
 		emit(gauge, "mount_passthrough", "Whether the kernel reads complete files by itself.", oneIf(s.Mount.Mode == api.ModePassthrough))

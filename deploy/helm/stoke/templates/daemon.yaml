@@ -63,6 +63,9 @@ spec:
             {{- if .Values.keeper.enabled }}
             - --keeper={{ $daemon.hostDir }}/keeper.sock
             {{- end }}
+            {{- range $daemon.cacheDisks }}
+            - {{ printf "--cache-disk=%s" . | quote }}
+            {{- end }}
             - --listen=:7071
             - --token-file=/etc/stoke-token/token
             - --hints=http://{{ .Release.Name }}-hints-all.{{ .Release.Namespace }}.svc:7070
@@ -92,6 +95,9 @@ spec:
             - {name: tokens, mountPath: /etc/stoke-tokens, readOnly: true}
             {{- end }}
             - {name: cache, mountPath: /var/cache/stoke}
+            {{- range $i, $dir := $daemon.cacheDisks }}
+            - {name: cache-disk-{{ $i }}, mountPath: {{ $dir | quote }}}
+            {{- end }}
             - {name: host, mountPath: {{ $daemon.hostDir }}, mountPropagation: Bidirectional}
             {{- if .Values.csi.enabled }}
             - {name: pods, mountPath: {{ $daemon.kubeletDir }}/pods, mountPropagation: Bidirectional}
@@ -104,6 +110,9 @@ spec:
         - {name: tokens, secret: {secretName: {{ . }}}}
         {{- end }}
         - {name: cache, hostPath: {path: {{ $daemon.cacheDir }}, type: DirectoryOrCreate}}
+        {{- range $i, $dir := $daemon.cacheDisks }}
+        - {name: cache-disk-{{ $i }}, hostPath: {path: {{ $dir | quote }}, type: DirectoryOrCreate}}
+        {{- end }}
         - {name: host, hostPath: {path: {{ $daemon.hostDir }}, type: DirectoryOrCreate}}
         {{- if .Values.csi.enabled }}
         - {name: pods, hostPath: {path: {{ $daemon.kubeletDir }}/pods, type: Directory}}
