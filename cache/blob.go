@@ -54,7 +54,7 @@ type Blob struct {
 	sealed           bool  // It may be mapped, so it is never punched.
 	window           bool  // It must stay punchable, so it is never sealed.
 
-	directFailed bool  // A direct write has failed, so there are no more.
+	directFailed bool  // A staged block could not be written, so no more are staged.
 	writeFailure error // Why a staged block was last withdrawn, since the last Fill.
 }
 
@@ -205,7 +205,7 @@ func (b *Blob) Size() int64 { return b.size }
 // BlockSize is the size of every block but perhaps the last.
 func (b *Blob) BlockSize() int64 { return b.c.blockSize }
 
-// File is the blob's file, until Close, or until its disk is set aside. Read only what is
+// File is the blob's file, until Close, or until it moves to another disk. Read only what is
 // sealed, or held and in it: the bytes of a Direct Writer get there late.
 func (b *Blob) File() *os.File {
 	b.mu.Lock()
@@ -220,6 +220,7 @@ func (b *Blob) Info() Info {
 	return Info{
 		CachedBytes: b.cachedBytes, DiskBytes: b.diskBytes, LostBytes: b.lostBytes, Complete: b.completeLocked(), Sealable: b.sealableLocked(),
 		Sealed: b.sealed, Open: b.refs > 0, Vetted: b.vetted, Epoch: b.epoch, Disk: b.disk.Load().number, Unwritten: !b.isWrittenLocked(),
+		Trailing: b.staging != nil && b.staging.whole > b.staging.backlog,
 	}
 }
 

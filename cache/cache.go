@@ -67,10 +67,9 @@ type Cache struct {
 	blockSize int64
 	log       *slog.Logger
 	opened    time.Time
-	home      *disk   // The cache's own folder.
-	disks     []*disk // All that may have files, by number.
-	given     []*disk // Those for new files.
-	sample    string
+	home      *disk          // The cache's own folder.
+	disks     []*disk        // All that may have files, by number.
+	given     []*disk        // Those for new files.
 	ring      *ring          // Nil unless Options.Direct is set.
 	tasks     sync.WaitGroup // Flushers, and the warming of the ring.
 	index     *kvfile.File
@@ -171,6 +170,7 @@ type Info struct {
 	LostBytes   int64 // Withdrawn so far because the file was cut or deleted from outside.
 	Complete    bool  // Every block is readable.
 	Unwritten   bool  // Some readable blocks are not in its file yet.
+	Trailing    bool  // Its disk is so far behind that some of those have been lent.
 	Sealable    bool  // Complete, all in its file, and not a window.
 	Sealed      bool
 	Open        bool

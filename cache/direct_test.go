@@ -496,3 +496,56 @@ func TestAnIdleRingGivesItsMemoryBack(t *testing.T) {
 		t.Errorf("the ring takes %d bytes for two blocks", allocated(must(c.Memory().Stat())))
 	}
 }
+
+// slowPages let many recalls overlap.
+type slowPages struct{ *fakePages }
+
+func (p slowPages) ReadAt(buf []byte, off int64) (int, error) {
+	time.Sleep(5 * time.Millisecond)
+	return p.fakePages.ReadAt(buf, off)
+}
+
+func TestReadersOfLentBlocksCannotTakeTheWholeRing(t *testing.T) {
+	const readers, blocks = 2 * ringSlots, 2*ringSlots + 2*fullBacklog
+	_, b, want, resume := directRig(t, blocks)
+	follower := b.Follow(slowPages{&fakePages{want: want}}, nil)
+	defer follower.Close()
+	for i := range blocks {
+		mustStage(t, b, want, i, i+1)
+		follower.Lend(want.Size)
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	var reading sync.WaitGroup
+	for i := range int64(readers) {
+		reading.Go(func() {
+			hold := b.Hold((fullBacklog+i)*directBlock+page, directBlock) // It has two pieces.
+			defer hold.Release()
+			if _, err := hold.Pieces(ctx, true); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	reading.Wait()
+	resume()
+}
+
+func TestTheFlusherOfAForgottenBlobLeavesItsSuccessorAlone(t *testing.T) {
+	c := must(Open(t.TempDir(), Options{
+		BlockSize: directBlock, Direct: true, Disks: []string{t.TempDir(), t.TempDir()},
+		Limit: func(int64) int64 { return 1 << 30 }, Log: slog.New(slog.DiscardHandler),
+	}))
+	defer c.Close()
+	want := synth.Noise(2*directBlock, 1)
+	id := NewID("s", "k", "v", want.Size)
+	b := must(c.Blob(id, want.Size))
+	b.Close()
+	c.setAside(b.disk.Load(), errGone)
+	<-c.DiskLost()
+	successor := must(c.Blob(id, want.Size))
+	defer successor.Close()
+	b.isUncutSince(0) // As before the write of a file's last block.
+	if !os.SameFile(must(os.Stat(successor.path())), must(successor.File().Stat())) {
+		t.Error("its file was replaced")
+	}
+}

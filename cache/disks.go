@@ -63,11 +63,9 @@ func (c *Cache) openDisks(dirs []string) error {
 	if len(dirs) == 0 {
 		c.given = []*disk{c.home}
 	}
-	disks := c.inService()
-	if len(disks) == 0 {
+	if len(c.inService()) == 0 {
 		return errNoDisk
 	}
-	c.sample = disks[0].lock.Name()
 	return nil
 }
 

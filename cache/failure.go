@@ -149,8 +149,27 @@ func (b *Blob) closeFileLocked() {
 }
 
 // moveLocked begins the blob again, empty, on a disk in service. b.fileMu is held.
-func (b *Blob) moveLocked() error {
-	to := b.c.place(b.size, uint(b.c.clock.Add(1)))
+func (b *Blob) moveLocked() error { return b.moveToLocked(b.c.place(b.size, uint(b.c.clock.Add(1)))) }
+
+// Move begins an open blob again, empty, on another disk that has room for all of it. It reports whether there was one.
+func (b *Blob) Move() bool {
+	b.fileMu.Lock()
+	defer b.fileMu.Unlock()
+	from := b.disk.Load()
+	for _, to := range b.c.inService() {
+		if to == from || b.Info().Sealed || to.room(to.state())-to.expected.Load() < b.size {
+			continue
+		}
+		if b.moveToLocked(to) != nil {
+			return false
+		}
+		_ = os.Remove(from.path(b.id)) // The next start tries again.
+		return true
+	}
+	return false
+}
+
+func (b *Blob) moveToLocked(to *disk) error {
 	var file *os.File
 	err := errNoDisk
 	if to != nil {

@@ -294,6 +294,7 @@ func (b *Blob) settleBatch(t *batch, err error) (isLast, window bool) {
 		case b.stagedLocked(staged.index) != staged || t.slots[i] == nil || wasCut:
 		case err != nil:
 			b.writeFailure = err
+			b.directFailed = true
 			b.loseLocked(staged)
 		default:
 			b.keepRecentLocked(staged)

@@ -154,4 +154,4 @@ func punch(f *os.File, off, n int64) error {
 }
 
 // SampleFile names a file on the blobs' filesystem, for trials of what it supports.
-func (c *Cache) SampleFile() string { return c.sample }
+func (c *Cache) SampleFile() string { return append(c.inService(), c.home)[0].lock.Name() }

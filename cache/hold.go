@@ -12,7 +12,7 @@ type Hold struct {
 	filled   chan struct{}
 	cuts     int32       // The blob's count when the hold was taken.
 	lost     atomic.Bool // A read found its bytes withdrawn.
-	slots    []*slot     // Those of its Pieces.
+	slots    *heldSlot   // Those of its Pieces.
 }
 
 // Hold holds bytes [off, off+n), which lie inside the blob, present or not.
@@ -67,10 +67,7 @@ func (h *Hold) Intact(readErr error) bool {
 // Release ends the hold.
 func (h *Hold) Release() {
 	b := h.b
-	for _, s := range h.slots {
-		s.release()
-	}
-	h.slots = nil
+	h.releaseSlots()
 	now := b.c.clock.Add(1)
 	b.mu.Lock()
 	defer b.mu.Unlock()

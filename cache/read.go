@@ -104,6 +104,14 @@ func (h *Hold) slotOf(ctx context.Context, p part) (*slot, error) {
 	if err != nil {
 		return nil, err
 	}
+	return h.recallInto(s, p)
+}
+
+// recallInto copies a lent part's block into a slot, unless that is nil.
+func (h *Hold) recallInto(s *slot, p part) (*slot, error) {
+	if s == nil {
+		return nil, errNoSlot
+	}
 	if !h.b.recall(p.lent, s.bytes) {
 		s.release()
 		return nil, h.lose()
@@ -123,7 +131,25 @@ type Piece struct {
 // Pieces says where the bytes of a filled hold are, in order. They stay there until it is released,
 // so it suits a hold of a block or two. With direct, those in the file are read into memory, past the
 // page cache, if the disk allows. Ask Intact before trusting them.
-func (h *Hold) Pieces(ctx context.Context, direct bool) (pieces []Piece, err error) {
+func (h *Hold) Pieces(ctx context.Context, direct bool) ([]Piece, error) {
+	for {
+		pieces, err := h.tryPieces(ctx, direct)
+		if !errors.Is(err, errNoSlot) {
+			return pieces, err
+		}
+		// Holds that each kept one slot and waited for a second could take the whole ring.
+		h.releaseSlots()
+		spare, err := h.b.c.ring.await(ctx)
+		if err != nil {
+			return nil, err
+		}
+		spare.release()
+	}
+}
+
+var errNoSlot = errors.New("no slot is free")
+
+func (h *Hold) tryPieces(ctx context.Context, direct bool) (pieces []Piece, err error) {
 	for off := h.off; off < h.end; {
 		p, err := h.locate(off, h.end)
 		if err != nil {
@@ -132,11 +158,11 @@ func (h *Hold) Pieces(ctx context.Context, direct bool) (pieces []Piece, err err
 		if p.staged && !h.ForFollower {
 			h.b.markAsked(p.block)
 		}
-		var s *slot
+		s := p.slot
 		switch {
-		case p.isInMemory():
-			s, err = h.slotOf(ctx, p)
-		case direct && !p.paged:
+		case p.lent != nil:
+			s, err = h.recallInto(h.b.c.ring.take(), p)
+		case s == nil && direct && !p.paged:
 			s, err = h.b.readDirect(ctx, p)
 		}
 		if err != nil {
@@ -144,7 +170,7 @@ func (h *Hold) Pieces(ctx context.Context, direct bool) (pieces []Piece, err err
 		}
 		piece := Piece{Size: int(p.n)}
 		if s != nil {
-			h.slots = append(h.slots, s)
+			h.slots = &heldSlot{s, h.slots}
 			piece.Bytes = s.bytes[p.inBlock:][:p.n]
 			piece.Offset = s.offset() + p.inBlock
 		}
@@ -152,6 +178,18 @@ func (h *Hold) Pieces(ctx context.Context, direct bool) (pieces []Piece, err err
 		off += p.n
 	}
 	return pieces, nil
+}
+
+// A heldSlot is a link in the list of a hold's slots.
+type heldSlot struct {
+	*slot
+	next *heldSlot
+}
+
+func (h *Hold) releaseSlots() {
+	for ; h.slots != nil; h.slots = h.slots.next {
+		h.slots.release()
+	}
 }
 
 func (b *Blob) markAsked(i int) {

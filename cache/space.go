@@ -42,7 +42,11 @@ func (c *Cache) Usage() Usage {
 func (c *Cache) underLimitLocked() int64 { return c.limit - c.overhead - headroom - c.used }
 
 // A FullError says how much must be freed before a reservation can succeed.
-type FullError struct{ Short int64 }
+type FullError struct {
+	Short int64
+	// OneDisk says that the blob's own disk, of several, is what is short. Room on the others does not help, unless it moves.
+	OneDisk bool
+}
 
 func (e *FullError) Error() string {
 	const fix = "unpin a model, free disk space or raise --cache-size"
@@ -61,7 +65,7 @@ func (c *Cache) reserve(id ID, n int64, on *disk, state diskState, overdraw bool
 		byLimit += Overdraft
 	}
 	if short := n - min(byLimit, byDisk); short > 0 {
-		return &FullError{short}
+		return &FullError{Short: short, OneDisk: byDisk < byLimit && len(c.disks) > 1}
 	}
 	c.used += n
 	on.unwritten.Add(n)

@@ -29,6 +29,9 @@ var errDamaged = errors.New("the cache file was changed from outside; its blocks
 // inspectLocked gives errDamaged for a file that someone else has changed, and withdraws its trust.
 // One whose disk is set aside it replaces. b.fileMu is held, as for all that follows but isUncutSince.
 func (b *Blob) inspectLocked() error {
+	if b.removed { // Only its flusher still looks, and another blob may have its name by now.
+		return errRemoved
+	}
 	if !b.disk.Load().isSetAside() {
 		err := b.compareStampLocked()
 		if err == nil || errors.Is(err, errDamaged) {

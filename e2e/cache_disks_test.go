@@ -91,6 +91,41 @@ func TestDisksOfUnequalSizeAreBothFilled(t *testing.T) {
 	n.mustRead("huge/w", huge)
 }
 
+func TestRoomIsMadeOnTheDiskThatNeedsIt(t *testing.T) {
+	t.Parallel()
+	origin, a, b := newOrigin(t), scratch(t), scratch(t)
+	needRoot(t)
+	for _, dir := range []string{a, b} {
+		shell(t, `mount -t tmpfs -o size=50M tmpfs "$1"`, dir)
+		t.Cleanup(func() { _ = syscall.Unmount(dir, syscall.MNT_DETACH) })
+	}
+	files := synth.Model{}
+	for name, size := range map[string]int64{"pinned": 30, "idle": 38, "moves": 25, "small": 8, "large": 35} {
+		files[name] = synth.Noise(size*MiB, uint64(size))
+		origin.Put(name+"/w", files[name])
+	}
+	n := serve(t, origin, "--cache-disk", a, "--cache-disk", b, "--cache-size", "100%")
+	n.run("pull", "pinned", "--pin")
+	n.run("pull", "idle")
+	n.run("pull", "moves") // The pinned model's disk is the emptier, and has nothing to give.
+	n.mustRead("moves/w", files["moves"])
+	if shardsIn(a) != 1 || shardsIn(b) != 1 {
+		t.Errorf("the disks have %d and %d files", shardsIn(a), shardsIn(b))
+	}
+
+	n.run("evict", "moves")
+	n.run("pull", "idle")
+	n.run("pull", "small")
+	n.run("unpin", "pinned")
+	n.run("pull", "large")
+	n.mustRead("large/w", files["large"])
+	cached, err := n.Models(t.Context(), "")
+	check(t, err)
+	if len(cached) < 3 {
+		t.Errorf("one model had to go, and there are only %+v", cached)
+	}
+}
+
 var diskFaults = map[string]func(t *testing.T, disk string){
 	"dies":         shutDown,
 	"is unmounted": func(t *testing.T, disk string) { check(t, syscall.Unmount(disk, syscall.MNT_DETACH)) },
@@ -133,6 +168,11 @@ func TestADiskThatFailsIsSetAside(t *testing.T) {
 				}
 				if status := n.run("status"); !strings.Contains(status, bad+"/cache is set aside") || shardsIn(good) != 6 {
 					t.Errorf("the good disk has %d shards:\n%s", shardsIn(good), status)
+				}
+				if name == "dies" {
+					first.Close()
+					second.Close()
+					eventually(t, "it can be unmounted", func() bool { return syscall.Unmount(bad, 0) == nil })
 				}
 				if _, err := os.Stat(bad + "/cache"); name != "dies" && err == nil {
 					t.Error("its folder was made again")

@@ -95,8 +95,10 @@ func TestAColdLoadIsInMemoryOnce(t *testing.T) {
 			n.mustReadModel("m", files)
 			mapFile(t, n.path("m/"+shard2)).mustTouch(files[shard2], 0, files[shard2].Size)
 			n.run("pull", "m") // It reads all of it for the checksum.
-			if twice := n.blobsInMemory(); twice > fewPages {
-				t.Errorf("with passthrough %s, %d bytes are in memory twice", mode, twice)
+			loaded := n.blobsInMemory()
+			n.run("verify")
+			if verified := n.blobsInMemory(); max(loaded, verified) > fewPages {
+				t.Errorf("with passthrough %s, %d bytes are in memory twice, and %d after a verify", mode, loaded, verified)
 			}
 			n.mustHaveFetchedOnce(origin.Requests(), files.Size())
 		}

@@ -61,7 +61,7 @@ func loadWhileTheDiskStalls(t *testing.T, prepare func(*s3stub.Server, ...string
 	t.Cleanup(l.resume)
 	close(frozen)
 	// A reader on the heels of the fetch would get pages that cannot be pinned, and some machines reclaim those at random.
-	l.awaitDisk("m")
+	eventually(t, "all has arrived", func() bool { return l.model("m").CachedBytes == l.want.Size })
 	check(t, ends(t, "the load", func() error { return compare(l.file, l.want, 40*MiB, l.want.Size-40*MiB) }))
 	return l
 }
@@ -92,7 +92,7 @@ func TestALoadDoesNotWaitForItsDisk(t *testing.T) {
 			pull <- code
 		}()
 		time.Sleep(500 * time.Millisecond)
-		if len(pull) > 0 || !l.model("m").Fetching {
+		if m := l.model("m"); len(pull) > 0 || !m.Fetching || m.Tier == api.TierDisk {
 			t.Errorf("it is said to be done: %+v", l.model("m"))
 		}
 		l.resume()
@@ -152,4 +152,24 @@ func TestAModelWhoseWritesTrailCanBeEvicted(t *testing.T) {
 		}
 		l.mustRead("m/w.safetensors", l.want)
 	})
+}
+
+func TestWritesThatKeepFailingEndInAnError(t *testing.T) {
+	t.Parallel()
+	origin, file := newOrigin(t), weightsFile(64*MiB, 1)
+	origin.Put("m/w.safetensors", file)
+	n := serve(t, origin, "--read-timeout", "2s")
+	f := n.open("m/w.safetensors")
+	check(t, unix.Prlimit(n.process.PID(), unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: 16 * MiB, Max: unix.RLIM_INFINITY}, nil))
+	rightOrEIO(t, ends(t, "the read", func() error { return compare(f, file, 0, file.Size) }))
+	n.fails(1, []string{"pull", "m"}, "file too large", "check the disk")
+	if _, sent := origin.Sent(""); sent > 10*file.Size {
+		t.Errorf("%d bytes were fetched", sent)
+	}
+
+	check(t, unix.Prlimit(n.process.PID(), unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}, nil))
+	eventually(t, "a pull works", func() bool { _, _, code := n.try("pull", "m"); return code == 0 })
+	f.Close()
+	n.stop()
+	n.start().mustRead("m/w.safetensors", file)
 }

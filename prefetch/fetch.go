@@ -182,7 +182,7 @@ func (f *fetch) stream(a *attempt, w *cache.Writer) (retry bool, err error) {
 func (f *fetch) copySome(ctx context.Context, body io.Reader, w *cache.Writer) (retry bool, err error) {
 	f.arrived(0, false) // A wait for the disk is not the source's fault.
 	buf, err := w.Buffer(ctx)
-	f.written()
+	f.written(0)
 	if err != nil {
 		return true, err
 	}
@@ -194,8 +194,8 @@ func (f *fetch) copySome(ctx context.Context, body io.Reader, w *cache.Writer) (
 	off, n := w.Remaining()
 	got, readErr := io.ReadFull(body, buf[:min(n, int64(len(buf)), bufferSize-off%bufferSize)])
 	f.arrived(int64(got), readErr == nil)
-	_, err = w.Write(buf[:got])
-	f.written()
+	taken, err := w.Write(buf[:got])
+	f.written(taken)
 	if err != nil {
 		return false, err
 	}

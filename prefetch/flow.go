@@ -53,21 +53,23 @@ func (f *fetch) arrived(n int64, filled bool) {
 	}
 	w.bytes += n
 	w.moved = now
-	w.progress = now
 	if filled {
 		w.brisk = w.brisk || now.Sub(w.filled) <= stalledAfter
 		w.filled = now
 	}
 }
 
-// written ends the write that arrived began.
-func (f *fetch) written() {
+// written ends the write that arrived began. Only bytes that the cache has taken are the file's progress.
+func (f *fetch) written(n int) {
 	f.job.writers.Add(-1)
 	w := &f.flow
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.onDisk += time.Since(w.writeBegan)
 	w.writeBegan = time.Time{}
+	if n > 0 {
+		w.progress = time.Now()
+	}
 }
 
 // A pulse counts a body as alive while bytes come, even too slowly to fill a buffer.

@@ -30,34 +30,42 @@ func (d *daemon) joinKeeper(ctx context.Context) (err error) {
 	return nil
 }
 
-func (d *daemon) startMount() (err error) {
+func (d *daemon) startMount() error {
 	if d.NoMount {
 		return nil
-	}
-	settings := fusefs.Settings{FolderTTL: d.MetadataTTL}
-	if d.Passthrough {
-		settings.Sample, err = os.Open(d.cache.SampleFile())
-		if err != nil {
-			return err
-		}
-		d.onStop(settings.Sample.Close)
 	}
 	plain, shared := backend{store: d.store, cache: d.cache}, backend{store: d.store, cache: d.cache, shared: true}
 	if d.link != nil {
 		d.onStop(d.link.Close) // Again, so that it stops before the store would fail its calls.
 		d.store.SetMount(readInThrough(d.link.OpenView, func() bool { return d.link.Status().NoPassthrough == "" }))
-		d.link.Serve(keeper.Daemon{Settings: settings, Plain: plain, Shared: shared, Memory: d.cache.Memory()})
+		d.link.Serve(keeper.Daemon{Settings: d.mountSettings, Plain: plain, Shared: shared, Memory: d.cache.Memory()})
 		return nil
 	}
 	mount, err := fusefs.New(d.Mount, shared, fusefs.Options{CacheDir: filepath.Dir(d.cache.SampleFile()), Log: d.Log})
 	if err != nil {
 		return err
 	}
+	settings := d.mountSettings()
+	defer settings.Sample.Close()
 	mount.Configure(settings)
 	d.store.SetMount(readInThrough(mount.OpenView, func() bool { return mount.Features().NoPassthrough == "" }))
 	d.mount = mount
 	d.onStop(mount.Unmount)
 	return nil
+}
+
+// mountSettings gives a Sample that needs a Close, so that it does not keep its disk from being unmounted.
+func (d *daemon) mountSettings() fusefs.Settings {
+	settings := fusefs.Settings{FolderTTL: d.MetadataTTL}
+	if !d.Passthrough {
+		return settings
+	}
+	sample, err := os.Open(d.cache.SampleFile())
+	if err != nil {
+		d.Log.Warn("cannot try passthrough, so it is off", "cause", err)
+	}
+	settings.Sample = sample
+	return settings
 }
 
 func readInThrough(openView func(ctx context.Context, path, version string) (*os.File, error), passthrough func() bool) readin.Mount {

@@ -192,7 +192,7 @@ func (c *Checker) CopyChecked(ctx context.Context, w io.Writer, h *object.Handle
 	defer hold.Release()
 	err = hold.Copy(ctx, w)
 	if !hold.Intact(err) || !h.Info().Vetted {
-		return fmt.Errorf("the cache file of %s changed while it was read; check the disk under --cache-dir", h.File.MountPath())
+		return fmt.Errorf("the cache file of %s changed while it was read; check the disk under --cache-dir or --cache-disk", h.File.MountPath())
 	}
 	return err
 }

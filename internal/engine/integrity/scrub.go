@@ -94,7 +94,7 @@ func (c *Checker) scrubRun(ctx context.Context, f revision.File, off int64) (nex
 	for _, block := range h.Blob().Scrub(first, first+scrubBlocks) {
 		at := int64(block) * size
 		err := h.Want(at, 1, prefetch.Ahead).Wait(ctx)
-		c.Log.Error("the scrub found a damaged block; check the disk under --cache-dir",
+		c.Log.Error("the scrub found a damaged block; check the disk under --cache-dir or --cache-disk",
 			"file", f.MountPath(), "offset", at, "repaired", err == nil)
 	}
 	c.scrubbedBytes.Add(read)

@@ -59,7 +59,7 @@ func (c *Checker) verifyFile(ctx context.Context, f revision.File, before cache.
 	var repairs []*object.Want
 	size := h.Blob().BlockSize()
 	for off := int64(0); off < f.Size && ctx.Err() == nil; off += size {
-		if !h.Blob().Check(int(off / size)) {
+		if block := int(off / size); h.Blob().Scrub(block, block+1) == nil {
 			continue
 		}
 		damaged += min(size, f.Size-off)
@@ -68,7 +68,7 @@ func (c *Checker) verifyFile(ctx context.Context, f revision.File, before cache.
 		}
 	}
 	if damaged > 0 {
-		c.Log.Error("cached bytes were damaged, and are being fetched again; check the disk under --cache-dir",
+		c.Log.Error("cached bytes were damaged, and are being fetched again; check the disk under --cache-dir or --cache-disk",
 			"file", f.MountPath(), "bytes", damaged)
 	}
 	if damaged > 0 && wasWhole {

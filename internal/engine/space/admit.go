@@ -195,7 +195,7 @@ func (m *Manager) tryAdmit(d demand, usage cache.Usage, counted evictable) (shor
 	if quota := m.quota(owner); quota > 0 {
 		short := m.ledger.tenant(owner.Name).committed() + missing - m.stillLooseLocked(counted.own) - quota
 		if short > 0 {
-			return shortage{claimant{owner, true}, short}, nil
+			return shortage{claimant: claimant{owner, true}, bytes: short}, nil
 		}
 	}
 	// The capacity does not change as bytes are fetched, which the free space does.
@@ -203,7 +203,7 @@ func (m *Manager) tryAdmit(d demand, usage cache.Usage, counted evictable) (shor
 	if short <= 0 {
 		d.granted()
 	}
-	return shortage{claimant{owner, false}, short}, nil
+	return shortage{claimant: claimant{owner, false}, bytes: short}, nil
 }
 
 // committed is the disk that will be taken once the kept blobs are whole.

@@ -37,9 +37,12 @@ func (m *Manager) windowBytes(owner *tenant.Tenant) int64 {
 // anything. r is the range that needs the room, or nil.
 func (m *Manager) makeRoom(short shortage, r *Range) bool {
 	s := m.survey(short.claimant)
+	if short.oneDisk {
+		s.onlyDisk = new(r.Blob.Info().Disk)
+	}
 	windowBytes := m.windowBytes(short.Tenant)
 	batch := max(short.bytes, windowBytes/4)
-	if r != nil && s.isWindowed(r.File) && m.slideWindow(s.window(), windowBytes, batch) {
+	if r != nil && s.isWindowed(r.File) && m.slideWindow(s.thatHelp(s.window()), windowBytes, batch) {
 		return true
 	}
 	if m.evictIdle(s, short.bytes, r != nil) {
@@ -48,12 +51,12 @@ func (m *Manager) makeRoom(short shortage, r *Range) bool {
 		}
 		return true
 	}
-	if m.trim(s.window(), batch, false) > 0 {
+	if m.trim(s.thatHelp(s.window()), batch, false) > 0 {
 		return true
 	}
 
 	// All that is left belongs to models in use. Their other files go first, then what has been read.
-	active := s.active()
+	active := s.thatHelp(s.active())
 	if m.removeLoose(active, short.bytes, nil) > 0 || m.trim(active, batch, false) > 0 {
 		return true
 	}
@@ -82,16 +85,19 @@ func (m *Manager) evictIdle(s *survey, enough int64, forFetch bool) bool {
 	removals.SetLimit(removalsAtOnce)
 	var freedAny atomic.Bool
 	for v := range s.victims() {
-		if forFetch {
+		if s.onlyDisk != nil && s.gainFrom(v) == 0 {
+			continue
+		}
+		if forFetch && s.onlyDisk == nil {
 			v = m.leaveSmallFiles(v)
 		}
+		enough -= s.gainFrom(v)
 		removals.Go(func() error {
 			if m.evictVictim(v) > 0 {
 				freedAny.Store(true)
 			}
 			return nil
 		})
-		enough -= v.disk()
 		if enough > 0 {
 			continue
 		}
@@ -189,7 +195,7 @@ func (m *Manager) remove(ids []cache.ID) (freed int64) {
 			freed += size
 			m.Changed()
 		} else if !errors.Is(err, cache.ErrInUse) {
-			m.Log.Error("cannot delete a cache file; check the disk under --cache-dir", "cause", err)
+			m.Log.Error("cannot delete a cache file; check the disk under --cache-dir or --cache-disk", "cause", err)
 		}
 	}
 	return freed

@@ -43,7 +43,8 @@ type claimant struct {
 // A shortage is the room that a claimant lacks.
 type shortage struct {
 	claimant
-	bytes int64
+	bytes   int64
+	oneDisk bool // Only room on the disk of the range's blob helps.
 }
 
 func (s shortage) err() error {
@@ -93,7 +94,7 @@ func (m *Manager) fill(r Range) (*cache.Writer, error) {
 		if short.bytes <= 0 {
 			return w, err
 		}
-		if m.makeRoom(short, &r) {
+		if m.makeRoom(short, &r) || short.oneDisk && m.leaveFullDisk(short, r) {
 			continue
 		}
 		mayOverdraw := &allowed.cache
@@ -105,6 +106,18 @@ func (m *Manager) fill(r Range) (*cache.Writer, error) {
 		}
 		*mayOverdraw = true
 	}
+}
+
+// leaveFullDisk moves a blob whose disk has nothing more to give, and reports whether it did. A file that
+// was promised room may take it from the other disks' idle models.
+func (m *Manager) leaveFullDisk(short shortage, r Range) bool {
+	for !r.Blob.Move() {
+		if !m.IsPromised(r.File) || !m.evictIdle(m.survey(short.claimant), aheadBatch, false) {
+			return false
+		}
+	}
+	m.Log.Info("a file begins again on another disk, since its own is full of what is pinned or in use", "file", r.File.MountPath())
+	return true
 }
 
 func (m *Manager) footprintOf(r Range) int64 {
@@ -122,16 +135,16 @@ func (m *Manager) tryFill(r Range, owner *tenant.Tenant, allowed overdraft) (*ca
 	w, err := r.Blob.Fill(r.Lo, r.Hi, allowed.cache)
 	if full, isFull := errors.AsType[*cache.FullError](err); isFull {
 		if over := m.overQuota(owner, m.footprintOf(r)); over > slack { // Its own models go before anybody else's.
-			return nil, shortage{claimant{owner, true}, over}, nil
+			return nil, shortage{claimant: claimant{owner, true}, bytes: over}, nil
 		}
-		return nil, shortage{claimant{owner, false}, full.Short}, nil
+		return nil, shortage{claimant: claimant{owner, false}, bytes: full.Short, oneDisk: full.OneDisk}, nil
 	}
 	if err != nil {
 		return nil, shortage{}, err
 	}
 	if over := m.overQuota(owner, 0); over > slack {
 		w.Close()
-		return nil, shortage{claimant{owner, true}, over}, nil
+		return nil, shortage{claimant: claimant{owner, true}, bytes: over}, nil
 	}
 	return w, shortage{}, nil
 }

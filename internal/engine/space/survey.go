@@ -22,6 +22,8 @@ type survey struct {
 	claimant  claimant
 	spared    map[string]bool // The tenants whose models the claimant must leave alone.
 	standings map[*account]*standing
+
+	onlyDisk *int // If set, room on the cache's other disks does not help.
 }
 
 // A standing is a revision's state when the survey first looked at it.
@@ -255,4 +257,23 @@ func (s *survey) freeable() iter.Seq[looseBlob[*account]] {
 			}
 		}
 	}
+}
+
+// thatHelp keeps those of the blobs that take the room which is short.
+func (s *survey) thatHelp(ids []cache.ID) []cache.ID {
+	if s.onlyDisk == nil {
+		return ids
+	}
+	return slices.DeleteFunc(slices.Clone(ids), func(id cache.ID) bool { return s.m.Cache.Info(id).Disk != *s.onlyDisk })
+}
+
+// gainFrom gives how much of that room a victim takes.
+func (s *survey) gainFrom(v victim) (bytes int64) {
+	if s.onlyDisk == nil {
+		return v.disk()
+	}
+	for _, id := range s.thatHelp(idsOf(v.blobs)) {
+		bytes += s.m.Cache.Info(id).DiskBytes
+	}
+	return bytes
 }

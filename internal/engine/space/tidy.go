@@ -43,7 +43,7 @@ func (m *Manager) shrinkBy(c claimant, short func() int64) {
 	for freed := true; freed && short() > 0; {
 		m.evicting.Lock()
 		lacking := short()
-		freed = lacking > 0 && m.makeRoom(shortage{c, lacking}, nil)
+		freed = lacking > 0 && m.makeRoom(shortage{claimant: c, bytes: lacking}, nil)
 		m.evicting.Unlock()
 	}
 }

@@ -270,7 +270,7 @@ func (f *File) readIntact(ctx context.Context, off, n int64, read func(*cache.Ho
 			return nil, cmp.Or(context.Cause(ctx), err)
 		}
 	}
-	return nil, fmt.Errorf("the cache file of %s keeps being damaged; check the disk under --cache-dir", f.access.MountPath())
+	return nil, fmt.Errorf("the cache file of %s keeps being damaged; check the disk under --cache-dir or --cache-disk", f.access.MountPath())
 }
 
 // Close ends the open. Fetches that it started carry on.

@@ -102,7 +102,7 @@ func (s *Store) mirrorOnce(ctx context.Context, name string) error {
 			return err
 		}
 	}
-	if s.describe(t.revision, t.choice).Complete {
+	if m := s.describe(t.revision, t.choice); m.Complete && !m.unwritten {
 		return nil
 	}
 	if err := s.pullWhole(ctx, t); err != nil {

@@ -63,13 +63,15 @@ func (s *Store) measure(r *revision.Revision, summary *revision.Summary, activit
 		Name: r.Name, Revision: r.Revision, Checkpoint: summary.Checkpoint, Digest: summary.WeightsDigest, Missing: summary.Missing,
 		Outdated: history.Outdated, OpenFiles: activity.OpenFiles, LastUsed: history.LastUsed, Confirmed: history.Confirmed,
 	}
+	trailing := false // The usual few blocks reach the disk in a moment, and are no reason to call a model partial.
 	for f := range summary.Files() {
 		m.TotalBytes += f.Size
 		info := s.cache.Info(f.ID)
 		m.CachedBytes += info.CachedBytes
 		m.unwritten = m.unwritten || info.Unwritten
+		trailing = trailing || info.Trailing
 	}
-	m.Complete = m.CachedBytes == m.TotalBytes && m.Missing == "" && !summary.LacksWeights
+	m.Complete = m.CachedBytes == m.TotalBytes && !trailing && m.Missing == "" && !summary.LacksWeights
 	for f := range summary.Needed() {
 		m.Complete = m.Complete && s.cache.Info(f.ID).CachedBytes == f.Size
 	}

@@ -128,7 +128,7 @@ func (a *answerer) await(ctx context.Context, m *message, t *task, file *sentFil
 	if err != nil {
 		return nil, nil, err
 	}
-	if file.Local() != file.local { // Its disk was set aside. Over a new connection, the keeper opens its files again.
+	if file.Local() != file.local { // It has moved to another disk. Over a new connection, the keeper opens its files again.
 		hold.Release()
 		a.renewing.Store(true)
 		_ = a.conn.CloseWrite()

@@ -132,7 +132,13 @@ func (f *file) Await(ctx context.Context, off, n int64) (fusefs.Hold, error) {
 		}
 	}
 	ctx, stopWaiting := context.WithCancelCause(ctx)
+	var copying sync.Mutex // Waits that each had one copy and asked for a second could take all that there may be.
 	tryCopy := func() {
+		copying.Lock()
+		defer copying.Unlock()
+		if ctx.Err() != nil {
+			return
+		}
 		bytes := f.copy(off, n)
 		if bytes == nil {
 			return

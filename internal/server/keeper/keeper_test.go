@@ -83,7 +83,7 @@ func TestADaemonServesTheFirstKeeper(t *testing.T) {
 		link, err := Dial(t.Context(), socket, slog.New(slog.DiscardHandler))
 		if err == nil {
 			link.Serve(Daemon{
-				Settings: fusefs.Settings{FolderTTL: time.Second}, Plain: oneFile{os.Stdin},
+				Settings: func() fusefs.Settings { return fusefs.Settings{FolderTTL: time.Second} }, Plain: oneFile{os.Stdin},
 				Shared: (*oneFile)(nil), Memory: os.Stdin, // That would panic if it were used.
 			})
 		}

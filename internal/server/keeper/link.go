@@ -30,7 +30,8 @@ type Backend interface {
 
 // A Daemon is what a Link offers its keepers.
 type Daemon struct {
-	fusefs.Settings
+	// Settings is called for each connection. The Link closes the Sample.
+	Settings func() fusefs.Settings
 	// Plain serves a keeper of protocol 1, which reads only cache files.
 	Plain Backend
 	// Shared serves later ones, unless it is nil. Its holds are SharedHolds, whose bytes may be in Memory.
@@ -191,11 +192,13 @@ func (l *Link) serve(daemon Daemon, heard func()) (err error) {
 		_ = w.conn.CloseWrite()
 		_ = w.conn.SetReadDeadline(time.Now().Add(writeLimit))
 	})()
-	ready := &message{Op: opReady, TTL: daemon.FolderTTL}
-	if daemon.Sample != nil {
-		ready.files = []*os.File{daemon.Sample}
+	settings := daemon.Settings()
+	ready := &message{Op: opReady, TTL: settings.FolderTTL}
+	if settings.Sample != nil {
+		ready.files = []*os.File{settings.Sample}
 	}
 	a.reply(0, ready)
+	ready.closeFiles()
 	for {
 		m, err := w.receive()
 		switch {
