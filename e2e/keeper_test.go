@@ -93,7 +93,8 @@ func TestCachedBytesNeedNoDaemon(t *testing.T) {
 		n.start().run("pull", "whole")
 		complete, partial, mapped := n.open("whole/w"), n.open("part/w"), mapFile(t, n.path("part/w"))
 		check(t, compare(partial, part, 7*MiB, 1)) // The rest arrives after the open, and is never read until the daemon has gone.
-		eventually(t, "half is fetched", func() bool { return n.model("part").CachedBytes == 32*MiB })
+		eventually(t, "half is written", func() bool { return n.model("part").CachedBytes == 32*MiB && n.diskUse() >= whole.Size+32*MiB })
+		time.Sleep(time.Second) // A block takes its disk a moment before its write has ended.
 
 		pause(t, n.process)
 		check(t, errors.Join(compare(complete, whole, 0, 4*MiB), compare(partial, part, 10*MiB, 4*MiB)))

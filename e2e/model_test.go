@@ -188,7 +188,7 @@ func metric(t testing.TB, url, name string) (value float64) {
 func heldFiles(pid int) (held []string) {
 	links, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pid))
 	for _, link := range links {
-		if target, _ := os.Readlink(link); strings.Contains(target, ".blob") || strings.Contains(target, "memfd") {
+		if target, _ := os.Readlink(link); strings.Contains(target, ".blob") || strings.Contains(target, "memfd:stoke-sums") {
 			held = append(held, target)
 		}
 	}
