@@ -24,7 +24,7 @@ const (
 
 var readBuffers = sync.Pool{New: func() any { return new([maxRead]byte) }}
 
-var errUnstable = errors.New("the cache file keeps being damaged; check the disk under --cache-dir or --cache-disk, and what else writes there")
+var errUnstable = errors.New("the cache file keeps being damaged; check the disk under --cache-dir or --cache-disk, and who writes there")
 
 // Read answers in full or with an error. The kernel takes a short reply for the
 // end of the file, and serves zeros after it.

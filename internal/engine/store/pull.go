@@ -98,7 +98,8 @@ func (s *Store) pull(ctx context.Context, t target, pinned bool) (*Pull, error) 
 func (s *Store) checkStillWhole(t target) error {
 	for _, f := range t.files {
 		if f.Size > 0 && !s.cache.Info(t.revision.ID(f)).Complete {
-			return fmt.Errorf("%s was fetched, and did not reach the disk whole; check the disk under --cache-dir or --cache-disk, and pull again", f.Path)
+			const fix = "check the disk under --cache-dir or --cache-disk, and pull again"
+			return fmt.Errorf("%s was fetched, and did not reach the disk whole; %s", f.Path, fix)
 		}
 	}
 	return nil
