@@ -193,6 +193,9 @@ func TestAllLimitsAtOnceFitUnderACap(t *testing.T) {
 	c.origin.Put("org/big/w", synth.Noise(size, 1))
 	big, err := c.Pull(t.Context(), api.ModelRequest{Model: "org/big"}, nil)
 	check(t, err)
+	eventually(t, "the pull's buffers, which the limits do not count, are given back", func() bool {
+		return procField(t, c.process.PID(), "RssShmem") < 1024
+	})
 	if got := c.publish(t, "v", manyTensors(150_000, 78)); got.status != http.StatusOK {
 		t.Fatal(got)
 	}
