@@ -2,9 +2,11 @@ package e2e
 
 import (
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 
@@ -205,6 +207,38 @@ func TestADiskThatDiesInMidLoadFailsNoRead(t *testing.T) {
 			t.Error("the start does not tell of the dead disk")
 		}
 	})
+}
+
+func TestAPullFetchesAgainWhatADiskTookWithIt(t *testing.T) {
+	t.Parallel()
+	origin, files := newOrigin(t), synth.Llama(synth.Spec{Size: 24 * MiB, Shards: 6})
+	origin.PutModel("m", files)
+	released := make(chan struct{})
+	release := sync.OnceFunc(func() { close(released) })
+	defer release()
+	origin.SetFault(func(_ http.ResponseWriter, r *http.Request, _ http.Handler) bool {
+		if strings.Contains(r.URL.Path, "00006-of-00006") {
+			<-released
+		}
+		return false
+	})
+	bad := mountImage(t, scratch(t)+"/image", "64M")
+	n := serve(t, origin, "--cache-disk", bad+"/cache", "--cache-disk", scratch(t))
+	pulled := make(chan error, 1)
+	go func() {
+		_, err := n.Pull(t.Context(), api.ModelRequest{Model: "m"}, nil)
+		pulled <- err
+	}()
+	eventually(t, "five shards have come", func() bool {
+		list, err := n.Models(t.Context(), "m")
+		return err == nil && len(list) == 1 && list[0].CachedBytes > files.Size()*3/4
+	})
+	shutDown(t, bad)
+	eventually(t, "the disk is set aside", func() bool { return n.logged("set aside") > 0 })
+	release()
+	check(t, <-pulled)
+	origin.SetFault(refuseAll(http.StatusForbidden, "AccessDenied"))
+	n.mustReadModel("m", files)
 }
 
 func TestWithNoDiskLeftTheErrorSaysSo(t *testing.T) {

@@ -81,10 +81,7 @@ func (s *Store) pull(ctx context.Context, t target, pinned bool) (*Pull, error) 
 	started := s.background.Go(func() {
 		defer close(p.done)
 		defer use.End()
-		p.err = s.planner.Fetch(ctx, t.revision, t.files, prefetch.Mirror)
-		if p.err == nil {
-			p.err = cmp.Or(s.flush(), s.checkStillWhole(t))
-		}
+		p.err = s.fetchToDisk(ctx, t)
 		s.checker.HandleEvents() // So that its result counts no copy of what it has found wrong.
 	})
 	if !started {
@@ -92,6 +89,29 @@ func (s *Store) pull(ctx context.Context, t target, pinned bool) (*Pull, error) 
 		return nil, prefetch.ErrClosed
 	}
 	return p, nil
+}
+
+// fetchToDisk goes round again if a disk is set aside meanwhile, since files that had arrived go with it.
+func (s *Store) fetchToDisk(ctx context.Context, t target) error {
+	for {
+		before := s.disksSetAside()
+		if err := s.planner.Fetch(ctx, t.revision, t.files, prefetch.Mirror); err != nil {
+			return err
+		}
+		err := cmp.Or(s.flush(), s.checkStillWhole(t))
+		if s.disksSetAside() == before {
+			return err
+		}
+	}
+}
+
+func (s *Store) disksSetAside() (count int) {
+	for _, disk := range s.cache.Disks() {
+		if disk.SetAside != "" {
+			count++
+		}
+	}
+	return count
 }
 
 // checkStillWhole finds a file whose sync has failed, in the pull's own commit or an earlier one.
