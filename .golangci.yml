@@ -284,7 +284,6 @@ linters:
             - stoke.dev/stoke/api$
             - stoke.dev/stoke/cache$
             - stoke.dev/stoke/fusefs$
-            - stoke.dev/stoke/gpuload$
             - stoke.dev/stoke/internal/cluster/hints$
             - stoke.dev/stoke/internal/cluster/kube$
             - stoke.dev/stoke/internal/cluster/peer$
@@ -430,6 +429,10 @@ linters:
         util-config:
           list-mode: lax
           files: ["${config-path}/internal/util/config/*.go", "!$test"]
+          deny: *project
+        util-folders:
+          list-mode: lax
+          files: ["${config-path}/internal/util/folders/*.go", "!$test"]
           deny: *project
         util-httpjson:
           list-mode: lax

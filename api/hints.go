@@ -87,6 +87,8 @@ type Order struct {
 	Model   string   `json:"model,omitempty"`
 	GiveWay bool     `json:"give_way,omitempty"` // Instead, free the GPUs of idle models,
 	Keep    []string `json:"keep,omitempty"`     // but for these.
+	// Namespace is that of the pod that GiveWay is for. Another's copy of a model is not kept.
+	Namespace string `json:"namespace,omitempty"`
 }
 
 // Locality answers GET /v1/locality and POST /v1/prewarm.

@@ -57,12 +57,15 @@ type Resident struct {
 	External bool      `json:"external,omitempty"` // Another process holds the memory.
 	// Condemned says that it came from a damaged file. It goes when its leases do.
 	Condemned bool `json:"condemned,omitempty"`
+	// Namespace is set if it belongs to the pods of one.
+	Namespace string `json:"namespace,omitempty"`
 }
 
 // Residents answers GET /v1/gpu and POST /v1/gpu/unload.
 type Residents struct {
 	GPUs      []GPU      `json:"gpus"`
 	Residents []Resident `json:"residents"`
+	NoGPUs    string     `json:"no_gpus,omitempty"` // Why there are none, if that is known.
 }
 
 // An Arena answers POST /v1/attach and /v1/publish, along with its descriptor. The

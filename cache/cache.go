@@ -51,6 +51,8 @@ func NewID(source, key, version string, size int64) ID {
 type Options struct {
 	// Limit gives the most disk that the folder may use, from its filesystem's size.
 	Limit func(filesystemBytes int64) int64
+	// MinFree gives what to leave free on a filesystem of that size. Nil means 2%, and at most 256 MiB.
+	MinFree func(filesystemBytes int64) int64
 	// Disks are folders, one on each disk, for new blobs in place of the cache's own. Limit then gets the sum of their sizes.
 	Disks []string
 	// BlockSize is the unit of hashing and of space. Zero means 1 MiB.
@@ -64,6 +66,7 @@ type Options struct {
 type Cache struct {
 	dir       string
 	limit     int64
+	minFree   func(filesystemBytes int64) int64
 	blockSize int64
 	log       *slog.Logger
 	opened    time.Time
@@ -126,6 +129,10 @@ func (c *Cache) open(opts Options) (err error) {
 		if err != nil {
 			return fmt.Errorf("make the cache's buffers: %w", err)
 		}
+	}
+	c.minFree = opts.MinFree
+	if c.minFree == nil {
+		c.minFree = defaultMinFree
 	}
 	if err := c.openDisks(opts.Disks); err != nil {
 		return err

@@ -10,6 +10,8 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
+
+	"stoke.dev/stoke/internal/util/units"
 )
 
 const (
@@ -27,7 +29,8 @@ type disk struct {
 	device    uint64
 	hasLeases bool
 	noDirect  string // Why its files are written through the page cache, or empty.
-	mayFail   bool   // It has no records, so the daemon can do without it.
+	minFree   func(filesystemBytes int64) int64
+	mayFail   bool // It has no records, so the daemon can do without it.
 
 	writes, reads chan struct{} // Each has a value for a direct call under way.
 	used          atomic.Int64  // What its blobs occupy or have reserved.
@@ -41,7 +44,7 @@ type disk struct {
 
 func (c *Cache) newDisk(dir, flag string) *disk {
 	d := &disk{
-		dir: dir, flag: flag, number: len(c.disks),
+		dir: dir, flag: flag, number: len(c.disks), minFree: c.minFree,
 		writes: make(chan struct{}, writesAtOnce), reads: make(chan struct{}, readsAtOnce), failed: make(chan struct{}),
 	}
 	c.disks = append(c.disks, d)
@@ -59,7 +62,12 @@ func (c *Cache) claim(d *disk) (err error) {
 		return errUnusable(err, d.flag)
 	}
 	d.device = st.Dev
-	filesystem := d.state().filesystem
+	state := d.state()
+	if state.total > 0 && state.spare >= state.total {
+		return fmt.Errorf("--min-free is %s, and the filesystem of %s has only %s; lower it",
+			units.Size(state.spare), d.dir, units.Size(state.total))
+	}
+	filesystem := state.filesystem
 	d.hasLeases = !isNetwork(filesystem)
 	if !d.hasLeases {
 		c.log.Warn("the cache is on a network filesystem, so a model that is only mapped counts as idle; put " + d.flag + " on a local disk")
@@ -96,6 +104,7 @@ func isNetwork(filesystem uint32) bool {
 // A diskState is zero if the filesystem does not say.
 type diskState struct {
 	total, available int64
+	spare            int64 // What is left to the filesystem's other users.
 	filesystem       uint32
 }
 
@@ -104,20 +113,20 @@ func (d *disk) state() diskState {
 	if unix.Statfs(d.dir, &st) != nil {
 		return diskState{}
 	}
-	return diskState{int64(st.Blocks) * st.Bsize, int64(st.Bavail) * st.Bsize, uint32(st.Type)}
+	total := int64(st.Blocks) * st.Bsize
+	return diskState{total, int64(st.Bavail) * st.Bsize, d.minFree(total), uint32(st.Type)}
 }
 
 // unbounded is the room of a filesystem that does not say. Many of them can be added up.
 const unbounded = math.MaxInt64 >> 8
 
-// spare is what is left to the filesystem's other users.
-func (s diskState) spare() int64 { return min(s.total/50, 256<<20) }
+func defaultMinFree(filesystemBytes int64) int64 { return min(filesystemBytes/50, 256<<20) }
 
 func (s diskState) usable() int64 {
 	if s.total == 0 {
 		return unbounded
 	}
-	return s.total - s.spare()
+	return s.total - s.spare
 }
 
 // room is what blobs can still take of a disk, which others also fill.
@@ -125,7 +134,10 @@ func (d *disk) room(s diskState) int64 {
 	if s.total == 0 {
 		return unbounded
 	}
-	return s.available - d.unwritten.Load() - s.spare()
+	free := s.available - d.unwritten.Load()
+	// With no room at all nothing could be read, so blobs may always have a little of a larger spare.
+	least := defaultMinFree(s.total)
+	return max(free-s.spare, min(least-d.used.Load(), free-least))
 }
 
 func (d *disk) path(id ID) string { return d.dir + "/" + blobDir + "/" + string(id) + blobSuffix }

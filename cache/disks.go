@@ -140,3 +140,17 @@ func (c *Cache) space() (total, room int64) {
 	}
 	return total, room
 }
+
+// Overfull gives, by Info.Disk, how far each of several disks is below what must stay free. Usage has only their sum.
+func (c *Cache) Overfull() map[int]int64 {
+	short := map[int]int64{}
+	for _, d := range c.disks {
+		if len(c.disks) == 1 || d.isSetAside() || d.used.Load() == 0 {
+			continue
+		}
+		if room := d.room(d.state()); room < 0 {
+			short[d.number] = -room
+		}
+	}
+	return short
+}

@@ -49,7 +49,7 @@ type FullError struct {
 }
 
 func (e *FullError) Error() string {
-	const fix = "unpin a model, free disk space or raise --cache-size"
+	const fix = "unpin a model, free disk space or raise --cache-size, or lower --min-free"
 	return fmt.Sprintf("the cache is %s short, and all that it holds is pinned or in use; %s", units.Size(e.Short), fix)
 }
 

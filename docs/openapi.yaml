@@ -542,6 +542,7 @@ components:
               model: {type: string, description: Pull it.}
               give_way: {type: boolean, description: "Free the GPUs of idle models, but for those in `keep`."}
               keep: {type: array, items: {type: string}}
+              namespace: {type: string, description: That of the pod which they give way to. Another's copy is not kept.}
     PeersRequest:
       properties: {node: {type: string}, model: {type: string}, revision: {type: string}}
     Peers:
@@ -586,10 +587,12 @@ components:
         loading: {type: boolean}
         external: {type: boolean, description: Another process holds the memory.}
         condemned: {type: boolean, description: It came from a damaged file. It goes when its leases do.}
+        namespace: {type: string, description: Set if it belongs to the pods of one.}
     Residents:
       properties:
         gpus: {type: array, items: {$ref: "#/components/schemas/GPU"}}
         residents: {type: array, items: {$ref: "#/components/schemas/Resident"}}
+        no_gpus: {type: string, description: "Why there are none, if that is known."}
     Arena:
       $ref: "#/components/schemas/Resident"
       properties:

@@ -25,6 +25,7 @@ type kubelet struct {
 	*node
 	conn                       *grpc.ClientConn
 	csiSocket, pods, namespace string
+	attach                     string // The attribute of the next volumes.
 }
 
 func newKubelet(t *testing.T, origin *s3stub.Server, flags ...string) *kubelet {
@@ -38,11 +39,15 @@ func newKubelet(t *testing.T, origin *s3stub.Server, flags ...string) *kubelet {
 	check(t, err)
 	t.Cleanup(func() {
 		k.conn.Close()
-		for _, point := range k.mounts() {
-			_ = syscall.Unmount(point, syscall.MNT_DETACH)
-		}
+		k.unmountAll()
 	})
 	return k
+}
+
+func (k *kubelet) unmountAll() {
+	for _, point := range k.mounts() {
+		_ = syscall.Unmount(point, syscall.MNT_DETACH) // It may have gone with the one above it.
+	}
 }
 
 func (k *kubelet) mounts() (points []string) {
@@ -58,7 +63,7 @@ func (k *kubelet) mounts() (points []string) {
 func (k *kubelet) publish(volume, model string) error {
 	_, err := csi.NewNodeClient(k.conn).NodePublishVolume(k.t.Context(), &csi.NodePublishVolumeRequest{
 		VolumeId: volume, TargetPath: k.pods + "/" + volume,
-		VolumeContext:    map[string]string{"model": model, "csi.storage.k8s.io/pod.namespace": k.namespace},
+		VolumeContext:    map[string]string{"model": model, "attach": k.attach, "csi.storage.k8s.io/pod.namespace": k.namespace},
 		VolumeCapability: &csi.VolumeCapability{AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}}},
 	})
 	return err

@@ -79,7 +79,11 @@ func (n *node) command(ctx context.Context, args ...string) *exec.Cmd {
 	if n.netns != "" {
 		cmd = exec.CommandContext(ctx, "nsenter", slices.Concat([]string{"--net=/run/netns/" + n.netns, binary}, args)...)
 	}
-	cmd.Env = child.Environ(append(slices.Clone(n.env), "STOKE_MOUNT="+n.mount, "STOKE_CACHE_DIR="+n.cache, "STOKE_SOCKET="+n.socket)...)
+	env := append(slices.Clone(n.env), "STOKE_MOUNT="+n.mount, "STOKE_CACHE_DIR="+n.cache, "STOKE_SOCKET="+n.socket)
+	if hasDriver := func(v string) bool { return strings.HasPrefix(v, "LD_LIBRARY_PATH=") }; !slices.ContainsFunc(env, hasDriver) {
+		env = slices.Insert(env, 0, "STOKE_GPUS=off") // Each look for a driver starts a process.
+	}
+	cmd.Env = child.Environ(env...)
 	return cmd
 }
 

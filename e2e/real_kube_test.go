@@ -116,11 +116,16 @@ func TestRealKubernetes(t *testing.T) {
 	}
 	t.Setenv("HOME", c.dir)
 	helm("lint --strict ../deploy/helm/stoke")
-	helm("install stoke ../deploy/helm/stoke --namespace stoke --create-namespace")
+	shell(t, `git -C .. archive "$(tail -1 "$2")" deploy/helm | tar -x -C "$1"`, c.dir, releaseList)
+	helm("install stoke " + c.dir + "/deploy/helm/stoke --namespace stoke --create-namespace")
 	secrets := func() string {
 		return c.kubectl("-n", "stoke", "get", "secret", "stoke-token", "stoke-webhook", "-o", "jsonpath={.items[*].data}")
 	}
 	before := secrets()
+	helm("upgrade stoke ../deploy/helm/stoke --namespace stoke --reuse-values")
+	for _, cloud := range []string{"eks", "gke", "gpu-operator"} {
+		helm("upgrade stoke ../deploy/helm/stoke --namespace stoke --values ../deploy/helm/stoke/values-" + cloud + ".yaml")
+	}
 	helm("upgrade stoke ../deploy/helm/stoke --namespace stoke --set daemon.config.cache-size=1GiB --set daemon.tokensSecret=tokens")
 	if secrets() != before {
 		t.Error("an upgrade changed the secrets")

@@ -29,3 +29,26 @@ func TestRealClientWaitsForKernelsBeforeItUnmaps(t *testing.T) {
 	program(t, "python", "testdata/attach_kernel.py")
 	n.awaitResidents("m GPU 0")
 }
+
+func TestRealClientFindsAVolumesSocket(t *testing.T) {
+	origin := oneModel(t)
+	origin.Put("other/w.safetensors", weightsFile(MiB, 2))
+	k := newKubelet(t, origin)
+	k.pod("first one", "ours", "other")
+	k.pod("second", "ours", "m")
+	const script = `import stoke, sys, torch
+from safetensors.torch import load_file
+for model, folder in (("m", "second"), (sys.argv[1] + "/first one", "first one"), (sys.argv[1] + "/second/w.safetensors", "second")):
+    got, want = stoke.attach(model, "cpu"), load_file(f"{sys.argv[1]}/{folder}/w.safetensors")
+    assert got.keys() == want.keys() and all(torch.equal(got[k].view(torch.uint8), want[k].view(torch.uint8)) for k in want)`
+	program(t, "python", "-c", script, k.pods)
+}
+
+func TestRealGPUCheckPassesInRAM(t *testing.T) {
+	out := program(t, "python", "../python/gpu_check.py", "--device", "cpu", "--mib", "16", "--binary", stoke)
+	for _, want := range []string{"ok  attach", "ok  publish", "ok  build_model", "ok  a kernel", "not run  demotion"} {
+		if !strings.Contains(out, want) {
+			t.Errorf("it lacks %q:\n%s", want, out)
+		}
+	}
+}

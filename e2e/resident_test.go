@@ -85,7 +85,7 @@ func TestWhatCannotBeResidentIsRefused(t *testing.T) {
 	origin.Put("big/w.safetensors", weightsFile(20*MiB, 1))
 	origin.Put("lfs/w.safetensors", text("version https://git-lfs.github.com/spec/v1\n"))
 	n := newNode(t, origin.URL, "--memory-size", "16MiB")
-	n.env = append(n.env, "CUDA_VISIBLE_DEVICES=")
+	n.env = append(n.env, "CUDA_VISIBLE_DEVICES=", "STOKE_GPUS=auto")
 	n.start().run("gpu", "load", "m", "--device", "cpu")
 	n.fails(1, []string{"gpu", "load", "big", "--device", "cpu"}, "20 MiB", "16 MiB", "--memory-size")
 	n.fails(1, []string{"pull", "lfs", "--to", "memory"}, "w.safetensors", "Git LFS")

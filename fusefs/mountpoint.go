@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,13 +12,15 @@ import (
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
+
+	"stoke.dev/stoke/internal/util/folders"
 )
 
 const fsType = "fuse.stoke"
 
 // Prepare makes dir ready to be mounted on, and returns its absolute path without
 // links. It clears the dead mount of a Stoke that was killed, and refuses a folder
-// that is otherwise in use.
+// that is otherwise in use. Empty folders may be in it: a container runtime makes those that a container asks for.
 func Prepare(dir string) (string, error) {
 	dir = Resolve(dir)
 	for mountedAs(dir) == fsType && isDead(dir) {
@@ -34,14 +35,13 @@ func Prepare(dir string) (string, error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return "", fmt.Errorf("cannot make the mount point: %w; choose a --mount that this user can write", err)
 	}
-	f, err := os.Open(dir)
+	hidden, err := folders.FirstFile(dir)
 	if err != nil {
 		return "", fmt.Errorf("cannot use the mount point: %w; choose another --mount", err)
 	}
-	defer f.Close()
-	if _, err := f.Readdirnames(1); !errors.Is(err, io.EOF) {
-		return "", fmt.Errorf("the mount point %s is not empty, and mounting would hide its files; "+
-			"move them, or choose another --mount", dir)
+	if hidden != "" {
+		return "", fmt.Errorf("the mount point %s is not empty, and mounting would hide %s; move its files, or choose another --mount",
+			dir, hidden)
 	}
 	return dir, nil
 }

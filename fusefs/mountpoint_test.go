@@ -30,3 +30,19 @@ func TestPrepareFollowsLinksAndRefusesToHideFiles(t *testing.T) {
 		}
 	}
 }
+
+func TestPrepareTakesATreeOfEmptyFolders(t *testing.T) {
+	dir := Resolve(t.TempDir())
+	if err := os.MkdirAll(dir+"/llama/3.1-8b", 0o755); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := Prepare(dir); err != nil {
+		t.Error(err)
+	}
+	if err := os.WriteFile(dir+"/llama/3.1-8b/w", nil, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := Prepare(dir); err == nil || !strings.Contains(err.Error(), "llama/3.1-8b/w") {
+		t.Errorf("a file deep inside gave %v", err)
+	}
+}

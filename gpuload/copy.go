@@ -37,6 +37,11 @@ func copyArena(ctx context.Context, from, to *resident) error {
 	return to.arena.seal()
 }
 
+// An unreadableError says that the source of a copy has failed, as a GPU's arena does once its helper has died.
+type unreadableError struct{ error }
+
+func (e unreadableError) Unwrap() error { return e.error }
+
 func copyPiece(ctx context.Context, from, to *resident, off int64) error {
 	taken, err := beginRead(ctx, from.tier.reads, to.tier.staging)
 	if err != nil {
@@ -47,7 +52,7 @@ func copyPiece(ctx context.Context, from, to *resident, off int64) error {
 	err = from.arena.readAt(taken.buffer()[:n], off)
 	from.tier.reads.Release(1)
 	if err != nil {
-		return err
+		return unreadableError{err}
 	}
 	return to.arena.store(taken, off, n)
 }

@@ -2,216 +2,248 @@
 
 package gpuload
 
-/*
-#cgo LDFLAGS: -ldl
-#include <dlfcn.h>
-#include <stdlib.h>
-#include "cuda_driver.h"
-
-#define WRAP(name, symbol, params, args) \
-  static CUresult (*found_##name) params; \
-  static CUresult name params { return found_##name args; }
-STOKE_CUDA_CALLS(WRAP)
-
-// load_driver gives NULL, or what is missing.
-#define FIND(name, symbol, params, args) if (!(found_##name = dlsym(library, #symbol))) return #symbol;
-static const char *load_driver(const char *path) {
-  void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-  if (!library) return path;
-  STOKE_CUDA_CALLS(FIND)
-  return NULL;
-}
-*/
-import "C"
+// The GPU tiers, whose calls to CUDA are made by a helper. It lives while a GPU has an arena.
 
 import (
-	"cmp"
-	"fmt"
+	"errors"
 	"os"
-	"runtime"
-	"unsafe"
+	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
 var cudaLibrary = "libcuda.so.1"
 
-func cudaError(doing string, code C.CUresult) error {
-	switch code {
-	case C.CUDA_SUCCESS:
-		return nil
-	case C.CUDA_ERROR_OUT_OF_MEMORY:
-		return &Error{NoRoom, "the GPU is out of memory; other processes hold it, so stop one or choose another device"}
-	}
-	var name *C.char
-	C.cuGetErrorName(code, &name)
-	return fmt.Errorf("CUDA could not %s: %s (%d); check nvidia-smi", doing, C.GoString(name), code)
+const (
+	cudaStartLimit = 2 * time.Minute // Without persistence mode, a start or a first context takes seconds for each GPU.
+	cudaLinger     = 3 * time.Second // How long a helper outlives its last use, so that one load does not start it twice.
+	cudaRetryAfter = time.Second
+)
+
+var errGPUFull = &Error{NoRoom, "the GPU is out of memory; other processes hold it, so stop one or choose another device"}
+
+// A cudaDriver starts and ends the helper.
+type cudaDriver struct {
+	budget func(deviceBytes int64) int64
+
+	mu       sync.Mutex // Guards the fields below, and each session's users and idle. It is held to start a helper.
+	session  *cudaSession
+	tiers    map[string]*tier // By name. They outlive the sessions.
+	failure  error
+	failedAt time.Time
 }
 
-// openCUDA lists the devices that can share memory. It makes no context.
-func openCUDA() (devices []*tier, err error) {
-	path := C.CString(cudaLibrary)
-	defer C.free(unsafe.Pointer(path))
-	if missing := C.load_driver(path); missing != nil {
-		return nil, fmt.Errorf("%s was not found; install the NVIDIA driver, version 470 or later", C.GoString(missing))
-	}
-	var count C.int
-	if err := cudaError("start", C.cuInit(0)); err != nil {
-		return nil, err
-	} else if err := cudaError("count devices", C.cuDeviceGetCount(&count)); err != nil {
-		return nil, err
-	}
-	for i := range count {
-		var d C.CUdevice
-		var uuid C.CUuuid
-		var total C.size_t
-		var virtual, shares C.int
-		if err := cudaError("describe a device", cmp.Or(C.cuDeviceGet(&d, i), C.cuDeviceGetUuid(&uuid, d), C.cuDeviceTotalMem(&total, d),
-			C.cuDeviceGetAttribute(&virtual, C.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, d),
-			C.cuDeviceGetAttribute(&shares, C.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, d))); err != nil {
-			return nil, err
-		}
-		if b := C.GoBytes(unsafe.Pointer(&uuid), 16); virtual != 0 && shares != 0 {
-			name := fmt.Sprintf("GPU-%x-%x-%x-%x-%x", b[:4], b[4:6], b[6:8], b[8:10], b[10:])
-			devices = append(devices, gpuTier(name, int64(total), func(size int64) (arena, error) { return allocCUDA(d, size) }))
-		}
-	}
-	return devices, nil
+// A cudaSession is the life of one helper.
+type cudaSession struct {
+	*helper
+	devices []cudaDevice
+	users   int
+	idle    *time.Timer // Runs while there are no users.
+
+	readBuffersMu sync.Mutex // Guards readBuffers.
+	readBuffers   []*sharedBuffer
 }
 
-// A cudaArena holds the device's context only while it lives, since a context
-// itself takes hundreds of MiB.
+// cudaTiers gives a function that lists the devices that can share memory now. It makes no context.
+func cudaTiers(budget func(deviceBytes int64) int64) func() ([]*tier, error) {
+	return (&cudaDriver{budget: budget, tiers: map[string]*tier{}}).list
+}
+
+func (d *cudaDriver) list() (tiers []*tier, err error) {
+	session, err := d.hold()
+	if err != nil {
+		return nil, err
+	}
+	defer d.release(session)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, device := range session.devices {
+		if d.tiers[device.Name] == nil {
+			t := gpuTier(device.Name, device.Total, func(size int64) (arena, error) { return d.alloc(device.Name, size) })
+			t.budget = d.budget(device.Total)
+			d.tiers[device.Name] = t
+		}
+		tiers = append(tiers, d.tiers[device.Name])
+	}
+	return tiers, nil
+}
+
+// hold keeps a helper alive until release, and starts one if need be.
+func (d *cudaDriver) hold() (*cudaSession, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.session == nil || d.session.hasEnded() {
+		if time.Since(d.failedAt) < cudaRetryAfter {
+			return nil, d.failure
+		}
+		d.session, d.failure = startCUDA()
+		if d.failure != nil {
+			d.failedAt = time.Now()
+			return nil, d.failure
+		}
+	}
+	if d.session.idle != nil {
+		d.session.idle.Stop()
+	}
+	d.session.users++
+	return d.session, nil
+}
+
+func startCUDA() (*cudaSession, error) {
+	h, err := startHelper()
+	if err != nil {
+		return nil, err
+	}
+	session := &cudaSession{helper: h}
+	if err := h.callWithin(cudaStartLimit, "CUDA.Open", cudaLibrary, &session.devices); err != nil {
+		h.close()
+		return nil, err
+	}
+	return session, nil
+}
+
+func (d *cudaDriver) release(session *cudaSession) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	session.users--
+	if session.users == 0 {
+		session.idle = time.AfterFunc(cudaLinger, func() { d.endIfIdle(session) })
+	}
+}
+
+func (d *cudaDriver) endIfIdle(session *cudaSession) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if session.users > 0 {
+		return
+	}
+	if d.session == session {
+		d.session = nil
+	}
+	session.close()
+	for _, buffer := range session.readBuffers {
+		buffer.unmap()
+	}
+	session.readBuffers = nil
+}
+
+// A cudaArena is device memory that a helper has mapped. Its descriptor keeps the memory, so
+// clients can still attach if that helper dies.
 type cudaArena struct {
-	device  C.CUdevice
-	context C.CUcontext
-	base    C.CUdeviceptr
-	size    C.size_t
+	driver  *cudaDriver
+	session *cudaSession
+	id      int
+	size    int64
 	file    *os.File
-	undo    []func() // In the context, last first.
 }
 
-// in runs f with the context current, which is a state of the thread.
-func (a *cudaArena) in(f func() error) error {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	if err := cudaError("use the device", C.cuCtxPushCurrent(a.context)); err != nil {
-		return err
-	}
-	defer C.cuCtxPopCurrent(new(C.CUcontext))
-	return f()
-}
-
-func allocCUDA(device C.CUdevice, size int64) (arena, error) {
-	var context C.CUcontext
-	if err := cudaError("make a context", C.cuDevicePrimaryCtxRetain(&context, device)); err != nil {
+func (d *cudaDriver) alloc(device string, size int64) (arena, error) {
+	session, err := d.hold()
+	if err != nil {
 		return nil, err
 	}
-	a := &cudaArena{device: device, context: context}
-	if err := a.in(func() error { return a.create(C.size_t(size)) }); err != nil {
+	var made madeArena
+	if err := session.callWithin(cudaStartLimit, "CUDA.Alloc", allocArgs{device, size}, &made); err != nil {
+		d.release(session)
+		return nil, err
+	}
+	a := &cudaArena{driver: d, session: session, id: made.ID, size: made.Size}
+	a.file, err = session.callForFile("CUDA.Export", a.id)
+	if err != nil {
 		a.free()
 		return nil, err
 	}
 	return a, nil
 }
 
-func (a *cudaArena) create(size C.size_t) error {
-	where := C.CUmemLocation{_type: C.CU_MEM_LOCATION_TYPE_DEVICE, id: a.device}
-	kind := C.CUmemAllocationProp{
-		_type:                C.CU_MEM_ALLOCATION_TYPE_PINNED,
-		requestedHandleTypes: C.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-		location:             where,
-	}
-	var grain C.size_t
-	var handle C.CUmemGenericAllocationHandle
-	var base C.CUdeviceptr
-	var fd C.int
-	if err := cudaError("size an allocation", C.cuMemGetAllocationGranularity(&grain, &kind, C.CU_MEM_ALLOC_GRANULARITY_MINIMUM)); err != nil {
-		return err
-	}
-	size = (size + grain - 1) / grain * grain
-	if err := cudaError("allocate", C.cuMemCreate(&handle, size, &kind, 0)); err != nil {
-		return err
-	}
-	a.undo = append(a.undo, func() { C.cuMemRelease(handle) })
-	if err := cudaError("reserve addresses", C.cuMemAddressReserve(&base, size, 0, 0, 0)); err != nil {
-		return err
-	}
-	a.undo = append(a.undo, func() { C.cuMemAddressFree(base, size) })
-	if err := cudaError("map", C.cuMemMap(base, size, 0, handle, 0)); err != nil {
-		return err
-	}
-	a.undo = append(a.undo, func() { C.cuMemUnmap(base, size) })
-	access := C.CUmemAccessDesc{location: where, flags: C.CU_MEM_ACCESS_FLAGS_PROT_READWRITE}
-	if err := cudaError("allow access", C.cuMemSetAccess(base, size, &access, 1)); err != nil {
-		return err
-	}
-	exported := C.cuMemExportToShareableHandle(unsafe.Pointer(&fd), handle, C.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0)
-	if err := cudaError("export", exported); err != nil {
-		return err
-	}
-	unix.CloseOnExec(int(fd))
-	a.base, a.size, a.file = base, size, os.NewFile(uintptr(fd), "cuda")
-	return nil
-}
-
-func (a *cudaArena) share() (*os.File, int64) { return a.file, int64(a.size) }
+func (a *cudaArena) share() (*os.File, int64) { return a.file, a.size }
 func (a *cudaArena) seal() error              { return nil }
 
 func (a *cudaArena) free() {
 	a.file.Close()
-	_ = a.in(func() error { // Without a context there is nothing left to free.
-		for i := len(a.undo) - 1; i >= 0; i-- {
-			a.undo[i]()
-		}
-		return nil
-	})
-	C.cuDevicePrimaryCtxRelease(a.device)
+	_ = a.session.call("CUDA.Free", a.id, &struct{}{}) // A helper that has died has freed it.
+	a.driver.release(a.session)
 }
 
-func (a *cudaArena) readAt(p []byte, off int64) error {
-	return a.in(func() error {
-		return cudaError("copy from the device", C.cuMemcpyDtoH(unsafe.Pointer(&p[0]), a.base+C.CUdeviceptr(off), C.size_t(len(p))))
-	})
+// A sharedBuffer is stageBytes of memory that both processes have mapped, so that no byte goes through a socket.
+type sharedBuffer struct {
+	session *cudaSession
+	id      int
+	bytes   []byte
 }
 
-// A cudaStage is a pinned buffer and a stream. While its copy crosses the bus, the others are filled.
-type cudaStage struct {
-	pinned unsafe.Pointer
-	stream C.CUstream
+func (b *sharedBuffer) buffer() []byte { return b.bytes }
+func (b *sharedBuffer) unmap()         { _ = unix.Munmap(b.bytes) } // It fails only for what is not mapped.
+
+func (a *cudaArena) newBuffer(pinned bool) (*sharedBuffer, error) {
+	b := &sharedBuffer{session: a.session}
+	if err := a.session.call("CUDA.NewBuffer", bufferArgs{Arena: a.id, Pinned: pinned}, &b.id); err != nil {
+		return nil, err
+	}
+	file, err := a.session.callForFile("CUDA.ShareBuffer", b.id)
+	if err == nil {
+		defer file.Close()
+		b.bytes, err = unix.Mmap(int(file.Fd()), 0, stageBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	}
+	if err != nil {
+		a.freeStage(b)
+		return nil, err
+	}
+	return b, nil
 }
 
-func (s cudaStage) buffer() []byte { return unsafe.Slice((*byte)(s.pinned), stageBytes) }
-
-func (a *cudaArena) newStage() (stage, error) {
-	var pinned unsafe.Pointer
-	var stream C.CUstream
-	err := a.in(func() error {
-		if err := cudaError("pin a buffer", C.cuMemHostAlloc(&pinned, stageBytes, 0)); err != nil {
-			return err
-		}
-		err := cudaError("make a stream", C.cuStreamCreate(&stream, C.CU_STREAM_NON_BLOCKING))
-		if err != nil {
-			C.cuMemFreeHost(pinned)
-		}
-		return err
-	})
-	return cudaStage{pinned, stream}, err
-}
+func (a *cudaArena) newStage() (stage, error) { return a.newBuffer(true) }
 
 func (a *cudaArena) freeStage(unused stage) {
-	s := unused.(cudaStage)
-	_ = a.in(func() error { // Without a context there is nothing left to free.
-		C.cuStreamDestroy(s.stream)
-		C.cuMemFreeHost(s.pinned)
-		return nil
-	})
+	b := unused.(*sharedBuffer)
+	b.unmap()
+	if b.session == a.session { // Otherwise one of the two helpers has died.
+		_ = a.session.call("CUDA.FreeBuffer", bufferArgs{Arena: a.id, Buffer: b.id}, &struct{}{}) // As in free.
+	}
 }
 
 func (a *cudaArena) store(from stage, off, n int64) error {
-	s := from.(cudaStage)
-	return a.in(func() error {
-		started := C.cuMemcpyHtoDAsync(a.base+C.CUdeviceptr(off), s.pinned, C.size_t(n), s.stream)
-		finished := C.cuStreamSynchronize(s.stream)
-		return cudaError("copy to the device", cmp.Or(started, finished))
-	})
+	b := from.(*sharedBuffer)
+	if b.session != a.session {
+		return errors.New("the process that holds the NVIDIA driver has been replaced; try again")
+	}
+	return a.session.call("CUDA.Store", copyArgs{a.id, b.id, off, n}, &struct{}{})
+}
+
+func (a *cudaArena) readAt(p []byte, off int64) error {
+	b, err := a.takeReadBuffer()
+	if err != nil {
+		return err
+	}
+	defer a.session.putReadBuffer(b)
+	for len(p) > 0 {
+		n := int64(min(len(p), stageBytes))
+		if err := a.session.call("CUDA.Read", copyArgs{a.id, b.id, off, n}, &struct{}{}); err != nil {
+			return err
+		}
+		copy(p, b.bytes[:n])
+		p = p[n:]
+		off += n
+	}
+	return nil
+}
+
+// takeReadBuffer gives one that is not pinned, since a GPU is read when it is short of memory, and pinning takes some.
+func (a *cudaArena) takeReadBuffer() (*sharedBuffer, error) {
+	s := a.session
+	s.readBuffersMu.Lock()
+	defer s.readBuffersMu.Unlock()
+	if len(s.readBuffers) == 0 {
+		return a.newBuffer(false)
+	}
+	last := s.readBuffers[len(s.readBuffers)-1]
+	s.readBuffers = s.readBuffers[:len(s.readBuffers)-1]
+	return last, nil
+}
+
+func (s *cudaSession) putReadBuffer(b *sharedBuffer) {
+	s.readBuffersMu.Lock()
+	defer s.readBuffersMu.Unlock()
+	s.readBuffers = append(s.readBuffers, b)
 }

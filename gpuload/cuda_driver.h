@@ -64,8 +64,8 @@ typedef struct {
     (void *a, CUmemGenericAllocationHandle b, CUmemAllocationHandleType c, unsigned long long d), (a, b, c, d)) \
   X(cuMemImportFromShareableHandle, cuMemImportFromShareableHandle, \
     (CUmemGenericAllocationHandle *a, void *b, CUmemAllocationHandleType c), (a, b, c)) \
-  X(cuMemHostAlloc, cuMemHostAlloc, (void **a, size_t b, unsigned c), (a, b, c)) \
-  X(cuMemFreeHost, cuMemFreeHost, (void *a), (a)) \
+  X(cuMemHostRegister, cuMemHostRegister_v2, (void *a, size_t b, unsigned c), (a, b, c)) \
+  X(cuMemHostUnregister, cuMemHostUnregister, (void *a), (a)) \
   X(cuStreamCreate, cuStreamCreate, (CUstream *a, unsigned b), (a, b)) \
   X(cuStreamSynchronize, cuStreamSynchronize, (CUstream a), (a)) \
   X(cuStreamDestroy, cuStreamDestroy_v2, (CUstream a), (a)) \

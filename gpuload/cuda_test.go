@@ -85,7 +85,7 @@ func TestIdleModelsGiveWayUnderPressure(t *testing.T) {
 
 func TestEveryDriverErrorFreesEverything(t *testing.T) {
 	header, _ := os.ReadFile("cuda_driver.h")
-	unfailing := regexp.MustCompile(`Error|Pop|Release|Free|Unmap|Destroy|Import|DtoH`) // Clean-up, and what a load does not call.
+	unfailing := regexp.MustCompile(`Error|Pop|Release|Free|Unregister|Unmap|Destroy|Import|DtoH`) // Clean-up, and what a load does not call.
 	for _, call := range regexp.MustCompile(`X\(cu\w+, (\w+)`).FindAllStringSubmatch(string(header), -1) {
 		if symbol := call[1]; !unfailing.MatchString(symbol) {
 			t.Run(symbol, func(t *testing.T) {

@@ -136,7 +136,7 @@ func (m *Manager) demoteLocked(victims []*resident) {
 		m.mu.Lock()
 		delete(m.leaving, v)
 		var lower *resident
-		if v.Device != Host && !v.Condemned && m.findLocked(v.Key, Host) == nil {
+		if v.Device != Host && !v.Condemned && !m.isInRAMLocked(v) {
 			lower = m.beginLocked(v.Key, m.host, v.Priority)
 			lower.table = v.table
 			lower.Content = v.Content
@@ -152,6 +152,15 @@ func (m *Manager) demoteLocked(victims []*resident) {
 		m.opts.Log.Info("evicted an idle model", "model", v.Model, "variant", v.Variant, "device", v.Device, "moved_to_ram", kept)
 		m.opts.Changed()
 	}
+}
+
+// isInRAMLocked also counts the copy of a checkpoint that all namespaces share.
+func (m *Manager) isInRAMLocked(r *resident) bool {
+	shared := r.Key
+	if r.Checkpoint != "" {
+		shared.Namespace = ""
+	}
+	return m.findLocked(r.Key, Host) != nil || m.findLocked(shared, Host) != nil
 }
 
 // copyDownLocked fills a new arena in RAM from a GPU's, and reports whether it could.

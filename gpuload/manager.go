@@ -7,12 +7,14 @@
 // and a Lease. When a device runs short, idle arenas go down to RAM, and from RAM
 // they are dropped, since the cache still has the files.
 //
-// With no NVIDIA driver, or in a build without cgo, there is only the RAM tier.
+// With no NVIDIA driver, or in a build without cgo, there is only the RAM tier. The driver is
+// loaded by a child process, which is this program run again: the package's init takes it over.
 package gpuload
 
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"math"
@@ -79,6 +81,7 @@ type Options struct {
 	GPUBudget  func(deviceBytes int64) int64
 	GPUQuota   func(tenant string) int64 // A cap over all GPUs, or 0. Other tenants do not evict within it. May be nil.
 	Changed    func()                    // Called when Residents would differ. It must not block.
+	NoGPUs     error                     // If set, CUDA is never opened, and this is why.
 	Log        *slog.Logger
 }
 
@@ -88,6 +91,7 @@ type Key struct {
 	Checkpoint      string // Empty for what a client published.
 	Variant         string // Empty for the whole checkpoint.
 	Tenant          string // No two share an arena.
+	Namespace       string // Set if pods made it, and could have changed it. Only that namespace gets it.
 }
 
 // A Resident is one arena.
@@ -146,18 +150,15 @@ type Manager struct {
 	leaving   map[*resident]bool // Unlisted, and not yet copied to RAM.
 }
 
-// New returns a manager. CUDA is opened only when a GPU is first asked for.
+// New returns a manager. CUDA is open only while a GPU is asked for, or has an arena.
 func New(opts Options) *Manager {
 	m := &Manager{opts: opts, host: hostTier(opts.HostBudget)}
 	m.turns.taken = make(chan struct{}, maxScans)
 	m.leaving = map[*resident]bool{}
-	m.gpus = sync.OnceValues(func() ([]*tier, error) {
-		gpus, err := openCUDA()
-		for _, gpu := range gpus {
-			gpu.budget = opts.GPUBudget(gpu.total)
-		}
-		return gpus, err
-	})
+	m.gpus = cudaTiers(opts.GPUBudget)
+	if opts.NoGPUs != nil {
+		m.gpus = func() ([]*tier, error) { return nil, opts.NoGPUs }
+	}
 	return m
 }
 
@@ -211,16 +212,23 @@ type Request struct {
 
 	DefaultPriority int // Of a new arena, if Priority is nil.
 	Tenant          string
+	Namespace       string // Of a caller that others do not trust. It gets variants and GPU arenas of its own.
 }
 
 func (req Request) priority() int { return *cmp.Or(req.Priority, &req.DefaultPriority) }
 
 func (req Request) key() Key {
 	c := req.Checkpoint
+	key := Key{Model: c.Model, Revision: c.Revision, Variant: req.Variant, Tenant: req.Tenant, Namespace: req.Namespace}
 	if req.Variant != "" {
-		return Key{Model: c.Model, Revision: c.Revision, Variant: req.Variant, Tenant: req.Tenant}
+		return key
 	}
-	return Key{c.Model, c.Revision, c.Name, req.Slicing.variant(), req.Tenant}
+	key.Checkpoint = c.Name
+	key.Variant = req.Slicing.variant()
+	if req.Device == Host { // The kernel keeps it from being changed, so all can share it.
+		key.Namespace = ""
+	}
+	return key
 }
 
 // A Lease keeps an arena from eviction.
@@ -299,6 +307,35 @@ func (m *Manager) carryOverLocked(req Request) {
 	}
 }
 
+// adoptLocked gives a namespace the idle arena that the node's own callers have loaded on a GPU.
+func (m *Manager) adoptLocked(req Request, device string) {
+	key := req.key()
+	if key.Namespace == "" || req.Variant != "" || m.findLocked(key, device) != nil {
+		return
+	}
+	key.Namespace = ""
+	if r := m.findLocked(key, device); r != nil && r.Leases == 0 {
+		r.Key = req.key()
+	}
+}
+
+// arenaLocked gives the request's arena on a device, or nil. In RAM, that can also be what came down from a GPU of its namespace.
+func (m *Manager) arenaLocked(req Request, device string) *resident {
+	own := req.key()
+	own.Namespace = req.Namespace
+	return cmp.Or(m.findLocked(req.key(), device), m.findLocked(own, device))
+}
+
+// sourceLocked gives an arena that the request's can be copied from, or nil.
+func (m *Manager) sourceLocked(req Request) *resident {
+	key := req.key()
+	if from := m.findLocked(key, ""); from != nil || req.Variant != "" {
+		return from
+	}
+	key.Namespace = ""
+	return m.findLocked(key, "")
+}
+
 // findLocked gives the arena with a key on a device, or a loaded one on any if device is empty.
 func (m *Manager) findLocked(key Key, device string) *resident {
 	for _, r := range m.residents {
@@ -327,7 +364,10 @@ func (m *Manager) beginLocked(key Key, t *tier, priority int) *resident {
 func (m *Manager) Attach(ctx context.Context, req Request) (*Lease, error) {
 	const tries = 3
 	for range tries {
-		lease, err := m.attach(ctx, req)
+		lease, err := m.attach(ctx, req, true)
+		if _, isUnreadable := errors.AsType[unreadableError](err); isUnreadable && req.Variant == "" {
+			lease, err = m.attach(ctx, req, false)
+		}
 		if err != nil || !lease.Condemned {
 			return lease, err
 		}
@@ -337,7 +377,8 @@ func (m *Manager) Attach(ctx context.Context, req Request) (*Lease, error) {
 		req.Checkpoint.Model)
 }
 
-func (m *Manager) attach(ctx context.Context, req Request) (*Lease, error) {
+// attach reads the files, or with mayCopy another arena if there is one.
+func (m *Manager) attach(ctx context.Context, req Request, mayCopy bool) (*Lease, error) {
 	t, err := m.tier(req.Device)
 	if err != nil {
 		return nil, err
@@ -350,8 +391,9 @@ func (m *Manager) attach(ctx context.Context, req Request) (*Lease, error) {
 	}
 	m.mu.Lock()
 	m.carryOverLocked(req)
-	r := m.findLocked(req.key(), t.name)
-	for ; r != nil && r.Loading; r = m.findLocked(req.key(), t.name) {
+	m.adoptLocked(req, t.name)
+	r := m.arenaLocked(req, t.name)
+	for ; r != nil && r.Loading; r = m.arenaLocked(req, t.name) {
 		m.mu.Unlock()
 		select {
 		case <-r.loaded:
@@ -371,7 +413,10 @@ func (m *Manager) attach(ctx context.Context, req Request) (*Lease, error) {
 		l.Warm = true
 		return l, nil
 	}
-	from := m.findLocked(req.key(), "")
+	var from *resident
+	if mayCopy {
+		from = m.sourceLocked(req)
+	}
 	if from != nil {
 		from.Leases++
 		defer m.release(from)

@@ -3,25 +3,77 @@
 package gpuload
 
 import (
+	"encoding/json"
+	"errors"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 )
 
-// OpenInventory loads NVIDIA's management library, if there is one.
-func OpenInventory() *Inventory { return openNVML(nvml.New()) }
+// stuckHelper is the last helper that did not answer. While it cannot even be killed, no other is started.
+var stuckHelper atomic.Pointer[helper]
+
+// OpenInventory loads NVIDIA's management library, if there is one, and holds the driver until Close.
+func OpenInventory() *Inventory {
+	if stuck := stuckHelper.Load(); stuck != nil && !stuck.hasEnded() {
+		return &Inventory{absent: "the NVIDIA driver has hung; check nvidia-smi"}
+	}
+	h, err := startHelper()
+	if err != nil {
+		return &Inventory{absent: err.Error()}
+	}
+	call := func(method string, reply any) error {
+		began := time.Now()
+		err := h.call(method, 0, reply)
+		if time.Since(began) >= callLimit {
+			stuckHelper.Store(h)
+		}
+		return err
+	}
+	if err := call("NVML.Open", &struct{}{}); err != nil {
+		h.close()
+		return &Inventory{absent: err.Error()}
+	}
+	read := func() (devices []Device) {
+		var text []byte
+		if call("NVML.Devices", &text) == nil {
+			_ = json.Unmarshal(text, &devices) // The helper has encoded it.
+		}
+		return devices
+	}
+	return &Inventory{read: read, close: h.close}
+}
+
+// An nvmlServer is the helper's side of an Inventory.
+type nvmlServer struct{ inventory atomic.Pointer[Inventory] }
+
+// Open loads the library.
+func (s *nvmlServer) Open(int, *struct{}) error {
+	inventory := openNVML(nvml.New())
+	if inventory.absent != "" {
+		return errors.New(inventory.absent)
+	}
+	s.inventory.Store(inventory)
+	return nil
+}
+
+// Devices answers in JSON, since gob would turn a reading of zero into none.
+func (s *nvmlServer) Devices(_ int, text *[]byte) (err error) {
+	*text, err = json.Marshal(s.inventory.Load().Devices())
+	return err
+}
 
 type driver struct {
 	nvml.Interface
-	mu     sync.Mutex // Any call after Shutdown would kill the process.
-	closed bool
+	mu sync.Mutex // Held for a reading.
 }
 
 func openNVML(lib nvml.Interface) *Inventory {
 	switch code := lib.Init(); code {
 	case nvml.SUCCESS:
-		d := &driver{Interface: lib}
-		return &Inventory{read: d.devices, close: d.shutdown}
+		return &Inventory{read: (&driver{Interface: lib}).devices}
 	case nvml.ERROR_LIBRARY_NOT_FOUND:
 		return &Inventory{absent: "no NVIDIA driver is installed"}
 	default:
@@ -29,22 +81,12 @@ func openNVML(lib nvml.Interface) *Inventory {
 	}
 }
 
-func (d *driver) shutdown() {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.closed = true
-	_ = d.Shutdown() // The process is ending.
-}
-
-// hasLocked guards calls that an old driver lacks, which would also kill the process.
+// hasLocked guards calls that an old driver lacks, which would kill the process.
 func (d *driver) hasLocked(symbol string) bool { return d.Extensions().LookupSymbol(symbol) == nil }
 
 func (d *driver) devices() (list []Device) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.closed {
-		return nil
-	}
 	count, _ := d.DeviceGetCount() // 0 on an error.
 	for i := range count {
 		gpu, code := d.DeviceGetHandleByIndex(i)

@@ -32,7 +32,9 @@ func gpuLsCommand() *cobra.Command {
 		}
 		return r.print(list, func(w io.Writer) {
 			printGPUs(w, list.GPUs)
-			if len(list.GPUs) == 0 {
+			if list.NoGPUs != "" {
+				fmt.Fprintf(w, "This node has no GPUs: %s.\n", list.NoGPUs)
+			} else if len(list.GPUs) == 0 {
 				fmt.Fprintln(w, "This node has no GPUs.")
 			}
 			fmt.Fprintln(w)
@@ -69,6 +71,9 @@ func printResidents(w io.Writer, list ...api.Resident) {
 			state = "held by another process"
 		} else if r.Condemned {
 			state = "damaged; restart its " + count(r.Leases, "reader")
+		}
+		if r.Namespace != "" {
+			state += ", for the namespace " + plain(r.Namespace)
 		}
 		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%d\t%s\n", plain(r.Model), shortRevision(r.Revision), cmp.Or(r.Variant, "-"),
 			r.Device, units.Size(r.Bytes), r.Priority, state)

@@ -81,7 +81,7 @@ through a lazy read-only mount. To see it work, run "stoke demo".`,
 	root.AddCommand(
 		demoCommand(), serveCommand(), keepCommand(), lsCommand(), statusCommand(), pullCommand(), pinCommand(), unpinCommand(),
 		evictCommand(), verifyCommand(), inspectCommand(), gpuCommand(), hintsCommand(), whereCommand(), prewarmCommand(),
-		usageCommand(), benchCommand(), doctorCommand(), versionCommand(), completionCommand(),
+		usageCommand(), benchCommand(), doctorCommand(), versionCommand(), completionCommand(), fillSecretsCommand(),
 	)
 	return root
 }

@@ -78,13 +78,18 @@ func serveFlags(flags *pflag.FlagSet, cfg *node.Config) (logger func() *slog.Log
 	config.ListVar(flags, &cfg.CacheDisks, "cache-disk", "DIR", parseCacheDisk, "a folder for the bytes on one disk; it repeats")
 	config.Var(flags, &cfg.CacheSize, "cache-size", "size", "80%", parseCacheSize,
 		"the most disk to use, like 500GiB, or a share of the filesystem")
+	config.Var(flags, &cfg.MinFree, "min-free", "size", "", parseMinFree,
+		"what to leave free on each filesystem, or a share of it (default: 2%, and at most 256MiB)")
 	flags.StringVar(&cfg.Socket, "socket", defaultSocket(), "the control socket")
+	config.Var(flags, &cfg.SocketGroup, "socket-group", "NAME", "", node.ParseGroup,
+		"the group whose members may use the socket (default: the daemon's own)")
 	flags.StringVar(&cfg.S3.Endpoint, "s3-endpoint", "", "URL of an S3-compatible server (default: the AWS SDK's setting)")
 	flags.StringVar(&cfg.S3.Region, "s3-region", "", "the bucket's region (default: the AWS SDK's setting, else us-east-1)")
 	flags.BoolVar(&cfg.S3.Anonymous, "s3-anonymous", false, "send no credentials, for a public bucket")
 	flags.BoolVar(&cfg.S3.VirtualHost, "s3-virtual-host", false, "address a custom endpoint as bucket.host, not host/bucket")
 	flags.StringVar(&cfg.HFEndpoint, "hf-endpoint", "", "the Hugging Face Hub, or a mirror (default: HF_ENDPOINT, else the public Hub)")
 	flags.StringVar(&cfg.Keeper, "keeper", "", "serve the mount of the \"stoke keep\" at this socket, so that it outlives the daemon")
+	config.Var(flags, &cfg.KeeperTimeout, "keeper-timeout", "duration", "3s", parseTimeout, "how long a start waits for that keeper")
 	config.NamesVar(flags, &cfg.Models, "models", "MODEL", parseModel,
 		"keep a model mirrored and pinned, following its revisions; it repeats, and SIGHUP reloads it")
 	config.TreeVar(flags, &cfg.Tenants, "tenants", tenant.Read, "a YAML file of tenants, with their quotas and roles; SIGHUP reloads it")
@@ -112,7 +117,9 @@ func serveFlags(flags *pflag.FlagSet, cfg *node.Config) (logger func() *slog.Log
 		"a file with a token that can only read, for Hub clients and the status page")
 	config.ListVar(flags, &cfg.HubAliases, "hub-alias", "ID=PATH", hubserver.ParseAlias,
 		"the path under the mount that Hub clients get for a repo, an organisation or *; it repeats")
-	config.Var(flags, &cfg.MemorySize, "memory-size", "size", "25%", units.ParseShare, "the most RAM for resident models, or a share of it")
+	config.Var(flags, &cfg.MemorySize, "memory-size", "size", "25%", units.ParseShare,
+		"the most RAM for resident models, or a share of what the machine and the cgroup allow")
+	config.Var(flags, &cfg.GPUs, "gpus", "auto|off", "auto", config.AutoOrOff, "off never opens the NVIDIA driver")
 	config.Var(flags, &cfg.GPUMemory, "gpu-memory", "size", "80%", units.ParseShare,
 		"the most of each GPU for resident models, or a share of it")
 	flags.BoolVar(&cfg.NoMount, "no-mount", false, "mount nothing; serve only pulls, peers and attaches")
@@ -171,6 +178,14 @@ func parseCacheSize(text string) (units.Share, error) {
 		err = fmt.Errorf("%q is less than 1MiB; a number alone means bytes, so write it like 500GiB", text)
 	}
 	return share, err
+}
+
+func parseMinFree(text string) (*units.Share, error) {
+	share, err := units.ParseShare(text)
+	if err == nil && share.Bytes > 0 && share.Bytes < units.MiB {
+		err = fmt.Errorf("%q is less than 1MiB; a number alone means bytes, so write it like 15%% or 50GiB", text)
+	}
+	return &share, err
 }
 
 func parseTimeout(text string) (time.Duration, error) {

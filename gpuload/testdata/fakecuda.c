@@ -114,8 +114,8 @@ CUresult cuMemSetAccess(CUdeviceptr at, size_t n, const CUmemAccessDesc *d, size
   return mprotect((void *)at, n, d->flags);
 }
 
-CUresult cuMemHostAlloc(void **p, size_t n, unsigned flags) { ENTER_IN_CONTEXT *p = malloc(n); return change(FREE, PINNED, (uintptr_t)*p, n); }
-CUresult cuMemFreeHost(void *p) { ENTER_IN_CONTEXT change(PINNED, FREE, (uintptr_t)p, 0); free(p); return 0; }
+CUresult cuMemHostRegister_v2(void *p, size_t n, unsigned flags) { ENTER_IN_CONTEXT MUST(!flags) return change(FREE, PINNED, (uintptr_t)p, n); }
+CUresult cuMemHostUnregister(void *p) { ENTER_IN_CONTEXT return change(PINNED, FREE, (uintptr_t)p, 0); }
 CUresult cuStreamCreate(CUstream *s, unsigned flags) { ENTER_IN_CONTEXT *s = calloc(1, sizeof **s); return change(FREE, STREAM, (uintptr_t)*s, 0); }
 CUresult cuStreamDestroy_v2(CUstream s) { ENTER_IN_CONTEXT change(STREAM, FREE, (uintptr_t)s, 0); free(s); return 0; }
 /* The copy happens as late as it may, so a buffer that is reused too soon gives wrong bytes. */

@@ -23,6 +23,7 @@ type cluster struct {
 	reporter   *reporter.Reporter
 	router     *peer.Router
 	peerServer peer.Server
+	driver     *kube.Driver // Nil without --csi-socket.
 }
 
 // prepareCluster runs before the store starts, which needs the router.
@@ -55,6 +56,9 @@ func (d *daemon) prepareCluster() (err error) {
 }
 
 func (d *daemon) startCluster(routes *nodeapi.Server) error {
+	if err := d.startDriver(routes); err != nil {
+		return err
+	}
 	d.peerServer.Store = d.store
 	if d.listener != nil {
 		mux := routes.Public()
@@ -63,17 +67,6 @@ func (d *daemon) startCluster(routes *nodeapi.Server) error {
 		}
 		hub := hubserver.New(d.store, &d.guard, d.HubAliases, d.Log)
 		d.onStop(httpjson.Serve(d.listener, hub.Before(httpjson.Routes(mux)), maxSpareConns, d.Log))
-	}
-	if d.CSISocket != "" {
-		if err := claimSocket(d.CSISocket, "--csi-socket"); err != nil {
-			return err
-		}
-		listener, err := listenSocket(d.CSISocket, "--csi-socket", 0o600)
-		if err != nil {
-			return err
-		}
-		stop := (&kube.Driver{Node: d.Name, Version: d.Version, Volumes: volumes{d.service}}).Serve(listener)
-		d.onStop(func() error { stop(); return nil })
 	}
 	if len(d.Hints) > 0 {
 		d.runUntilStop(func(ctx context.Context) { d.reporter.Run(ctx, d.service) })

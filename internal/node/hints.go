@@ -86,3 +86,15 @@ func serveHints(
 	server.Log.Info("serving", "url", creds.Scheme()+"://"+listener.Addr().String())
 	return func() { _ = closeServer() }, nil // There is nothing to save.
 }
+
+// Secrets names what FillSecrets writes to.
+type Secrets = kube.Secrets
+
+// FillSecrets is kube.Cluster.FillSecrets, as this pod's service account.
+func FillSecrets(ctx context.Context, names Secrets, log *slog.Logger) error {
+	cluster, err := kube.Connect("", log)
+	if err != nil {
+		return err
+	}
+	return cluster.FillSecrets(ctx, names)
+}

@@ -37,6 +37,7 @@ func RunKeeper(ctx context.Context, cfg KeeperConfig) error {
 		defer listener.Close()
 		go k.Serve(listener, mount)
 		cfg.Log.Info("keeping", "mount", mount.Dir(), "socket", cfg.Socket)
+		notifyReady("keeping " + mount.Dir())
 		select {
 		case <-ctx.Done():
 		case <-mount.Done():

@@ -16,7 +16,7 @@ import (
 
 // joinKeeper comes before the cache is opened, and takes the keeper's mount point.
 func (d *daemon) joinKeeper(ctx context.Context) (err error) {
-	d.link, err = keeper.Dial(ctx, d.Keeper, d.Log)
+	d.link, err = keeper.Dial(ctx, d.Keeper, d.KeeperTimeout, d.Log)
 	if err != nil {
 		return err
 	}

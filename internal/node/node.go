@@ -13,6 +13,8 @@ import (
 	"strings"
 	"time"
 
+	systemd "github.com/coreos/go-systemd/v22/daemon"
+
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/fusefs"
 	"stoke.dev/stoke/internal/engine/catalog"
@@ -40,7 +42,9 @@ type Config struct {
 	CacheDir              string
 	CacheDisks            []string
 	CacheSize             units.Share
+	MinFree               *units.Share // Nil is the cache's default.
 	Socket                string
+	SocketGroup           *int // Nil is the daemon's own.
 	MetadataTTL           time.Duration
 	ReadTimeout           time.Duration
 	Prefetch              bool
@@ -51,11 +55,13 @@ type Config struct {
 	Listen, Advertise     string
 	Peers                 bool
 	Secrets               secure.Files
+	GPUs                  bool
 	GPUSlots              int
 	NoMount               bool
 	MemorySize, GPUMemory units.Share
 	CSISocket             string
 	Keeper                string
+	KeeperTimeout         time.Duration
 	MountGiven            bool // Mount is not merely the default.
 	HFEndpoint            string
 	HubAliases            []hubserver.Alias
@@ -108,6 +114,8 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	}
 	d.Log.Info("serving", "mount", mount.Path, "mode", mount.Mode,
 		"cache", d.CacheDir, "limit", units.Size(d.cache.Limit()), "socket", d.Socket)
+	notifyReady("serving")
+	defer notify(systemd.SdNotifyStopping)
 	for {
 		select {
 		case <-d.Reload:
@@ -149,11 +157,9 @@ func (d *daemon) start(ctx context.Context) error {
 	if err := d.checkApart(given); err != nil {
 		return err
 	}
-	d.cache, err = cache.Open(d.CacheDir, cache.Options{Limit: d.CacheSize.Of, Disks: d.CacheDisks, Direct: true, Log: d.Log})
-	if err != nil {
+	if err := d.openCache(ctx); err != nil {
 		return err
 	}
-	d.onStop(d.cache.Close)
 	if !d.NoMount && d.link == nil {
 		if _, err := fusefs.Prepare(d.Mount); err != nil {
 			return err
@@ -175,7 +181,6 @@ func (d *daemon) start(ctx context.Context) error {
 	if err := d.startMount(); err != nil {
 		return err
 	}
-	// After the mount, since readers wait for that, and a GPU's driver can take seconds.
 	d.startService(given)
 	if err := d.mirror(d.Models); err != nil {
 		return err
@@ -188,6 +193,12 @@ func (d *daemon) start(ctx context.Context) error {
 	listener, err := listenSocket(d.Socket, "--socket", d.socketMode())
 	if err != nil {
 		return err
+	}
+	if d.SocketGroup != nil {
+		if err := os.Lchown(d.Socket, -1, *d.SocketGroup); err != nil {
+			listener.Close()
+			return fmt.Errorf("%w; give a --socket-group that this user is in", err)
+		}
 	}
 	d.onStop(httpjson.Serve(listener, routes.Control(), maxSpareConns, d.Log))
 	return nil
@@ -209,6 +220,25 @@ func (d *daemon) checkApart(mount string) error {
 		if s.scheme == "file" && (inside(s.path, mount) || inside(mount, s.path)) {
 			return fmt.Errorf("the mount %s and the source %s are inside one another; choose a --mount outside the source", mount, s.path)
 		}
+	}
+	return nil
+}
+
+func (d *daemon) openCache(ctx context.Context) (err error) {
+	if err := d.awaitDisks(ctx); err != nil {
+		return err
+	}
+	opts := cache.Options{Limit: d.CacheSize.Of, Disks: d.CacheDisks, Direct: true, Log: d.Log}
+	if d.MinFree != nil {
+		opts.MinFree = d.MinFree.Of
+	}
+	d.cache, err = cache.Open(d.CacheDir, opts)
+	if err != nil {
+		return err
+	}
+	d.onStop(d.cache.Close)
+	if d.cache.Usage().Capacity == 0 {
+		d.Log.Warn("the cache has no room, so nothing can be fetched; free disk space")
 	}
 	return nil
 }

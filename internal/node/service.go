@@ -5,30 +5,27 @@ package node
 import (
 	"cmp"
 	"context"
+	"errors"
 	"math"
 	"os"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"stoke.dev/stoke/api"
-	"stoke.dev/stoke/gpuload"
 	"stoke.dev/stoke/internal/engine/service"
 	"stoke.dev/stoke/internal/server/access"
-	"stoke.dev/stoke/internal/server/nodeapi"
 )
 
 // startService takes the mount point as it was given, since a model's name may begin with that too.
 func (d *daemon) startService(givenMount string) {
-	inventory := gpuload.OpenInventory()
-	d.onStop(func() error { inventory.Close(); return nil })
-	var system unix.Sysinfo_t
-	_ = unix.Sysinfo(&system) // It fails only for a bad pointer.
+	var noGPUs error
+	if !d.GPUs {
+		noGPUs = errors.New("the daemon runs with --gpus off")
+	}
 	d.service = service.New(service.Options{
 		Daemon: surroundings{d}, Store: d.store, Ledger: d.ledger, Tenants: d.guard.Tenants, Log: d.Log,
 		Mounts:     []string{givenMount, cmp.Or(d.mountStatus().Path, givenMount)},
-		HostBudget: d.MemorySize.Of(int64(system.Totalram) * int64(system.Unit)),
-		Inventory:  inventory, GPUBudget: d.GPUMemory.Of, GPUSlots: d.GPUSlots,
+		HostBudget: d.hostBudget(),
+		NoGPUs:     noGPUs, GPUBudget: d.GPUMemory.Of, GPUSlots: d.GPUSlots,
 		ReserveWork: access.ReserveWork, ReserveList: access.ReserveList,
 	})
 	d.runUntilStop(d.service.Run)
@@ -50,6 +47,13 @@ func (d *daemon) runUntilStop(task func(context.Context)) {
 type surroundings struct{ d *daemon }
 
 func (s surroundings) Mount() api.MountStatus { return s.d.mountStatus() }
+
+func (s surroundings) Registered() error {
+	if s.d.driver == nil {
+		return nil
+	}
+	return s.d.driver.Registered()
+}
 
 func (s surroundings) Status() api.Status {
 	d := s.d
@@ -85,13 +89,3 @@ func (s surroundings) Report() api.Report {
 		Speeds: api.Speeds{Network: math.Round(d.queue.Stats().WireSpeed)},
 	}
 }
-
-// volumes is a kube.Volumes. The CSI driver picks its codes by the statuses of the control API.
-type volumes struct{ service *service.Service }
-
-func (v volumes) Hold(ctx context.Context, volume, namespace, model string) (string, error) {
-	path, err := v.service.HoldVolume(ctx, volume, namespace, model)
-	return path, nodeapi.Translate(err)
-}
-
-func (v volumes) Release(volume string) error { return v.service.ReleaseVolume(volume) }

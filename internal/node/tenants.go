@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"time"
 
+	systemd "github.com/coreos/go-systemd/v22/daemon"
+
 	"stoke.dev/stoke/internal/engine/tenant"
 	"stoke.dev/stoke/internal/engine/usage"
 	"stoke.dev/stoke/internal/server/metrics"
@@ -53,7 +55,7 @@ func (d *daemon) setTenants(t *tenant.Table) error {
 	return nil
 }
 
-// socketMode lets in the daemon's user and group. With tenants it lets in all, and the
+// socketMode lets in the daemon's user and the socket's group. With tenants it lets in all, and the
 // guard goes by their user.
 func (d *daemon) socketMode() fs.FileMode {
 	if len(d.guard.Tenants().Tenants) > 0 {
@@ -68,6 +70,9 @@ func (d *daemon) mirror(models []string) error {
 
 // reload changes nothing unless all of the new settings are good.
 func (d *daemon) reload() {
+	notify(systemd.SdNotifyReloading)
+	status := "serving; the last reload failed, and the log says why"
+	defer func() { notifyReady(status) }()
 	next, err := d.Reread()
 	if err == nil {
 		err = checkModels(next.Models)
@@ -87,6 +92,7 @@ func (d *daemon) reload() {
 		d.Log.Error("reloaded the config only in part", "cause", err)
 		return
 	}
+	status = "serving"
 	d.Log.Info("reloaded the models and tenants; other settings need a restart",
 		"models", len(next.Models), "tenants", len(d.guard.Tenants().Tenants))
 }

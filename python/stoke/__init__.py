@@ -83,6 +83,7 @@ def attach(
 ) -> dict[str, torch.Tensor]:
     """Returns a state dict over the daemon's copy of a model, which it loads first if need be.
 
+    In a pod, `model` may be the path of a volume that has attach: "true".
     `component` gives only the tensors of one subfolder, such as "unet", under the names in its files.
     `variant` names tensors that were published. With `ranks`, each tensor is this rank's slice:
     `rules` maps a regular expression on its name to the dimension to cut, and defaults to Llama's.

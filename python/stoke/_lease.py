@@ -4,10 +4,14 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import socket
 import threading
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+
+_VOLUME_SOCKET = ".stoke.sock"
 
 
 class StokeError(RuntimeError):
@@ -23,6 +27,24 @@ def default_socket() -> str:
     runtime = os.environ.get("XDG_RUNTIME_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     own = Path(runtime, "stoke", "stoke.sock")
     return os.environ.get("STOKE_SOCKET") or (str(own) if os.geteuid() and own.exists() else "/run/stoke/stoke.sock")
+
+
+def _volumes() -> list[Path]:
+    """The pod's volumes that have a socket. A node's own table has every pod's, under the kubelet's folder."""
+    rows = (line.split() for line in os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines())
+    points = (re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), row[1]) for row in rows if row[0] == "stoke-attach")
+    return [Path(point) for point in points if "/kubernetes.io~csi/" not in point]
+
+
+def _places(model: str, path: str | None) -> list[tuple[str, str]]:
+    """The sockets that may have a model, each with the model's name there."""
+    volumes = _volumes()
+    for volume in sorted(volumes, reverse=True):
+        if Path(model).is_relative_to(volume) and path in (None, str(volume / _VOLUME_SOCKET)):
+            return [(str(volume / _VOLUME_SOCKET), f"./{Path(model).relative_to(volume)}".removesuffix("/."))]
+    if path or not volumes or os.environ.get("STOKE_SOCKET") or os.path.exists(default_socket()):
+        return [(path or default_socket(), model)]
+    return [(str(volume / _VOLUME_SOCKET), model) for volume in volumes]
 
 
 def _authorization() -> str:
@@ -71,11 +93,18 @@ class Lease:
     """Keeps an arena from eviction until `close`, or the end of the process."""
 
     def __init__(self, path: str | None, route: str, request: dict[str, Any]) -> None:
-        self._path = path or default_socket()
         self._request = request
         self._closed = threading.Event()
         self._pid = os.getpid()
-        self._connection, self.arena, self.fd = _call(self._path, route, request)
+        places = _places(os.fspath(request["model"]), path)
+        for place in places:
+            self._path, model = place
+            try:
+                self._connection, self.arena, self.fd = _call(self._path, route, request | {"model": model})
+                return
+            except StokeError as error:
+                if error.status != HTTPStatus.FORBIDDEN or place is places[-1]:  # Another volume may have it.
+                    raise
 
     def commit(self) -> None:
         self._connection.sendall(b"commit\n")

@@ -31,7 +31,7 @@ type mailbox struct {
 // orderBytes gives what some orders take, in memory or in an answer.
 func orderBytes(orders ...api.Order) (bytes int) {
 	for _, o := range orders {
-		bytes += 128 + limit.QuotedLen(o.Model)
+		bytes += 128 + limit.QuotedLen(o.Model) + len(o.Namespace)
 		for _, model := range o.Keep {
 			bytes += 16 + limit.QuotedLen(model)
 		}
@@ -104,11 +104,11 @@ func (s *Service) Prewarm(req api.PrewarmRequest) (api.Locality, error) {
 	return chosen, nil
 }
 
-// GiveWay orders a node to free its GPUs of idle models, but for those named.
-func (s *Service) GiveWay(node string, keep []string) error {
+// GiveWay orders a node to free its GPUs of idle models, but for those that a pod of the namespace attaches to.
+func (s *Service) GiveWay(node, namespace string, keep []string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	order := api.Order{GiveWay: true}
+	order := api.Order{GiveWay: true, Namespace: namespace}
 	for _, model := range keep {
 		order.Keep = append(order.Keep, strings.Clone(s.fleet.Name(model)))
 	}

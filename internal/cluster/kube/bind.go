@@ -13,37 +13,56 @@ import (
 
 // bind shows source, a revision under the daemon's mount, read-only in the folder
 // target. A model that is one file appears in it under its own name.
-func bind(source, target string) error {
-	var want, have unix.Stat_t
+// It reports whether it had to mount anything.
+func bind(source, target string, attach bool) (isNew bool, err error) {
+	var want unix.Stat_t
 	if err := unix.Stat(source, &want); err != nil {
-		return fmt.Errorf("find %s: %w", source, err)
+		return false, fmt.Errorf("find %s: %w", source, err)
 	}
 	isFile := want.Mode&unix.S_IFMT == unix.S_IFREG
 	point := target
 	if isFile {
 		point = filepath.Join(target, filepath.Base(source[:strings.LastIndexByte(source, '@')]))
+	} else if attach {
+		point = filepath.Join(target, dataFolder)
 	}
-	// A dead mount's device number can be reused, and only statfs tells it from a live one.
-	bound := unix.Stat(point, &have) == nil && have.Dev == want.Dev && have.Ino == want.Ino
-	if bound && unix.Statfs(point, new(unix.Statfs_t)) == nil {
-		return nil
+	if isBound(point, want) {
+		return false, nil
 	}
+
 	if err := unbind(target); err != nil {
-		return err
+		return false, err
 	}
 	if err := os.MkdirAll(target, 0o755); err != nil {
-		return err
+		return false, err
 	}
-	if isFile {
-		if err := os.WriteFile(point, nil, 0o644); err != nil {
-			return err
+	if attach {
+		if err := mountLinks(source, target, isFile); err != nil {
+			return false, err
 		}
 	}
-	// The bind takes read-only, nosuid and nodev from the daemon's mount.
-	if err := unix.Mount(source, point, "", unix.MS_BIND, ""); err != nil {
-		return fmt.Errorf("bind %s: %w; the driver must be privileged", point, err)
+	if isFile {
+		err = os.WriteFile(point, nil, 0o644)
+	} else {
+		err = os.MkdirAll(point, 0o755)
 	}
-	return nil
+	if err != nil {
+		return false, err
+	}
+	// The bind takes read-only, nosuid and nodev from the daemon's mount. It comes last, so it shows that the rest is there.
+	if err := unix.Mount(source, point, "", unix.MS_BIND, ""); err != nil {
+		return false, fmt.Errorf("bind %s: %w; the driver must be privileged", point, err)
+	}
+	return true, nil
+}
+
+func isBound(point string, source unix.Stat_t) bool {
+	var have unix.Stat_t
+	if unix.Lstat(point, &have) != nil || have.Dev != source.Dev || have.Ino != source.Ino {
+		return false
+	}
+	// A dead mount's device number can be reused, and only statfs tells it from a live one.
+	return unix.Statfs(point, new(unix.Statfs_t)) == nil
 }
 
 // unbind removes target, whether it is bound, dead, plain or missing. It deletes

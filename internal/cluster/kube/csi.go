@@ -3,6 +3,8 @@ package kube
 import (
 	"context"
 	"errors"
+	"io"
+	"log/slog"
 	"net"
 	"net/http"
 	"path/filepath"
@@ -19,14 +21,19 @@ import (
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
 	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/util/backoff"
 )
 
-// Volumes is the daemon, as the CSI driver needs it. Both calls are safe to repeat.
+// Volumes is the daemon, as the CSI driver needs it. Hold and Release are safe to repeat.
 type Volumes interface {
 	// Hold binds a volume to the model's revision now, keeps that from eviction,
 	// starts to fetch it, and gives its path under the mount. model is untrusted.
-	Hold(ctx context.Context, volume, namespace, model string) (path string, err error)
+	Hold(ctx context.Context, volume, namespace, model string, attach bool) (path string, err error)
 	Release(volume string) error
+	// Held gives the volumes that have a hold, also from before a restart, and whether each has attach.
+	Held() map[string]bool
+	// Serve answers the pod of a volume that has attach, until stop.
+	Serve(volume string, listener net.Listener) (stop func() error)
 }
 
 // A Driver gives pods their models as inline ephemeral volumes. It has no controller.
@@ -35,8 +42,12 @@ type Driver struct {
 	csi.UnimplementedNodeServer
 	Node, Version string
 	Volumes       Volumes
+	InRegistry    bool // Its socket is in the kubelet's plugins_registry folder.
+	Log           *slog.Logger
 
-	busy sync.Map // The targets that have a call under way.
+	registrar *registrar
+	busy      sync.Map // The targets that have a call under way.
+	sockets   sync.Map // The function that stops each target's socket.
 }
 
 // The limits of the driver. The kubelet makes a connection for each call, and its calls
@@ -53,7 +64,8 @@ const (
 // Serve serves in the background until the result is called. It also answers the
 // kubelet's plugin registration, so a socket in the kubelet's plugins_registry
 // folder needs no registrar beside it.
-func (d *Driver) Serve(listener net.Listener) (stop func()) {
+// listen makes the socket, and may be called again after the last has been closed.
+func (d *Driver) Serve(listen func() (net.Listener, error)) (stop func(), err error) {
 	server := grpc.NewServer(
 		grpc.MaxRecvMsgSize(maxCallBytes),
 		grpc.MaxHeaderListSize(maxCallHeader),
@@ -61,28 +73,42 @@ func (d *Driver) Serve(listener net.Listener) (stop func()) {
 		grpc.StaticStreamWindowSize(64<<10), // A growing window would buffer messages that are past the limit.
 		grpc.ConnectionTimeout(10*time.Second),
 	)
-	listener = netutil.LimitListener(listener, maxKubeletConns)
+	d.registrar = newRegistrar(d.InRegistry, d.Log)
 	csi.RegisterIdentityServer(server, d)
 	csi.RegisterNodeServer(server, d)
-	registration.RegisterRegistrationServer(server, registrar{})
-	go func() { _ = server.Serve(listener) }() // It ends with Stop.
-	return server.Stop
+	registration.RegisterRegistrationServer(server, d.registrar)
+	d.reconcile()
+	open := func() (io.Closer, error) {
+		listener, err := listen()
+		if err == nil {
+			go func() { _ = server.Serve(netutil.LimitListener(listener, maxKubeletConns)) }() // It ends with Stop or Close.
+		}
+		return listener, err
+	}
+	socket, err := open()
+	if err != nil {
+		d.stopSockets()
+		return nil, err
+	}
+
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { d.registrar.insist(ctx, socket, open) })
+	running.Go(func() {
+		for backoff.Sleep(ctx, reconcileEvery) {
+			d.reconcile()
+		}
+	})
+	return func() {
+		cancel()
+		running.Wait()
+		server.Stop()
+		d.stopSockets()
+	}, nil
 }
 
-type registrar struct {
-	registration.UnimplementedRegistrationServer
-}
-
-// GetInfo names no endpoint, so the kubelet keeps to the socket that it found.
-func (registrar) GetInfo(context.Context, *registration.InfoRequest) (*registration.PluginInfo, error) {
-	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: DriverName, SupportedVersions: []string{"1.0.0"}}, nil
-}
-
-func (registrar) NotifyRegistrationStatus(
-	context.Context, *registration.RegistrationStatus,
-) (*registration.RegistrationStatusResponse, error) {
-	return &registration.RegistrationStatusResponse{}, nil
-}
+// Registered fails while the kubelet should know the driver, and does not.
+func (d *Driver) Registered() error { return d.registrar.problem() }
 
 // GetPluginInfo implements csi.IdentityServer.
 func (d *Driver) GetPluginInfo(context.Context, *csi.GetPluginInfoRequest) (*csi.GetPluginInfoResponse, error) {
@@ -109,6 +135,9 @@ func (d *Driver) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRe
 	return &csi.NodeGetCapabilitiesResponse{}, nil
 }
 
+// holderAt joins a volume's id to its target.
+const holderAt = " at "
+
 // begin checks a call's volume and target, and keeps other calls off the target.
 // holder names that pair to Volumes.
 func (d *Driver) begin(volume, target string) (holder string, end func(), err error) {
@@ -123,7 +152,7 @@ func (d *Driver) begin(volume, target string) (holder string, end func(), err er
 	if _, taken := d.busy.LoadOrStore(target, true); taken {
 		return "", nil, status.Error(codes.Aborted, "another call for this target is under way")
 	}
-	return volume + " at " + target, func() { d.busy.Delete(target) }, nil
+	return volume + holderAt + target, func() { d.busy.Delete(target) }, nil
 }
 
 var codeOf = map[int]codes.Code{
@@ -154,15 +183,24 @@ func (d *Driver) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolu
 	if len(model) > maxModelName {
 		return nil, status.Errorf(codes.InvalidArgument, "the model's name is over the limit of %d bytes; shorten it", maxModelName)
 	}
-	source, err := d.Volumes.Hold(ctx, holder, req.GetVolumeContext()[namespaceKey], model)
+	namespace := req.GetVolumeContext()[namespaceKey]
+	attach, err := wantsAttach(req.GetVolumeContext())
+	if err != nil {
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	}
+	if attach && namespace == "" {
+		return nil, status.Error(codes.InvalidArgument, "attach needs the pod's namespace; set podInfoOnMount in the CSIDriver")
+	}
+	source, err := d.Volumes.Hold(ctx, holder, namespace, model, attach)
 	if refusal, ok := errors.AsType[*api.Error](err); ok && codeOf[refusal.Status] != codes.OK {
 		return nil, status.Error(codeOf[refusal.Status], refusal.Message)
 	}
+	target := filepath.Clean(req.GetTargetPath())
 	if err == nil {
-		err = bind(source, req.GetTargetPath())
+		err = d.show(holder, source, target, attach)
 	}
 	if err != nil { // The kubelet may never call again.
-		return nil, status.Error(codes.Internal, errors.Join(err, unbind(req.GetTargetPath()), d.Volumes.Release(holder)).Error())
+		return nil, status.Error(codes.Internal, errors.Join(err, d.remove(holder, target)).Error())
 	}
 	return &csi.NodePublishVolumeResponse{}, nil
 }
@@ -174,7 +212,7 @@ func (d *Driver) NodeUnpublishVolume(_ context.Context, req *csi.NodeUnpublishVo
 		return nil, err
 	}
 	defer end()
-	if err := errors.Join(unbind(req.GetTargetPath()), d.Volumes.Release(holder)); err != nil {
+	if err := d.remove(holder, filepath.Clean(req.GetTargetPath())); err != nil {
 		return nil, status.Error(codes.Internal, err.Error())
 	}
 	return &csi.NodeUnpublishVolumeResponse{}, nil

@@ -11,6 +11,7 @@ import (
 	"encoding/hex"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -20,9 +21,10 @@ import (
 
 // The names that users write.
 const (
-	Annotation  = "stoke.dev/models"
-	DriverName  = "csi.stoke.dev"
-	labelPrefix = "models.stoke.dev/"
+	Annotation       = "stoke.dev/models"
+	attachAnnotation = "stoke.dev/attach"
+	DriverName       = "csi.stoke.dev"
+	labelPrefix      = "models.stoke.dev/"
 )
 
 // These bound the work that one pod's author can ask for.
@@ -43,8 +45,8 @@ type Hints interface {
 	Live(node string) bool
 	// Prewarm and GiveWay fail only while too many orders are waiting.
 	Prewarm(api.PrewarmRequest) (api.Locality, error)
-	// GiveWay has a node free its GPUs of idle models, but for those named.
-	GiveWay(node string, keep []string) error
+	// GiveWay has a node free its GPUs of idle models, but for those that a pod of the namespace attaches to.
+	GiveWay(node, namespace string, keep []string) error
 }
 
 // A modelList has the first few usable names, each once.
@@ -56,7 +58,7 @@ func (l *modelList) add(name string) (added bool) {
 	if !usable || len(*l) == maxPodModels || slices.Contains(*l, name) {
 		return false
 	}
-	*l = append(*l, name)
+	*l = append(*l, strings.Clone(name)) // It may be a small part of an annotation.
 	return true
 }
 
@@ -68,6 +70,23 @@ func modelsOf(pod *corev1.Pod) []string {
 	}
 	for _, v := range pod.Spec.Volumes {
 		if v.CSI != nil && v.CSI.Driver == DriverName {
+			models.add(v.CSI.VolumeAttributes["model"])
+		}
+	}
+	return models
+}
+
+// attachedBy gives the models that a pod says it attaches to.
+func attachedBy(pod *corev1.Pod) []string {
+	if all, _ := strconv.ParseBool(pod.Annotations[attachAnnotation]); all { // Anything else is false.
+		return modelsOf(pod)
+	}
+	var models modelList
+	for _, v := range pod.Spec.Volumes {
+		if v.CSI == nil || v.CSI.Driver != DriverName {
+			continue
+		}
+		if attach, _ := wantsAttach(v.CSI.VolumeAttributes); attach { // The driver refuses a wrong value.
 			models.add(v.CSI.VolumeAttributes["model"])
 		}
 	}

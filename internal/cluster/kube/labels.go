@@ -19,9 +19,9 @@ const (
 	maxLabels  = 100 // On one node. Its largest models get them.
 	labelEvery = time.Second
 
-	// settleTime is how long a new service leaves alone the labels of nodes that it
-	// has not heard from. They may be about to report.
-	settleTime = 15 * time.Second
+	// silenceLimit is how long a node keeps its labels without a report. Its daemon may be
+	// restarting or pulling a new image, or this service may be new.
+	silenceLimit = 5 * time.Minute
 )
 
 // Label keeps each node labelled with the models that it has whole, until ctx
@@ -29,15 +29,21 @@ const (
 // Copies of the service write the same labels, and so need no leader.
 func (c *Cluster) Label(ctx context.Context, hints Hints) {
 	nodes := c.watch(ctx, "nodes", &corev1.Node{}, fields.Everything(), slimNode, func() {})
-	started := time.Now()
+	heard := map[string]time.Time{} // When each node was last live, or was first seen.
 	complaints := rate.Sometimes{Interval: time.Minute}
 	for ctx.Err() == nil {
 		labels := map[string]string{} // By model, so that each is hashed once a pass.
 		var working time.Duration
+		stillHeard := map[string]time.Time{} // Without the nodes that have gone.
 		for _, object := range nodes.List() {
 			node := object.(*corev1.Node)
 			began := time.Now()
-			changes := labelChanges(node, hints, labels, time.Since(started) > settleTime)
+			last, isKnown := heard[node.Name]
+			if !isKnown || hints.Live(node.Name) {
+				last = began
+			}
+			stillHeard[node.Name] = last
+			changes := labelChanges(node, hints, labels, began.Sub(last) > silenceLimit)
 			working += time.Since(began)
 			if len(changes) == 0 {
 				continue
@@ -48,6 +54,7 @@ func (c *Cluster) Label(ctx context.Context, hints Hints) {
 				})
 			}
 		}
+		heard = stillHeard
 		backoff.Sleep(ctx, max(labelEvery, 20*working)) // In a large fleet, at most a twentieth of a core.
 	}
 }
@@ -68,9 +75,9 @@ func slimNode(object any) (any, error) {
 }
 
 // labelChanges gives a merge patch of the node's labels, in which nil removes one.
-func labelChanges(node *corev1.Node, hints Hints, labels map[string]string, settled bool) map[string]any {
+func labelChanges(node *corev1.Node, hints Hints, labels map[string]string, silentTooLong bool) map[string]any {
 	models, live := hints.Complete(node.Name)
-	if !live && !settled {
+	if !live && !silentTooLong {
 		return nil
 	}
 	changes := map[string]any{}

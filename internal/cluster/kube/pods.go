@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"time"
 
@@ -13,39 +14,41 @@ import (
 	"stoke.dev/stoke/api"
 )
 
-// takesGPU is a note on the cut-down copy of a pod.
-const takesGPU = "stoke.dev/takes-gpu"
+// An arrival is what Prefetch needs of a pod.
+type arrival struct {
+	metav1.ObjectMeta
+	node             string
+	models, attached []string
+	takesGPU         bool
+}
 
-// gpuOf names the GPU resource that a pod asks for, or is empty.
-func gpuOf(pod *corev1.Pod) string {
-	for _, container := range pod.Spec.Containers {
+// takesGPU counts any resource claim, since only the claim's own object says what it is for.
+func takesGPU(pod *corev1.Pod) bool {
+	for _, container := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
 		for name, amount := range container.Resources.Limits {
 			if strings.HasPrefix(string(name), "nvidia.com/") && !amount.IsZero() {
-				return string(name)
+				return true
 			}
 		}
 	}
-	return pod.Annotations[takesGPU] // Kept if the pod is cut down twice.
+	return len(pod.Spec.ResourceClaims) > 0
 }
 
-// slimPod cuts a pod down to what Prefetch needs.
+// slimPod cuts a pod down to its arrival.
 func slimPod(object any) (any, error) {
 	pod, ok := object.(*corev1.Pod)
 	if !ok {
 		return object, nil
 	}
-	return &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{
-			Name: pod.Name, Namespace: pod.Namespace, UID: pod.UID, ResourceVersion: pod.ResourceVersion,
-			Annotations: map[string]string{Annotation: strings.Join(modelsOf(pod), ","), takesGPU: gpuOf(pod)},
-		},
-		Spec: corev1.PodSpec{NodeName: pod.Spec.NodeName},
+	return &arrival{
+		ObjectMeta: metav1.ObjectMeta{Name: pod.Name, Namespace: pod.Namespace, UID: pod.UID, ResourceVersion: pod.ResourceVersion},
+		node:       pod.Spec.NodeName, models: modelsOf(pod), attached: attachedBy(pod), takesGPU: takesGPU(pod),
 	}, nil
 }
 
 // Prefetch has a node pull a pod's models as soon as the pod is bound to it, so
-// that they arrive while its image does. If the pod takes a GPU, other idle models
-// give way. It runs until ctx ends.
+// that they arrive while its image does. If the pod takes a GPU, the idle models
+// that it does not attach to give way. It runs until ctx ends.
 func (c *Cluster) Prefetch(ctx context.Context, hints Hints) {
 	bound := make(chan struct{}, 1)
 	starting := fields.ParseSelectorOrDie("status.phase=Pending,spec.nodeName!=")
@@ -60,7 +63,7 @@ func (c *Cluster) Prefetch(ctx context.Context, hints Hints) {
 	for ctx.Err() == nil {
 		stillDone := map[types.UID]bool{} // Without the pods that have started.
 		for _, object := range pods.List() {
-			pod := object.(*corev1.Pod)
+			pod := object.(*arrival)
 			stillDone[pod.UID] = done[pod.UID] || orderFor(pod, hints)
 		}
 		done = stillDone
@@ -74,19 +77,18 @@ func (c *Cluster) Prefetch(ctx context.Context, hints Hints) {
 
 // orderFor sends a pod's node its orders. It is false if that should be tried again:
 // the node has not reported yet, as on a new machine, or too many orders are waiting.
-func orderFor(pod *corev1.Pod, hints Hints) bool {
-	node, models, hasGPU := pod.Spec.NodeName, modelsOf(pod), pod.Annotations[takesGPU] != ""
-	if len(models) == 0 && !hasGPU {
+func orderFor(pod *arrival, hints Hints) bool {
+	if len(pod.models) == 0 && !pod.takesGPU {
 		return true
 	}
-	if !hints.Live(node) {
+	if !hints.Live(pod.node) {
 		return false
 	}
-	if hasGPU && hints.GiveWay(node, models) != nil {
+	if pod.takesGPU && hints.GiveWay(pod.node, pod.Namespace, pod.attached) != nil {
 		return false
 	}
-	for _, model := range models {
-		if _, err := hints.Prewarm(api.PrewarmRequest{Model: model, Nodes: []string{node}}); err != nil {
+	for _, model := range pod.models {
+		if _, err := hints.Prewarm(api.PrewarmRequest{Model: model, Nodes: []string{pod.node}}); err != nil {
 			return false
 		}
 	}

@@ -55,11 +55,12 @@ func (g gate) enter(w http.ResponseWriter, r *http.Request) (body *limit.Stream,
 // podItemBytes is the most that an item of podFields' lists takes, in a slice that is growing.
 const podItemBytes = 128
 
-// podFields is the part of a pod that names its models and its preferred nodes.
+// podFields is the part of a pod that names its models, and says where it would rather run.
 type podFields struct {
 	Metadata struct {
 		Annotations struct {
-			Models string `json:"stoke.dev/models"`
+			Models   string `json:"stoke.dev/models"`
+			Affinity string `json:"stoke.dev/affinity"`
 		} `json:"annotations"`
 	} `json:"metadata"`
 	Spec struct {
@@ -74,21 +75,45 @@ type podFields struct {
 		Affinity *struct {
 			Node *struct {
 				Preferred []corev1.PreferredSchedulingTerm `json:"preferredDuringSchedulingIgnoredDuringExecution"`
+				Required  struct {
+					Terms []struct{} `json:"nodeSelectorTerms"`
+				} `json:"requiredDuringSchedulingIgnoredDuringExecution"`
 			} `json:"nodeAffinity"`
+			Near  podPreferences `json:"podAffinity"`
+			Apart podPreferences `json:"podAntiAffinity"`
 		} `json:"affinity"`
+		Spread []struct {
+			WhenUnsatisfiable corev1.UnsatisfiableConstraintAction `json:"whenUnsatisfiable"`
+		} `json:"topologySpreadConstraints"`
 	} `json:"spec"`
 }
 
-// decodePod gives a pod with only the fields of podFields, or nil for null.
-func decodePod(text json.RawMessage) (*corev1.Pod, error) {
+type podPreferences struct {
+	Preferred []struct{} `json:"preferredDuringSchedulingIgnoredDuringExecution"`
+}
+
+// decodeFields gives nil for null.
+func decodeFields(text json.RawMessage) (*podFields, error) {
 	if _, err := limit.CountItems("the pod", text, maxPodItems); err != nil {
 		return nil, err
 	}
 	var fields *podFields
-	if err := kubejson.Unmarshal(text, &fields); err != nil || fields == nil { // Its keys match by case.
+	if err := kubejson.Unmarshal(text, &fields); err != nil { // Its keys match by case.
 		return nil, err
 	}
+	return fields, nil
+}
 
+// decodePod gives a pod with only its models and its preferred nodes, or nil for null.
+func decodePod(text json.RawMessage) (*corev1.Pod, error) {
+	fields, err := decodeFields(text)
+	if fields == nil {
+		return nil, err
+	}
+	return fields.pod(), nil
+}
+
+func (fields *podFields) pod() *corev1.Pod {
 	pod := &corev1.Pod{}
 	pod.Annotations = map[string]string{Annotation: fields.Metadata.Annotations.Models}
 	var models modelList
@@ -104,5 +129,5 @@ func decodePod(text json.RawMessage) (*corev1.Pod, error) {
 			pod.Spec.Affinity.NodeAffinity = &corev1.NodeAffinity{PreferredDuringSchedulingIgnoredDuringExecution: affinity.Node.Preferred}
 		}
 	}
-	return pod, nil
+	return pod
 }

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"reflect"
 	"slices"
+	"strings"
 
 	admissionv1 "k8s.io/api/admission/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -28,8 +29,8 @@ const (
 )
 
 // Webhook makes a pod prefer the nodes whose labels say that they have its models.
-// It allows every pod, and only ever adds preferences. So a pod that is past a limit
-// gets a warning, and no refusal.
+// It allows every pod, and only ever adds preferences. So a pod that is past a limit,
+// or has preferences of its own, gets a warning and no refusal.
 func Webhook(hints Hints) http.Handler {
 	gate := newGate("webhook", maxReviewBytes, 128<<10)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -101,15 +102,54 @@ func (r *review) read(body *limit.Stream) error {
 }
 
 func addAffinity(answer *admissionv1.AdmissionResponse, object json.RawMessage, hints Hints) error {
-	pod, err := decodePod(object)
-	if pod == nil {
+	fields, err := decodeFields(object)
+	if fields == nil {
 		return err
 	}
-	if patch := affinityPatch(pod, hints); patch != nil {
-		answer.Patch, _ = json.Marshal(patch) // It holds only API types.
-		answer.PatchType = new(admissionv1.PatchTypeJSONPatch)
+	wish := strings.ToLower(strings.TrimSpace(fields.Metadata.Annotations.Affinity))
+	patch := affinityPatch(fields.pod(), hints)
+	if patch == nil || wish == "never" {
+		return nil
 	}
+	if wish != "" && wish != "always" {
+		return httpjson.Errorf(http.StatusBadRequest, "stoke.dev/affinity is %.20q; write always or never", wish)
+	}
+	if own := fields.softConstraint(); own != "" && wish == "" {
+		return httpjson.Errorf(http.StatusConflict, "it could cost the pod its own %s; annotate stoke.dev/affinity: always, or never", own)
+	}
+	answer.Patch, _ = json.Marshal(patch) // It holds only API types.
+	answer.PatchType = new(admissionv1.PatchTypeJSONPatch)
 	return nil
+}
+
+// softConstraint names something of the pod's own that a preference for a model's nodes could beat, or is empty.
+// The scheduler adds all preferences up. Karpenter, which can make no node with a model's label, drops a pod's
+// first required terms and its soft pod affinity before it drops that preference.
+func (fields *podFields) softConstraint() string {
+	for _, spread := range fields.Spec.Spread {
+		if spread.WhenUnsatisfiable == corev1.ScheduleAnyway {
+			return "soft topology spread"
+		}
+	}
+	affinity := fields.Spec.Affinity
+	switch {
+	case affinity == nil:
+		return ""
+	case len(affinity.Near.Preferred)+len(affinity.Apart.Preferred) > 0:
+		return "preferred pod affinity"
+	case affinity.Node == nil:
+		return ""
+	case len(affinity.Node.Required.Terms) > 1:
+		return "choice of required nodes"
+	case slices.ContainsFunc(affinity.Node.Preferred, isPodsOwn):
+		return "preferred nodes"
+	}
+	return ""
+}
+
+func isPodsOwn(term corev1.PreferredSchedulingTerm) bool {
+	isOthers := func(r corev1.NodeSelectorRequirement) bool { return !strings.HasPrefix(r.Key, labelPrefix) }
+	return len(term.Preference.MatchFields) > 0 || slices.ContainsFunc(term.Preference.MatchExpressions, isOthers)
 }
 
 type addition struct {

@@ -79,7 +79,7 @@ func (r *Reporter) runLink(ctx context.Context, base, address string, node Node)
 		for _, order := range answer.Orders {
 			lastOrder = max(lastOrder, order.ID)
 			if order.GiveWay {
-				node.GiveWay(order.Keep)
+				node.GiveWay(order.Keep, order.Namespace)
 			} else {
 				node.Prefetch(order.Model)
 			}

@@ -56,8 +56,8 @@ type Node interface {
 	Holdings() api.Report
 	Generation() uint64 // It changes whenever Holdings may have.
 	Changed() <-chan struct{}
-	Prefetch(model string) // It does not wait.
-	GiveWay(keep []string) // It does not wait.
+	Prefetch(model string)                   // It does not wait.
+	GiveWay(keep []string, namespace string) // It does not wait.
 }
 
 // Run reports until ctx ends, and then says that the node is leaving.

@@ -1,7 +1,7 @@
 package service
 
-// What happens to the memory tiers with no caller asking: the cache's verdicts, pressure on a
-// GPU, and the hint service's orders.
+// What happens to the memory tiers with no caller asking: the cache's verdicts, and the hint
+// service's orders.
 
 import (
 	"context"
@@ -11,12 +11,6 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/gpuload"
-	"stoke.dev/stoke/internal/util/backoff"
-)
-
-const (
-	pressureEvery = 200 * time.Millisecond
-	gpuHeadroom   = 20 // Idle models give way when less than this part of a GPU is free.
 )
 
 // condemn withdraws the arenas of a revision whose files were found wrong.
@@ -24,18 +18,36 @@ func (s *Service) condemn(name, revision string) {
 	s.memory.Condemn(func(r gpuload.Resident) bool { return r.Model == name && r.Revision == revision })
 }
 
-func (s *Service) keepHeadroom(ctx context.Context) {
-	if s.opts.Inventory.Absent() != "" {
-		return
-	}
-	for backoff.Sleep(ctx, pressureEvery) {
-		s.memory.Relieve(s.opts.Inventory, gpuHeadroom)
-	}
+// GiveWay starts to free the GPUs of idle models, for a pod of a namespace that attaches to those in keep.
+func (s *Service) GiveWay(keep []string, namespace string) {
+	go func() {
+		// These go at once, since a look at the others may have to ask their source.
+		s.memory.GiveWay(math.MaxInt64, func(r gpuload.Resident) bool {
+			return r.Namespace != "" && r.Namespace != namespace || !slices.Contains(keep, r.Model)
+		})
+		for _, name := range keep {
+			s.giveWayWithin(name, namespace)
+		}
+	}()
 }
 
-// GiveWay starts to free the GPUs of idle models, for a pod that uses only those in keep.
-func (s *Service) GiveWay(keep []string) {
-	go s.memory.GiveWay(math.MaxInt64, func(r gpuload.Resident) bool { return !slices.Contains(keep, r.Model) })
+// giveWayWithin frees the GPUs of those copies of a model that an attach would not get. If the
+// name does not say which that is, as with several checkpoints in one folder, all stay.
+func (s *Service) giveWayWithin(name, namespace string) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	request, err := s.request(ctx, s.callerOf(namespace), api.ResidentRequest{Model: name})
+	if err != nil {
+		return
+	}
+	s.memory.GiveWay(math.MaxInt64, func(r gpuload.Resident) bool { return r.Model == name && !isFor(request, r) })
+}
+
+// isFor reports whether an arena has the request's weights, for its tenant.
+func isFor(request gpuload.Request, r gpuload.Resident) bool {
+	c := request.Checkpoint
+	sameWeights := r.Revision == c.Revision || r.Content != "" && r.Content == c.Content
+	return sameWeights && r.Tenant == request.Tenant
 }
 
 func (s *Service) gpuQuota(name string) int64 {
@@ -45,39 +57,4 @@ func (s *Service) gpuQuota(name string) int64 {
 		}
 	}
 	return 0
-}
-
-// gpus describes each device, with those of the residents that are on it.
-func (s *Service) gpus(residents []gpuload.Resident) []api.GPU {
-	list := []api.GPU{}
-	for _, device := range s.opts.Inventory.Devices() {
-		g := api.GPU{
-			UUID: device.UUID, Name: device.Name, Kind: api.GPUWhole, TotalBytes: device.TotalBytes,
-			FreeBytes: device.FreeBytes, PIDs: device.Processes, Utilization: device.Utilization,
-		}
-		if device.Slice {
-			g.Kind = api.GPUSlice
-		} else if s.opts.GPUSlots > 1 {
-			g.Kind = api.GPUShared
-			g.Slots = s.opts.GPUSlots
-		}
-		own := 0 // The daemon is one of the processes, and no replica.
-		for _, r := range residents {
-			if !gpuload.SameDevice(r.Device, g.UUID) || r.External {
-				continue
-			}
-			own = 1
-			if !r.Condemned {
-				g.Resident = append(g.Resident, r.Model+"@"+r.Revision)
-			}
-			if r.Leases == 0 {
-				g.IdleBytes += r.Bytes
-			}
-		}
-		if device.Processes != nil {
-			g.Processes = new(max(0, len(device.Processes)-own))
-		}
-		list = append(list, g)
-	}
-	return list
 }

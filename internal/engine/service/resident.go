@@ -19,7 +19,15 @@ import (
 
 // Attach leases a checkpoint's arena, and loads it first if need be.
 func (s *Service) Attach(ctx context.Context, caller tenant.Caller, req api.ResidentRequest) (*Lease, error) {
-	lease, err := s.load(ctx, caller, req)
+	request, err := s.request(ctx, caller, req)
+	if err != nil {
+		return nil, err
+	}
+	return s.attach(ctx, request)
+}
+
+func (s *Service) attach(ctx context.Context, request gpuload.Request) (*Lease, error) {
+	lease, err := s.load(ctx, request)
 	if err != nil {
 		return nil, err
 	}
@@ -36,7 +44,15 @@ func (s *Service) Attach(ctx context.Context, caller tenant.Caller, req api.Resi
 
 // Load makes a checkpoint resident, and keeps no lease on it.
 func (s *Service) Load(ctx context.Context, caller tenant.Caller, req api.ResidentRequest) (api.Resident, error) {
-	lease, err := s.load(ctx, caller, req)
+	request, err := s.request(ctx, caller, req)
+	if err != nil {
+		return api.Resident{}, err
+	}
+	return s.loadAndLeave(ctx, request)
+}
+
+func (s *Service) loadAndLeave(ctx context.Context, request gpuload.Request) (api.Resident, error) {
+	lease, err := s.load(ctx, request)
 	if err != nil {
 		return api.Resident{}, err
 	}
@@ -45,17 +61,13 @@ func (s *Service) Load(ctx context.Context, caller tenant.Caller, req api.Reside
 	return residentRow(lease.Resident), nil
 }
 
-func (s *Service) load(ctx context.Context, caller tenant.Caller, req api.ResidentRequest) (*gpuload.Lease, error) {
-	request, err := s.request(ctx, caller, req)
-	if err != nil {
-		return nil, err
-	}
+func (s *Service) load(ctx context.Context, request gpuload.Request) (*gpuload.Lease, error) {
 	if request.Slicing.Ranks > 1 {
 		if err := s.roomForArena(request); err != nil {
 			return nil, err
 		}
 	}
-	if len(req.Rules) > 0 {
+	if len(request.Slicing.Rules) > 0 {
 		if err := s.opts.ReserveWork.take(ctx, rulesCost); err != nil {
 			return nil, err
 		}
@@ -73,7 +85,11 @@ func (s *Service) Publish(ctx context.Context, caller tenant.Caller, req api.Res
 	if !caller.In(tenant.Operator, request.Tenant) {
 		return nil, errorf(Forbidden, "only an operator of %s may publish for it", request.Tenant)
 	}
-	table, err := tableOf(req.Tensors)
+	return s.publish(request, req.Tensors)
+}
+
+func (s *Service) publish(request gpuload.Request, given []api.Tensor) (*Lease, error) {
+	table, err := tableOf(given)
 	if err != nil {
 		return nil, err
 	}
@@ -83,8 +99,8 @@ func (s *Service) Publish(ctx context.Context, caller tenant.Caller, req api.Res
 	if err := cmp.Or(s.roomForArena(request), s.roomForTableLocked(table)); err != nil {
 		return nil, err
 	}
-	tensors := make([]gpuload.Tensor, len(req.Tensors))
-	for i, t := range req.Tensors {
+	tensors := make([]gpuload.Tensor, len(given))
+	for i, t := range given {
 		tensors[i] = gpuload.Tensor(t)
 	}
 	lease, err := s.memory.Publish(request, tensors)
@@ -101,13 +117,22 @@ func (s *Service) Declare(ctx context.Context, caller tenant.Caller, req api.Res
 	if err != nil {
 		return nil, err
 	}
+	if !caller.Everywhere(tenant.Operator) {
+		req.Bytes = plausibleBytes(request, req.Bytes)
+	}
+	return s.declare(request, req.Bytes)
+}
+
+// plausibleBytes bounds a declared size, which counts against every tenant's budget.
+func plausibleBytes(request gpuload.Request, declared int64) int64 {
+	return min(declared, 2*request.Checkpoint.Bytes+1<<20)
+}
+
+func (s *Service) declare(request gpuload.Request, bytes int64) (*Lease, error) {
 	if err := s.roomForArena(request); err != nil {
 		return nil, err
 	}
-	if !caller.Everywhere(tenant.Operator) { // The size that it declares counts against every tenant's budget.
-		req.Bytes = min(req.Bytes, 2*request.Checkpoint.Bytes+1<<20)
-	}
-	lease, err := s.memory.Declare(request, req.Bytes)
+	lease, err := s.memory.Declare(request, bytes)
 	if err != nil {
 		return nil, classify(err)
 	}
@@ -116,24 +141,32 @@ func (s *Service) Declare(ctx context.Context, caller tenant.Caller, req api.Res
 
 // Unload frees the named arenas of the tenants that the caller operates.
 func (s *Service) Unload(ctx context.Context, caller tenant.Caller, req api.ResidentRequest) (api.Residents, error) {
-	if err := checkResident(req); err != nil {
-		return api.Residents{}, err
-	}
 	name, err := s.name(ctx, caller, tenant.Reader, req.Model)
 	if err != nil {
 		return api.Residents{}, err
 	}
-	freed, err := s.memory.Unload(req.Device, func(r gpuload.Resident) bool {
-		sameVariant := req.Variant == "" || r.Variant == req.Variant
-		return sameVariant && isNamed(r, name) && caller.In(tenant.Operator, r.Tenant)
-	})
+	freed, err := s.unload(name, req, func(r gpuload.Resident) bool { return caller.In(tenant.Operator, r.Tenant) })
 	if err != nil {
-		return api.Residents{}, classify(err)
-	}
-	if freed == nil {
-		return api.Residents{}, errorf(NotFound, "%s is not resident there; `stoke gpu ls` shows what is", name)
+		return api.Residents{}, err
 	}
 	return api.Residents{GPUs: s.visibleGPUs(caller, s.memory.Residents()), Residents: residentRows(caller, freed)}, nil
+}
+
+func (s *Service) unload(name string, req api.ResidentRequest, may func(gpuload.Resident) bool) ([]gpuload.Resident, error) {
+	if err := checkResident(req); err != nil {
+		return nil, err
+	}
+	freed, err := s.memory.Unload(req.Device, func(r gpuload.Resident) bool {
+		sameVariant := req.Variant == "" || r.Variant == req.Variant
+		return sameVariant && isNamed(r, name) && may(r)
+	})
+	if err != nil {
+		return nil, classify(err)
+	}
+	if freed == nil {
+		return nil, errorf(NotFound, "%s is not resident there; `stoke gpu ls` shows what is", name)
+	}
+	return freed, nil
 }
 
 // request finds the checkpoint, within the metadata TTL, so that an attach to a
@@ -218,6 +251,7 @@ func residentRow(r gpuload.Resident) api.Resident {
 	return api.Resident{
 		Model: r.Model, Revision: r.Revision, Variant: r.Variant, Tenant: shownTenant(r.Tenant), Device: r.Device, Bytes: r.Bytes,
 		Leases: r.Leases, Priority: r.Priority, LastUsed: r.LastUsed, Loading: r.Loading, External: r.External, Condemned: r.Condemned,
+		Namespace: r.Namespace,
 	}
 }
 

@@ -22,6 +22,8 @@ import (
 // A Daemon tells the service about the parts around it.
 type Daemon interface {
 	Mount() api.MountStatus
+	// Registered fails while a kubelet should know the CSI driver, and does not.
+	Registered() error
 	// Status leaves out what concerns models, readers and GPUs.
 	Status() api.Status
 	// Report leaves out what concerns the store and the GPUs.
@@ -36,7 +38,7 @@ type Options struct {
 	Tenants func() *tenant.Table
 	Mounts  []string // The spellings of the mount point that may begin a model's name. At least one.
 
-	Inventory  *gpuload.Inventory
+	NoGPUs     error                         // If set, the NVIDIA driver is never opened, and this is why.
 	HostBudget int64                         // For the weights that are resident in RAM.
 	GPUBudget  func(deviceBytes int64) int64 // For those on each GPU.
 	GPUSlots   int                           // The replicas that may share one GPU.
@@ -53,6 +55,8 @@ type Service struct {
 	store  *store.Store
 	memory *gpuload.Manager
 
+	gpuWatch *gpuWatch
+
 	hostAttaches, gpuAttaches atomic.Int64 // Those that found their weights resident.
 	summaries                 summaries
 
@@ -62,19 +66,26 @@ type Service struct {
 
 // New joins memory tiers to the store.
 func New(opts Options) *Service {
-	s := &Service{opts: opts, store: opts.Store, tables: map[gpuload.Key]table{}}
+	s := &Service{opts: opts, store: opts.Store, tables: map[gpuload.Key]table{}, gpuWatch: newGPUWatch()}
+	changed := func() {
+		s.store.Notify()
+		raise(s.gpuWatch.arenasChanged)
+	}
 	s.memory = gpuload.New(gpuload.Options{
-		HostBudget: opts.HostBudget, GPUBudget: opts.GPUBudget, GPUQuota: s.gpuQuota, Changed: s.store.Notify, Log: opts.Log,
+		HostBudget: opts.HostBudget, GPUBudget: opts.GPUBudget, GPUQuota: s.gpuQuota, NoGPUs: opts.NoGPUs, Changed: changed, Log: opts.Log,
 	})
+	if opts.NoGPUs != nil {
+		s.gpuWatch.record(nil, opts.NoGPUs.Error())
+	}
 	s.store.OnCondemned(s.condemn)
 	return s
 }
 
-// Run meters each tenant's usage, and keeps headroom on the GPUs, until ctx ends.
+// Run meters each tenant's usage, and watches the GPUs, until ctx ends.
 func (s *Service) Run(ctx context.Context) {
-	var running sync.WaitGroup
-	defer running.Wait()
-	running.Go(func() { s.keepHeadroom(ctx) })
+	if s.opts.NoGPUs == nil {
+		go s.watchGPUs(ctx) // Not even a stop waits for the driver.
+	}
 	holdings := func() (cache, gpu map[string]int64) { return s.store.TenantBytes(), s.memory.GPUBytes() }
 	s.opts.Ledger.Meter(ctx, holdings, s.opts.Log)
 }

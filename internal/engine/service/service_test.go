@@ -81,16 +81,14 @@ func newService(t *testing.T, tenants ...*tenant.Tenant) *Service {
 	check(t, err)
 	ledger, err := usage.Open(dir+"/usage", log)
 	check(t, err)
-	inventory := gpuload.OpenInventory()
 	t.Cleanup(func() {
-		inventory.Close()
 		check(t, models.Close())
 		queue.Close()
 		check(t, errors.Join(names.Close(), blobs.Close()))
 	})
 	return New(Options{
 		Daemon: standIn{}, Store: models, Ledger: ledger, Tenants: current, Mounts: []string{"/models"},
-		Inventory: inventory, HostBudget: 1 << 30, Log: log,
+		NoGPUs: errors.New("no GPU in this test"), HostBudget: 1 << 30, Log: log,
 	})
 }
 
@@ -145,7 +143,7 @@ func TestATenantSeesAndChangesOnlyItsOwn(t *testing.T) {
 	refused(t, err, NotFound, "a/absent")
 	_, err = s.Verify(ctx, operatorA, api.ModelRequest{})
 	refused(t, err, Forbidden, "every model")
-	_, err = s.HoldVolume(ctx, "v", "strangers", "a/m")
+	_, err = s.HoldVolume(ctx, "v", "strangers", "a/m", false)
 	refused(t, err, Forbidden, "strangers")
 
 	status, err := s.Status(ctx, operatorA)
@@ -257,3 +255,5 @@ func TestATierGoesByWeightsAndCopiesNothing(t *testing.T) {
 		}
 	}
 }
+
+func (standIn) Registered() error { return nil }

@@ -15,8 +15,11 @@ import (
 
 var wholeNodeReader = tenant.Caller{{Role: tenant.Reader}}
 
-// Ready fails while the keeper, and so the mount, has gone.
+// Ready fails while the keeper, and so the mount, has gone, or while the kubelet cannot make volumes.
 func (s *Service) Ready() error {
+	if err := s.opts.Daemon.Registered(); err != nil {
+		return &Error{Unavailable, err.Error()}
+	}
 	if mount := s.opts.Daemon.Mount(); mount.Keeper != "" && mount.Mode == api.ModeNone {
 		return &Error{Unavailable, mount.Reason}
 	}
@@ -85,8 +88,11 @@ func (s *Service) Residents(ctx context.Context, caller tenant.Caller) (api.Resi
 	if err := s.opts.ReserveList.take(ctx, residentsCost); err != nil {
 		return api.Residents{}, err
 	}
+	s.refreshGPUs(ctx)
 	residents := s.memory.Residents()
-	return api.Residents{GPUs: s.visibleGPUs(caller, residents), Residents: residentRows(caller, residents)}, nil
+	list := api.Residents{GPUs: s.visibleGPUs(caller, residents), Residents: residentRows(caller, residents)}
+	list.NoGPUs = s.gpuWatch.reading().absent
+	return list, nil
 }
 
 // visibleGPUs is gpus, without what would tell a tenant about the others.

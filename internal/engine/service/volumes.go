@@ -11,7 +11,8 @@ import (
 
 // HoldVolume gives the absolute path of a volume's revision, as Store.HoldVolume does. Where
 // there are tenants, the pod's namespace must be in one that may read the model.
-func (s *Service) HoldVolume(ctx context.Context, volume, namespace, given string) (string, error) {
+// With attach, the volume has a socket, whose calls a Pod answers.
+func (s *Service) HoldVolume(ctx context.Context, volume, namespace, given string, attach bool) (string, error) {
 	name, err := s.path(given)
 	if err != nil {
 		return "", err
@@ -20,15 +21,16 @@ func (s *Service) HoldVolume(ctx context.Context, volume, namespace, given strin
 	if mount.Mode == api.ModeNone {
 		return "", &Error{Unavailable, mount.Reason}
 	}
-	pod := wholeNodeReader
-	if tenants := s.opts.Tenants(); len(tenants.Tenants) > 0 {
-		pod = tenants.Namespace(namespace)
-	}
+	pod := s.callerOf(namespace)
 	refused := errorf(Forbidden, "pods in the namespace %q may not read %s; add the namespace to a tenant that may", namespace, name)
 	if s.authorize(ctx, pod, tenant.Reader, name) != nil {
 		return "", refused
 	}
-	revision, err := s.store.HoldVolume(ctx, volume, name)
+	var attachFor string
+	if attach {
+		attachFor = namespace
+	}
+	revision, err := s.store.HoldVolume(ctx, volume, name, attachFor)
 	if err != nil {
 		return "", classify(err)
 	}
@@ -40,3 +42,13 @@ func (s *Service) HoldVolume(ctx context.Context, volume, namespace, given strin
 
 // ReleaseVolume ends a volume's hold, if it has one.
 func (s *Service) ReleaseVolume(volume string) error { return s.store.ReleaseVolume(volume) }
+
+// Volumes gives the volumes that have a hold, and whether each has a socket.
+func (s *Service) Volumes() map[string]bool { return s.store.Volumes() }
+
+func (s *Service) callerOf(namespace string) tenant.Caller {
+	if tenants := s.opts.Tenants(); len(tenants.Tenants) > 0 {
+		return tenants.Namespace(namespace)
+	}
+	return wholeNodeReader
+}

@@ -27,6 +27,14 @@ type Pin struct {
 	Volume string `json:"volume,omitempty"` // Set if a CSI volume made it, and only that can release it.
 	Listed string `json:"listed,omitempty"` // The same for an entry of --models.
 	Loose  bool   `json:"loose,omitempty"`  // It keeps the revision's name, but no room for its bytes.
+
+	Attach Attach `json:"attach,omitzero"` // Set if the volume has a socket.
+}
+
+// An Attach says whom a volume's socket serves.
+type Attach struct {
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"` // Of the model, as the volume gives it.
 }
 
 type pinsFile struct {
@@ -134,6 +142,18 @@ func (m *Manager) RemovePins(match func(Pin) bool) (found bool, err error) {
 		return rest
 	})
 	return found, err
+}
+
+// SetAttach changes the Attach of a volume's pin, on disk first.
+func (m *Manager) SetAttach(volume string, attach Attach) error {
+	return m.changePins(func(pins []Pin) []Pin {
+		for i := range pins {
+			if pins[i].Volume == volume {
+				pins[i].Attach = attach
+			}
+		}
+		return pins
+	})
 }
 
 func (m *Manager) changePins(change func([]Pin) []Pin) error {

@@ -36,6 +36,18 @@ func (m *Manager) Shrink() {
 		}
 		return 0
 	})
+	for disk, short := range m.Cache.Overfull() {
+		m.shrinkDisk(disk, short)
+	}
+}
+
+// shrinkDisk evicts idle models from one of several disks.
+func (m *Manager) shrinkDisk(disk int, short int64) {
+	m.evicting.Lock()
+	defer m.evicting.Unlock()
+	s := m.survey(claimant{})
+	s.onlyDisk = &disk
+	m.evictIdle(s, short, false)
 }
 
 // shrinkBy makes room for as long as short says that some is lacking, and some can be made.

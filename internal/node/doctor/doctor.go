@@ -17,6 +17,7 @@ import (
 	"stoke.dev/stoke/client"
 	"stoke.dev/stoke/fusefs"
 	"stoke.dev/stoke/gpuload"
+	"stoke.dev/stoke/internal/util/folders"
 	"stoke.dev/stoke/internal/util/units"
 )
 
@@ -158,7 +159,7 @@ func checkDaemon(ctx context.Context, mount, socket string) []Check {
 		return []Check{{"daemon", OK, fmt.Sprintf("stoke %s serves %s (%s)", s.Version, s.Mount.Path, s.Mount.Mode), ""}}
 	}
 	point := Check{"mount point", OK, mount + " can be used", ""}
-	if entries, _ := os.ReadDir(mount); len(entries) > 0 {
+	if file, _ := folders.FirstFile(fusefs.Resolve(mount)); file != "" { // A missing one is made.
 		point = Check{"mount point", Warn, mount + " is not empty", "move its files, or choose another --mount"}
 	} else if unix.Access(nearestFolder(mount), unix.W_OK) != nil {
 		point = Check{"mount point", Warn, "this user cannot write " + nearestFolder(mount), "choose a --mount that it can, or run as root"}

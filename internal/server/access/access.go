@@ -155,7 +155,7 @@ func Caller(ctx context.Context) tenant.Caller {
 // its limits. Otherwise it gives the refusal.
 func (g *Guard) Admit(role tenant.Role, w http.ResponseWriter, r *http.Request, next http.Handler) error {
 	caller, name, unknown := g.identify(r)
-	own, done, err := g.limits.enter(name, caller.Everywhere(tenant.Operator))
+	own, done, err := g.limits.enter(name, maxUnderWay, caller.Everywhere(tenant.Operator))
 	if err != nil {
 		w.Header().Set("Retry-After", "1")
 		return err
@@ -168,6 +168,10 @@ func (g *Guard) Admit(role tenant.Role, w http.ResponseWriter, r *http.Request, 
 	if !caller.Has(role) {
 		return httpjson.Errorf(http.StatusForbidden, "that needs the operator role, and this caller is a reader; use an operator's user or token")
 	}
+	return g.serve(caller, own, w, r, next)
+}
+
+func (g *Guard) serve(caller tenant.Caller, own *shares, w http.ResponseWriter, r *http.Request, next http.Handler) error {
 	httpjson.Protect(r)
 	a := &admission{caller: caller, pools: g.pools.ready(), shares: own}
 	defer a.release()
@@ -182,6 +186,22 @@ func (g *Guard) Admit(role tenant.Role, w http.ResponseWriter, r *http.Request, 
 func (g *Guard) Require(role tenant.Role, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if err := g.Admit(role, w, r, next); err != nil {
+			httpjson.Reply(w, nil, err)
+		}
+	})
+}
+
+// ForVolume admits whoever has reached a volume's socket, with no role, and within that volume's limits.
+func (g *Guard) ForVolume(volume string, next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		own, done, err := g.limits.enter("volume "+volume, maxOfAVolume, false)
+		if err != nil {
+			w.Header().Set("Retry-After", "1")
+		} else {
+			defer done()
+			err = g.serve(nil, own, w, r, next)
+		}
+		if err != nil {
 			httpjson.Reply(w, nil, err)
 		}
 	})

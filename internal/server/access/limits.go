@@ -17,6 +17,8 @@ const (
 	perSecond   = 500
 	burst       = 1000
 	maxUnderWay = 512 // Leases count.
+
+	maxOfAVolume = 64 // The same for the socket of a volume, since anyone who can make a pod can have one.
 )
 
 // The limits of all callers together. Tenants cannot keep the node's operator out.
@@ -27,12 +29,13 @@ const (
 
 const sweepAbove = 10_000
 
-var (
-	errCallerBusy = httpjson.Errorf(http.StatusTooManyRequests,
-		"a caller may send %d requests a second, and have %d under way; slow down", perSecond, maxUnderWay)
-	errNodeBusy = httpjson.Errorf(http.StatusTooManyRequests,
-		"the daemon is at its limit of %d requests under way, leases and downloads included; try again shortly", maxInAll)
-)
+var errNodeBusy = httpjson.Errorf(http.StatusTooManyRequests,
+	"the daemon is at its limit of %d requests under way, leases and downloads included; try again shortly", maxInAll)
+
+func errCallerBusy(mostOwn int) error {
+	return httpjson.Errorf(http.StatusTooManyRequests,
+		"a caller may send %d requests a second, and have %d under way; slow down", perSecond, mostOwn)
+}
 
 type limits struct {
 	mu       sync.Mutex // Guards the fields below, and each allowance.
@@ -47,12 +50,12 @@ type allowance struct {
 }
 
 // enter counts a request until done is called, or gives its refusal.
-func (l *limits) enter(name string, isOperator bool) (own *shares, done func(), err error) {
+func (l *limits) enter(name string, mostOwn int, isOperator bool) (own *shares, done func(), err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	a := l.allowanceLocked(name)
-	if a.underWay >= maxUnderWay || !a.rate.Allow() {
-		return nil, nil, errCallerBusy
+	if a.underWay >= mostOwn || !a.rate.Allow() {
+		return nil, nil, errCallerBusy(mostOwn)
 	}
 	most := maxInAll
 	if isOperator {

@@ -11,7 +11,7 @@ func TestEachCallerHasItsOwnRate(t *testing.T) {
 		var l limits
 		admitted := func(name string) (n int) {
 			for {
-				_, done, err := l.enter(name, false)
+				_, done, err := l.enter(name, maxUnderWay, false)
 				if err != nil {
 					return n
 				}

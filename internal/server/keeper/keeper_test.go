@@ -80,7 +80,7 @@ func TestADaemonServesTheFirstKeeper(t *testing.T) {
 	defer listener.Close()
 	linked := make(chan *Link, 1)
 	go func() {
-		link, err := Dial(t.Context(), socket, slog.New(slog.DiscardHandler))
+		link, err := Dial(t.Context(), socket, 3*time.Second, slog.New(slog.DiscardHandler))
 		if err == nil {
 			link.Serve(Daemon{
 				Settings: func() fusefs.Settings { return fusefs.Settings{FolderTTL: time.Second} }, Plain: oneFile{os.Stdin},

@@ -15,9 +15,6 @@ import (
 	"stoke.dev/stoke/internal/util/backoff"
 )
 
-// startingFor is how long a daemon waits for a keeper that was started along with it.
-const startingFor = 3 * time.Second
-
 // dialRetry is short, since readers wait meanwhile and a try costs little.
 var dialRetry = backoff.Policy{First: 5 * time.Millisecond, Most: 100 * time.Millisecond}
 
@@ -77,10 +74,12 @@ type Status struct {
 }
 
 // Dial returns once the keeper has finished with the last daemon's holds. Call it
-// before the cache is opened.
-func Dial(ctx context.Context, socket string, log *slog.Logger) (*Link, error) {
+// before the cache is opened. It waits for as long as patience for a keeper that is starting.
+func Dial(ctx context.Context, socket string, patience time.Duration, log *slog.Logger) (*Link, error) {
 	l := &Link{socket: socket, log: log}
-	deadline := time.Now().Add(startingFor)
+	deadline := time.Now().Add(patience)
+	slow := time.AfterFunc(5*time.Second, func() { log.Info("waiting for the keeper", "socket", socket) })
+	defer slow.Stop()
 	for failures := 1; ; failures++ {
 		err := l.connect()
 		if err == nil {

@@ -96,6 +96,23 @@ func (s *Server) Control() http.Handler {
 	return httpjson.Routes(mux)
 }
 
+// Volume gives the routes of a volume's socket.
+func (s *Server) Volume(volume string) http.Handler {
+	pod := s.service.Pod(volume)
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /healthz", httpjson.OK)
+	mux.Handle("POST /v1/attach", leasing(readSmall, pod.Attach))
+	mux.Handle("POST /v1/declare", leasing(readSmall, pod.Declare))
+	mux.Handle("POST /v1/publish", leasing(readPublish, pod.Publish))
+	mux.Handle("POST /v1/gpu/load", post(pod.Load))
+	mux.Handle("POST /v1/gpu/unload", post(pod.Unload))
+	mux.HandleFunc("/", func(w http.ResponseWriter, _ *http.Request) {
+		const text = "a volume's socket can only attach, publish, load and unload its model; use the daemon's own socket"
+		httpjson.Reply(w, nil, httpjson.Errorf(http.StatusForbidden, text))
+	})
+	return s.guard.ForVolume(volume, mux)
+}
+
 func (s *Server) handle(mux *http.ServeMux, role tenant.Role, routes map[string]http.Handler) {
 	for pattern, handler := range routes {
 		mux.Handle(pattern, s.guard.Require(role, handler))
