@@ -7,5 +7,8 @@ source: hf://
 # cache-disk: [/mnt/nvme0/stoke, /mnt/nvme1/stoke]
 # listen: 127.0.0.1:7071
 
+# Its members may run `stoke` and attach. The package makes it.
+socket-group: stoke
+
 # Kept mirrored and pinned. After a change: systemctl reload stoke
 models: []

@@ -42,6 +42,7 @@ spec:
         stoke.dev/config: {{ include "stoke.config" . | sha256sum | quote }} # A change rolls the pods.
         prometheus.io/scrape: "true"
         prometheus.io/port: "7071"
+        {{- include "stoke.annotations" (list . $daemon.podAnnotations) | nindent 8 }}
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false # They would look like STOKE_ settings.
@@ -51,6 +52,7 @@ spec:
       runtimeClassName: {{ . }}
       {{- end }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      affinity: {{- include "stoke.nodeAffinity" . | nindent 8 }}
       nodeSelector: {{ toJson $daemon.nodeSelector }}
       tolerations: {{ toJson $daemon.tolerations }}
       containers:
@@ -79,14 +81,21 @@ spec:
             # See the GPUs without taking one.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+            {{- if $daemon.driverDir }}
+            - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
+            {{- end }}
+            {{- range $daemon.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
           {{- with $daemon.envSecret }}
           envFrom: [{secretRef: {name: {{ . }}}}]
           {{- end }}
           ports: [{name: peers, containerPort: 7071}]
-          startupProbe: {httpGet: {path: /healthz, port: peers}, periodSeconds: 2, failureThreshold: 90}
-          readinessProbe: {httpGet: {path: /readyz, port: peers}}
+          # It outlasts the wait for the keeper.
+          startupProbe: {httpGet: {path: /healthz, port: peers}, periodSeconds: 1, timeoutSeconds: 5, failureThreshold: 900}
+          readinessProbe: {httpGet: {path: /readyz, port: peers}, periodSeconds: 5, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /healthz, port: peers}, timeoutSeconds: 10, failureThreshold: 6}
-          resources: {{ toJson $daemon.resources }}
+          resources: {{ include "stoke.daemonResources" . }}
           securityContext: {privileged: true} # For volumes, and without a keeper for the mount.
           volumeMounts:
             - {name: config, mountPath: /etc/stoke, readOnly: true}
@@ -103,6 +112,13 @@ spec:
             - {name: pods, mountPath: {{ $daemon.kubeletDir }}/pods, mountPropagation: Bidirectional}
             - {name: plugins, mountPath: {{ $daemon.kubeletDir }}/plugins_registry}
             {{- end }}
+            {{- if $daemon.driverDir }}
+            - {name: driver, mountPath: /usr/local/nvidia, readOnly: true, mountPropagation: HostToContainer}
+            - {name: devices, mountPath: /dev} # A container's own has only the devices that were there at its start.
+            {{- end }}
+            {{- range $daemon.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - {name: config, configMap: {name: {{ $name }}}}
         {{- include "stoke.tokenVolume" . | nindent 8 }}
@@ -117,6 +133,13 @@ spec:
         {{- if .Values.csi.enabled }}
         - {name: pods, hostPath: {path: {{ $daemon.kubeletDir }}/pods, type: Directory}}
         - {name: plugins, hostPath: {path: {{ $daemon.kubeletDir }}/plugins_registry, type: Directory}}
+        {{- end }}
+        {{- with $daemon.driverDir }}
+        - {name: driver, hostPath: {path: {{ . | quote }}, type: DirectoryOrCreate}}
+        - {name: devices, hostPath: {path: /dev, type: Directory}}
+        {{- end }}
+        {{- range $daemon.extraVolumes }}
+        - {{ toJson . }}
         {{- end }}
 
 ---

@@ -1,5 +1,6 @@
 {{- $name := printf "%s-hints" .Release.Name }}
 {{- $hints := .Values.hints }}
+{{- $webhookPort := $hints.webhookPort | default 10250 }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,7 +15,10 @@ spec:
     metadata:
       labels: {{- include "stoke.labels" . | nindent 8 }}
         app.kubernetes.io/component: hints
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "7070"}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "7070"
+        {{- include "stoke.annotations" (list . $hints.podAnnotations) | nindent 8 }}
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false # They would look like STOKE_ settings.
@@ -32,14 +36,14 @@ spec:
             - --kubernetes
             - --labels={{ ternary "auto" "off" $hints.labels }}
             {{- if $hints.webhook }}
-            - --webhook-listen=:8443
+            - --webhook-listen=:{{ $webhookPort }}
             - --webhook-cert=/etc/stoke-webhook/tls.crt
             - --webhook-key=/etc/stoke-webhook/tls.key
             {{- end }}
-          ports: [{name: http, containerPort: 7070}, {name: webhook, containerPort: 8443}]
+          ports: [{name: http, containerPort: 7070}, {name: webhook, containerPort: {{ $webhookPort }}}]
           # The delay lets daemons find a new copy and report before it is asked.
-          readinessProbe: {httpGet: {path: /readyz, port: http}, initialDelaySeconds: 10}
-          livenessProbe: {httpGet: {path: /healthz, port: http}}
+          readinessProbe: {httpGet: {path: /readyz, port: http}, initialDelaySeconds: 10, periodSeconds: 2, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: http}, timeoutSeconds: 10}
           resources: {{ toJson $hints.resources }}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
           volumeMounts:
@@ -50,7 +54,7 @@ spec:
       volumes:
         {{- include "stoke.tokenVolume" . | nindent 8 }}
         {{- if $hints.webhook }}
-        - {name: webhook, secret: {secretName: {{ .Release.Name }}-webhook}}
+        {{- include "stoke.webhookVolume" . | nindent 8 }}
         {{- end }}
 ---
 apiVersion: v1

@@ -1,5 +1,6 @@
 {{- if .Values.keeper.enabled }}
 {{- $daemon := .Values.daemon }}
+{{- $keeper := .Values.keeper }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -16,14 +17,16 @@ spec:
     metadata:
       labels: {{- include "stoke.labels" . | nindent 8 }}
         app.kubernetes.io/component: keeper
+      annotations: {{ toJson ($keeper.podAnnotations | default dict) }}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # They would look like STOKE_ settings.
       hostPID: true # To see that a waiting reader was killed.
       priorityClassName: {{ $daemon.priorityClassName | quote }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ toJson $daemon.nodeSelector }}
-      tolerations: {{ toJson $daemon.tolerations }}
+      affinity: {{- include "stoke.nodeAffinity" . | nindent 8 }}
+      nodeSelector: {{ toJson (ternary $daemon.nodeSelector $keeper.nodeSelector (kindIs "invalid" $keeper.nodeSelector)) }}
+      tolerations: {{ toJson (ternary $daemon.tolerations $keeper.tolerations (kindIs "invalid" $keeper.tolerations)) }}
       containers:
         # It has no liveness probe, since a restart could only do harm.
         - name: stoke
@@ -32,8 +35,8 @@ spec:
             - keep
             - --mount={{ $daemon.hostDir }}/models
             - --keeper={{ $daemon.hostDir }}/keeper.sock
-            - --daemon-timeout={{ .Values.keeper.daemonTimeout }}
-          resources: {{ toJson .Values.keeper.resources }}
+            - --daemon-timeout={{ $keeper.daemonTimeout }}
+          resources: {{ toJson $keeper.resources }}
           securityContext: {privileged: true} # For the mount, its propagation, and passthrough.
           volumeMounts:
             - {name: host, mountPath: {{ $daemon.hostDir }}, mountPropagation: Bidirectional}

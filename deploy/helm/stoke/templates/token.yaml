@@ -1,4 +1,4 @@
-{{- if not .Values.tokenSecret }}
+{{- if not (or .Values.tokenSecret (include "stoke.blind" .)) }}
 {{- $name := printf "%s-token" .Release.Name }}
 apiVersion: v1
 kind: Secret

@@ -2,6 +2,7 @@
 {{- $name := printf "%s-webhook" .Release.Name }}
 {{- $host := printf "%s-hints.%s.svc" .Release.Name .Release.Namespace }}
 {{- $data := (lookup "v1" "Secret" .Release.Namespace $name).data }}
+{{- if not (include "stoke.blind" .) }}
 {{- if not $data }}
 {{- $ca := genCA $name 3650 }}
 {{- $cert := genSignedCert $host nil (list $host) 3650 $ca }}
@@ -14,6 +15,7 @@ metadata:
   name: {{ $name }}
   labels: {{- include "stoke.labels" . | nindent 4 }}
 data: {{ toJson $data }}
+{{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -28,7 +30,9 @@ webhooks:
     reinvocationPolicy: IfNeeded
     admissionReviewVersions: [v1]
     clientConfig:
-      caBundle: {{ get $data "ca.crt" }}
+      {{- with $data }}
+      caBundle: {{ get . "ca.crt" }}
+      {{- end }}
       service: {name: {{ .Release.Name }}-hints, namespace: {{ .Release.Namespace }}, path: /v1/webhook/pods}
     rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]
     matchConditions:
