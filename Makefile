@@ -27,7 +27,7 @@ demo: build ## A cold and a warm start from an embedded S3 store
 	bin/stoke demo
 
 # These move gigabytes, which takes minutes under the race detector. `make soak` runs them under it.
-BULK = SeesASecondCopy|HintLimits|ManyOpenFiles|UnderACap|BenchMeasuresARunningMount|ShardsThatFit|NeverDeliveredWhole|LargerThanTheCacheIsDelivered|StartTogetherShare|ItsDisk|ThatTheDiskLacks|NeverReachedTheDisk|WritesTrail|KilledInMidLoad
+BULK = SeesASecondCopy|HintLimits|ManyOpenFiles|UnderACap|BenchMeasuresARunningMount|ShardsThatFit|NeverDeliveredWhole|LargerThanTheCacheIsDelivered|StartTogetherShare|ItsDisk|ThatTheDiskLacks|NeverReachedTheDisk|WritesTrail|KilledInMidLoad|FollowsTheCgroup
 
 # The mount tests run apart from the rest, since a starved daemon looks like a failed one to its peers.
 test: ## Unit and mount tests, nearly all under the race detector
@@ -35,8 +35,9 @@ test: ## Unit and mount tests, nearly all under the race detector
 	go test -race -timeout 15m -parallel 4 -skip '$(BULK)' ./e2e
 	go test -timeout 15m -parallel 4 -run '$(BULK)' ./e2e
 
-test-real: dist ## The same product against real servers, loaders and a browser, and its packages
-	$(call with,s3 loaders libraries kube cuda) go test -count 1 -timeout 20m -tags real -run Real ./e2e ./gpuload
+test-real: dist ## The same product against real servers, loaders, a browser, a kubelet and systemd, and its packages
+	go mod download # The image is built with no network.
+	$(call with,s3 loaders libraries kube node cuda) go test -count 1 -timeout 25m -tags real -run Real ./e2e ./gpuload
 
 soak: ## The seeded tests and every fuzz target, for long
 	scripts/soak $(or $(EFFORT),20) $(or $(FUZZTIME),1m)
