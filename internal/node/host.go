@@ -23,7 +23,7 @@ import (
 
 const (
 	diskWait  = 30 * time.Second
-	ownMemory = 256 << 20 // What the daemon needs of its cgroup, besides the RAM tier.
+	ownMemory = 256 << 20 // What the daemon needs of its cgroup, besides the RAM tier. A small cgroup is split in half.
 )
 
 // notify tells systemd of a state, if that started this process.
@@ -75,7 +75,7 @@ func (d *daemon) hostBudget() int64 {
 	if limit, err := memlimit.FromCgroup(); err == nil {
 		total = min(total, int64(min(limit, math.MaxInt64)))
 	}
-	asked, most := d.MemorySize.Of(total), max(0, total-ownMemory)
+	asked, most := d.MemorySize.Of(total), max(total/2, total-ownMemory)
 	if asked > most {
 		d.Log.Warn("--memory-size is more than this process may use, and is lowered; raise its memory limit",
 			"memory-size", units.Size(most), "limit", units.Size(total))
