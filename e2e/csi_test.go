@@ -54,7 +54,7 @@ func (k *kubelet) mounts() (points []string) {
 	table, _ := os.ReadFile("/proc/self/mountinfo")
 	for line := range strings.Lines(string(table)) {
 		if point := strings.Fields(line)[4]; strings.HasPrefix(point, k.pods+"/") {
-			points = append(points, point)
+			points = append(points, strings.ReplaceAll(point, `\040`, " "))
 		}
 	}
 	return points
