@@ -33,6 +33,7 @@ linters:
             - stoke.dev/stoke/internal/engine/weights$
             - stoke.dev/stoke/internal/sim/s3stub$
             - stoke.dev/stoke/internal/sim/synth$
+            - stoke.dev/stoke/internal/start/launch$
             - stoke.dev/stoke/internal/util
           deny: *project
         bench-loader:
@@ -66,7 +67,13 @@ linters:
             - stoke.dev/stoke/internal/sim/fleetsim$
             - stoke.dev/stoke/internal/sim/s3stub$
             - stoke.dev/stoke/internal/sim/synth$
+            - stoke.dev/stoke/internal/start/launch$
             - stoke.dev/stoke/internal/util
+          deny: *project
+        cmd-launcher:
+          list-mode: lax
+          files: ["${config-path}/cmd/stoke-launcher/*.go", "!$test"]
+          allow: [stoke.dev/stoke/internal/start/launch$, stoke.dev/stoke/internal/util]
           deny: *project
         fusefs:
           list-mode: lax
@@ -116,6 +123,7 @@ linters:
           list-mode: lax
           files: ["${config-path}/internal/engine/catalog/*.go", "!$test"]
           allow:
+            - stoke.dev/stoke/api$
             - stoke.dev/stoke/internal/engine/model$
             - stoke.dev/stoke/internal/origin$
             - stoke.dev/stoke/internal/util
@@ -207,10 +215,12 @@ linters:
           list-mode: lax
           files: ["${config-path}/internal/engine/revision/*.go", "!$test"]
           allow:
+            - stoke.dev/stoke/api$
             - stoke.dev/stoke/cache$
             - stoke.dev/stoke/internal/engine/catalog$
             - stoke.dev/stoke/internal/engine/model$
             - stoke.dev/stoke/internal/engine/refusal$
+            - stoke.dev/stoke/internal/engine/tenant$
             - stoke.dev/stoke/internal/origin$
             - stoke.dev/stoke/internal/util
           deny: *project
@@ -228,6 +238,7 @@ linters:
             - stoke.dev/stoke/internal/engine/usage$
             - stoke.dev/stoke/internal/engine/weights$
             - stoke.dev/stoke/internal/origin$
+            - stoke.dev/stoke/internal/start/bundle$
             - stoke.dev/stoke/internal/util
           deny: *project
         engine-space:
@@ -247,6 +258,7 @@ linters:
           list-mode: lax
           files: ["${config-path}/internal/engine/store/*.go", "!$test"]
           allow:
+            - stoke.dev/stoke/api$
             - stoke.dev/stoke/cache$
             - stoke.dev/stoke/internal/engine/catalog$
             - stoke.dev/stoke/internal/engine/integrity$
@@ -411,6 +423,16 @@ linters:
         sim-synth:
           list-mode: lax
           files: ["${config-path}/internal/sim/synth/*.go", "!$test"]
+          deny: *project
+        start-bundle:
+          list-mode: lax
+          files: ["${config-path}/internal/start/bundle/*.go", "!$test"]
+          allow: [stoke.dev/stoke/internal/util]
+          deny: *project
+        start-launch:
+          list-mode: lax
+          files: ["${config-path}/internal/start/launch/*.go", "!$test"]
+          allow: [stoke.dev/stoke/api$, stoke.dev/stoke/client$, stoke.dev/stoke/internal/start/bundle$, stoke.dev/stoke/internal/util]
           deny: *project
         util-background:
           list-mode: lax

@@ -11,13 +11,14 @@ with = tools=$$(scripts/tools $(1)) && PATH="$$tools:$$PATH"
 
 .PHONY: build install dist demo test test-real soak lint apidiff surface bench bench-cluster bench-disks bench-scale gpu-check clean
 
-build: ## Build bin/stoke
+build: ## Build bin/stoke, and the launcher that it gives to pods
 	go build -ldflags "-X main.release=$(VERSION)" -o bin/stoke ./cmd/stoke
+	CGO_ENABLED=0 go build -ldflags "-s -w" -o bin/stoke-launcher ./cmd/stoke-launcher
 
 PREFIX ?= /usr/local
 
 install: build ## Put stoke in $(PREFIX)/bin
-	install -D bin/stoke $(DESTDIR)$(PREFIX)/bin/stoke
+	install -D -t $(DESTDIR)$(PREFIX)/bin bin/stoke bin/stoke-launcher
 
 dist: ## Archives, a .deb and the Python wheel, with checksums, in dist/
 	rm -rf dist

@@ -14,6 +14,9 @@ type Report struct {
 	Models []Holding `json:"models,omitzero"`
 	// Checkpoints comes with Models, and has those of the revisions that have several.
 	Checkpoints []HeldCheckpoint `json:"checkpoints,omitempty"`
+	// So do the node's start caches, and its measured starts.
+	StartCaches  []StartCache  `json:"start_caches,omitempty"`
+	EngineStarts []EngineStart `json:"engine_starts,omitempty"`
 
 	FreeBytes   int64  `json:"free_bytes"`   // Of the cache: unused,
 	RoomBytes   int64  `json:"room_bytes"`   // and not pinned.
@@ -105,6 +108,9 @@ type NodeScore struct {
 	CachedBytes  int64   `json:"cached_bytes"`
 	TotalBytes   int64   `json:"total_bytes"`
 	ReadySeconds float64 `json:"ready_seconds"`
+	// EngineSeconds is the part of that which the engine itself takes, where `stoke run` has measured it.
+	EngineSeconds float64 `json:"engine_seconds,omitempty"`
+	StartCache    bool    `json:"start_cache,omitempty"` // The node has one for the revision.
 }
 
 // The ways to place several replicas.

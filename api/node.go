@@ -46,6 +46,8 @@ type ModelRequest struct {
 	All   bool   `json:"all,omitempty"` // Pull and pin: the whole folder.
 	Pin   bool   `json:"pin,omitempty"` // Pull: pin it too.
 	To    Tier   `json:"to,omitempty"`  // Pull: the tier to reach. Default disk.
+
+	StartCaches bool `json:"start_caches,omitempty"` // Evict: only the model's start caches.
 }
 
 // A PullRequest is the body of POST /v1/pull.

@@ -24,6 +24,15 @@ type conn struct {
 
 // send posts in, or gets if it is nil, and returns the body of a success.
 func (c *conn) send(ctx context.Context, route string, in any) (io.ReadCloser, error) {
+	resp, err := c.ask(ctx, route, in)
+	if err != nil {
+		return nil, err
+	}
+	return resp.Body, nil
+}
+
+// ask is send, with the answer's header.
+func (c *conn) ask(ctx context.Context, route string, in any) (*http.Response, error) {
 	method, body := http.MethodGet, []byte(nil)
 	if in != nil {
 		var err error
@@ -38,17 +47,26 @@ func (c *conn) send(ctx context.Context, route string, in any) (io.ReadCloser, e
 		return nil, err
 	}
 	req.Header.Set("Content-Type", "application/json")
+	return c.do(req)
+}
+
+func (c *conn) authorize(req *http.Request) {
 	if c.token != "" {
 		req.Header.Set("Authorization", "Bearer "+c.token)
 	}
+}
+
+// do gives the answer to a request if that is a success.
+func (c *conn) do(req *http.Request) (*http.Response, error) {
+	c.authorize(req)
 	resp, err := c.http.Do(req)
-	if sent, ok := errors.AsType[*url.Error](err); ok && ctx.Err() == nil {
+	if sent, ok := errors.AsType[*url.Error](err); ok && req.Context().Err() == nil {
 		return nil, c.unreachable(sent.Err)
 	} else if err != nil {
 		return nil, err
 	}
 	if resp.StatusCode/100 == 2 {
-		return resp.Body, nil
+		return resp, nil
 	}
 	defer resp.Body.Close()
 	return nil, refusalOf(resp)

@@ -56,3 +56,8 @@ func (h *Hints) Peers(ctx context.Context, req api.PeersRequest) ([]api.Peer, er
 	list, err := call[api.Peers](ctx, &h.conn, "/v1/peers", req)
 	return list.Peers, err
 }
+
+// FindStartCache is how a node finds the others that have a start cache.
+func (h *Hints) FindStartCache(ctx context.Context, req api.StartCacheRequest) (api.FoundStartCache, error) {
+	return call[api.FoundStartCache](ctx, &h.conn, "/v1/start-cache/find", req)
+}

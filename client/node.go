@@ -62,6 +62,11 @@ func (n *Node) Models(ctx context.Context, name string) ([]api.Model, error) {
 	return list.Models, err
 }
 
+// Contents lists every cached revision, checkpoint and start cache.
+func (n *Node) Contents(ctx context.Context) (api.Contents, error) {
+	return call[api.Contents](ctx, &n.conn, "/v1/contents", nil)
+}
+
 // Pull returns once the model is there. progress, which may be nil, is called as
 // it arrives. Ending ctx ends the pull, and keeps what has been fetched.
 func (n *Node) Pull(ctx context.Context, req api.ModelRequest, progress func(api.Model)) (api.Model, error) {

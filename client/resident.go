@@ -1,17 +1,10 @@
 package client
 
 import (
-	"bufio"
-	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
-	"io"
 	"net"
-	"net/http"
 	"os"
-
-	"golang.org/x/sys/unix"
 
 	"stoke.dev/stoke/api"
 )
@@ -47,43 +40,12 @@ type Attachment struct {
 func (a *Attachment) Close() error { return errors.Join(a.conn.Close(), a.File.Close()) }
 
 // Attach leases a model's arena, and has it loaded first if need be.
-func (n *Node) Attach(ctx context.Context, req api.ResidentRequest) (_ *Attachment, err error) {
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: n.socket})
-	if err != nil {
-		return nil, n.unreachable(err)
-	}
-	a := &Attachment{conn: conn}
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	defer func() {
-		if err != nil {
-			a.Close()
-		}
-	}()
-	body, _ := json.Marshal(req) // Strings and numbers always encode.
-	post, _ := http.NewRequest(http.MethodPost, n.base+"/v1/attach", bytes.NewReader(body))
-	if n.token != "" {
-		post.Header.Set("Authorization", "Bearer "+n.token)
-	}
-	if err := post.Write(conn); err != nil {
-		return nil, err
-	}
-	first, control := make([]byte, 1), make([]byte, unix.CmsgSpace(4)) // The descriptor comes with the first byte.
-	_, controlBytes, _, _, err := conn.ReadMsgUnix(first, control)
+func (n *Node) Attach(ctx context.Context, req api.ResidentRequest) (*Attachment, error) {
+	a := &Attachment{}
+	var err error
+	a.conn, a.File, err = n.lease(ctx, "/v1/attach", req, &a.Arena)
 	if err != nil {
 		return nil, err
 	}
-	if messages, _ := unix.ParseSocketControlMessage(control[:controlBytes]); len(messages) > 0 {
-		if fds, _ := unix.ParseUnixRights(&messages[0]); len(fds) > 0 {
-			a.File = os.NewFile(uintptr(fds[0]), "arena")
-		}
-	}
-	resp, err := http.ReadResponse(bufio.NewReader(io.MultiReader(bytes.NewReader(first), conn)), post)
-	if err != nil {
-		return nil, err
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode != http.StatusOK {
-		return nil, refusalOf(resp)
-	}
-	return a, json.NewDecoder(resp.Body).Decode(&a.Arena)
+	return a, nil
 }

@@ -10,5 +10,5 @@ RUN make build VERSION=$VERSION
 # The binary needs glibc, to load NVIDIA's libraries at run time.
 FROM debian:bookworm-slim
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates fuse3 && rm -rf /var/lib/apt/lists/*
-COPY --from=build /src/bin/stoke /usr/local/bin/stoke
+COPY --from=build /src/bin/stoke /src/bin/stoke-launcher /usr/local/bin/
 ENTRYPOINT ["stoke"]

@@ -39,6 +39,9 @@ type node struct {
 	seen       time.Time
 	revisions  []*revision // Those that it is a holder of, each once.
 	claims     []claim
+
+	engines     map[string]*engine // By model.
+	engineBytes int
 }
 
 func (n *node) live(now time.Time) bool { return now.Sub(n.seen) < Silence }
@@ -128,6 +131,8 @@ func (f *Fleet) Apply(r api.Report, now time.Time) bool {
 	}
 	if r.Models != nil {
 		f.setModels(n, r.Models, r.Checkpoints, now)
+		n.engines = enginesOf(&r)
+		n.engineBytes = engineBytes(&r)
 	}
 	if r.Mount != "" && len(f.mounts) < maxMounts {
 		f.mounts[r.Mount] = true
@@ -142,6 +147,8 @@ func (f *Fleet) Apply(r api.Report, now time.Time) bool {
 func trimmed(r api.Report) api.Report {
 	r.Models = nil
 	r.Checkpoints = nil
+	r.StartCaches = nil
+	r.EngineStarts = nil
 	r.GPUs = slices.Clone(r.GPUs)
 	for i := range r.GPUs {
 		r.GPUs[i].Name = ""

@@ -35,6 +35,8 @@ const (
 	claimBytes      = 224
 	subjectBytes    = 192
 	sourceBytes     = 64
+	engineRowBytes  = 160
+	startCacheBytes = 320
 )
 
 // textBytes allows for the header, and for the allocator's rounding up.
@@ -50,6 +52,20 @@ func reportBytes(r *api.Report) int {
 	bytes := nodeBytes + textBytes(r.Node, r.Node, r.Mount, r.PeerURL, r.Digest) // The first report's name stays as a key.
 	for _, g := range r.GPUs {
 		bytes += gpuBytes + textBytes(g.UUID) + textBytes(g.Resident...)
+	}
+	return bytes
+}
+
+// engineBytes counts what a node keeps of a report's start caches and measured starts.
+func engineBytes(r *api.Report) (bytes int) {
+	for _, start := range r.EngineStarts {
+		bytes += engineRowBytes + textBytes(start.Model)
+	}
+	for _, c := range r.StartCaches {
+		bytes += engineRowBytes + startCacheBytes + textBytes(c.Model, c.Revision, c.ID, c.Program, c.Tenant, c.Namespace, c.SHA256)
+	}
+	if bytes > 0 {
+		bytes += tableBytes
 	}
 	return bytes
 }
@@ -87,7 +103,7 @@ func (s subject) bytes() int {
 
 func (f *Fleet) countStateBytes() (bytes int) {
 	for _, n := range f.list {
-		bytes += reportBytes(&n.Report)
+		bytes += reportBytes(&n.Report) + n.engineBytes
 	}
 	for _, m := range f.models {
 		bytes += modelBytes + textBytes(m.name)
@@ -142,6 +158,11 @@ func (f *Fleet) reportGrowth(r *api.Report) int {
 	if r.Models == nil {
 		return bytes
 	}
+	ofEngines := engineBytes(r)
+	if n != nil {
+		ofEngines = max(0, ofEngines-n.engineBytes)
+	}
+	bytes += ofEngines
 	for _, h := range r.Models {
 		rev, ofRevision := f.revisionGrowth(h.Model, h.Revision)
 		_, ofCheckpoint := rev.checkpointGrowth(h)

@@ -54,7 +54,7 @@ func (f *Fleet) Place(req api.PlaceRequest, now time.Time) api.Placements {
 	if req.GPUs == 0 && req.GPUMemoryBytes > 0 {
 		req.GPUs = 1
 	}
-	s := f.resolve(req.Model)
+	s := f.toStart(req.Model, now)
 	var bids []bid
 	for _, n := range f.among(req.Nodes) {
 		if !n.live(now) {

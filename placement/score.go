@@ -43,10 +43,21 @@ type score struct {
 	seconds float64
 	loading float64 // The part that keeps the disk busy.
 	fetch   int64   // Bytes that nobody has asked this node for yet.
+
+	engine        float64 // The part that is the engine's own.
+	hasStartCache bool
 }
 
-// score is the queue ahead, plus the slowest of the stages, since they overlap.
+// score is the time for the weights, and then the engine's own.
 func (n *node) score(s subject, now time.Time) score {
+	out := n.scoreWeights(s, now)
+	out.engine, out.hasStartCache = n.engineSeconds(s)
+	out.seconds += out.engine
+	return out
+}
+
+// scoreWeights is the queue ahead, plus the slowest of the stages, since they overlap.
+func (n *node) scoreWeights(s subject, now time.Time) score {
 	h, held := s.heldBy(n)
 	if !held {
 		h.total = s.size
@@ -101,11 +112,13 @@ func better(a, b score) int {
 
 func (s score) wire() api.NodeScore {
 	return api.NodeScore{
-		Node:         s.Node,
-		Tier:         tierNames[s.tier],
-		CachedBytes:  s.cached,
-		TotalBytes:   s.total,
-		ReadySeconds: math.Round(s.seconds*1000) / 1000,
+		Node:          s.Node,
+		Tier:          tierNames[s.tier],
+		CachedBytes:   s.cached,
+		TotalBytes:    s.total,
+		ReadySeconds:  math.Round(s.seconds*1000) / 1000,
+		EngineSeconds: math.Round(s.engine*1000) / 1000,
+		StartCache:    s.hasStartCache,
 	}
 }
 
@@ -162,7 +175,7 @@ func (s subject) locality(scores []score) api.Locality {
 // Locality ranks the live nodes for a model, and gives the best limit of them, or
 // all if limit is 0. An outdated revision counts only if its weights are the current ones.
 func (f *Fleet) Locality(name string, limit int, now time.Time) api.Locality {
-	s := f.resolve(name)
+	s := f.toStart(name, now)
 	return s.locality(best(f.list, s, limit, now, func(score) bool { return true }))
 }
 
@@ -173,7 +186,7 @@ func (f *Fleet) Preferences(models, nodes []string, now time.Time) []float64 {
 	subjects := make([]subject, len(models))
 	var worst float64 // At least what a node that knows nothing would take.
 	for i, name := range models {
-		subjects[i] = f.resolve(name)
+		subjects[i] = f.toStart(name, now)
 		worst += new(node).score(subjects[i], now).seconds
 	}
 	soonest := math.Inf(1)
@@ -187,7 +200,7 @@ func (f *Fleet) Preferences(models, nodes []string, now time.Time) []float64 {
 		for _, s := range subjects {
 			got := f.nodes[name].score(s, now)
 			sum += got.seconds
-			cached = cached || got.tier > none
+			cached = cached || got.tier > none || got.hasStartCache
 		}
 		worst = max(worst, sum)
 		seconds[name] = 0

@@ -101,6 +101,7 @@ type subject struct {
 	revision   *revision // Never nil. It has no holders if the model is unknown.
 	size       int64
 	sources    []source
+	engine     usualEngine
 }
 
 // A source is some nodes that may have a subject.

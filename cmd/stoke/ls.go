@@ -21,7 +21,11 @@ func lsCommand() *cobra.Command {
 		Args: takes("[MODEL]"),
 	}
 	r := newRemote(cmd)
+	all := cmd.Flags().Bool("all", false, "list every cached revision, checkpoint and start cache, and the disk that each takes")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if *all {
+			return listContents(cmd.Context(), r, optional(args))
+		}
 		models, err := r.node().Models(cmd.Context(), optional(args))
 		if err != nil {
 			return err

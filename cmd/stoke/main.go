@@ -46,6 +46,9 @@ func run() int {
 	if err == nil {
 		return 0
 	}
+	if status, ok := errors.AsType[exitStatus](err); ok {
+		return int(status)
+	}
 	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
 		err = errors.New("interrupted")
 	}
@@ -79,8 +82,8 @@ through a lazy read-only mount. To see it work, run "stoke demo".`,
 	root.CompletionOptions.DisableDefaultCmd = true
 	cobra.EnableCommandSorting = false
 	root.AddCommand(
-		demoCommand(), serveCommand(), keepCommand(), lsCommand(), statusCommand(), pullCommand(), pinCommand(), unpinCommand(),
-		evictCommand(), verifyCommand(), inspectCommand(), gpuCommand(), hintsCommand(), whereCommand(), prewarmCommand(),
+		demoCommand(), serveCommand(), keepCommand(), runCommand(), lsCommand(), statusCommand(), pullCommand(), pinCommand(),
+		unpinCommand(), evictCommand(), verifyCommand(), inspectCommand(), gpuCommand(), hintsCommand(), whereCommand(), prewarmCommand(),
 		usageCommand(), benchCommand(), doctorCommand(), versionCommand(), completionCommand(), fillSecretsCommand(),
 	)
 	return root

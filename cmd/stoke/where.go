@@ -108,8 +108,18 @@ func printNodes(w io.Writer, found api.Locality) {
 		if n.TotalBytes == 0 && n.Tier == api.TierNone {
 			fmt.Fprintf(w, "%s\t%s\t-\tunknown: no node has seen this model\n", plain(n.Node), n.Tier)
 		} else {
-			fmt.Fprintf(w, "%s\t%s\t%d%% of %s\t%.1f s\n", plain(n.Node), n.Tier, percentCached(n.Tier, n.CachedBytes, n.TotalBytes),
-				units.Size(n.TotalBytes), n.ReadySeconds)
+			fmt.Fprintf(w, "%s\t%s\t%d%% of %s\t%.1f s%s\n", plain(n.Node), n.Tier, percentCached(n.Tier, n.CachedBytes, n.TotalBytes),
+				units.Size(n.TotalBytes), n.ReadySeconds, enginePart(n))
 		}
 	}
+}
+
+func enginePart(n api.NodeScore) string {
+	switch {
+	case n.EngineSeconds == 0:
+		return ""
+	case n.StartCache:
+		return fmt.Sprintf(", of which the engine %.1f s, with a start cache", n.EngineSeconds)
+	}
+	return fmt.Sprintf(", of which the engine %.1f s", n.EngineSeconds)
 }

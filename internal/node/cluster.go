@@ -6,9 +6,11 @@ import (
 	"net"
 	"net/http"
 
+	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/cluster/kube"
 	"stoke.dev/stoke/internal/cluster/peer"
 	"stoke.dev/stoke/internal/cluster/reporter"
+	"stoke.dev/stoke/internal/engine/store"
 	"stoke.dev/stoke/internal/server/hubserver"
 	"stoke.dev/stoke/internal/server/nodeapi"
 	"stoke.dev/stoke/internal/util/httpjson"
@@ -72,4 +74,10 @@ func (d *daemon) startCluster(routes *nodeapi.Server) error {
 		d.runUntilStop(func(ctx context.Context) { d.reporter.Run(ctx, d.service) })
 	}
 	return nil
+}
+
+// findStartCache is a store.StartCacheFinder.
+func (d *daemon) findStartCache(ctx context.Context, model, id string) (api.FoundStartCache, store.PeerReader) {
+	found := d.reporter.FindStartCache(ctx, api.StartCacheRequest{Node: d.Name, Model: model, ID: id})
+	return found, d.router.Among(found.Peers)
 }

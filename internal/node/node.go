@@ -267,6 +267,9 @@ func (d *daemon) startStore(ctx context.Context) error {
 	if d.Peers && len(d.Hints) > 0 {
 		opts.Peers = d.router.Read
 	}
+	if opts.Peers != nil && d.creds.Token != "" { // A start cache is code, and with no token anyone can pose as a peer.
+		opts.StartCachePeers = d.findStartCache
+	}
 	d.store, err = store.Open(opts)
 	if err != nil {
 		return err

@@ -21,12 +21,16 @@ func (d *daemon) startService(givenMount string) {
 	if !d.GPUs {
 		noGPUs = errors.New("the daemon runs with --gpus off")
 	}
+	var noStartCachePeers string
+	if d.Peers && len(d.Hints) > 0 && d.creds.Token == "" {
+		noStartCachePeers = " on this node; to get those of other nodes, the cluster needs a --token-file"
+	}
 	d.service = service.New(service.Options{
 		Daemon: surroundings{d}, Store: d.store, Ledger: d.ledger, Tenants: d.guard.Tenants, Log: d.Log,
 		Mounts:     []string{givenMount, cmp.Or(d.mountStatus().Path, givenMount)},
 		HostBudget: d.hostBudget(),
 		NoGPUs:     noGPUs, GPUBudget: d.GPUMemory.Of, GPUSlots: d.GPUSlots,
-		ReserveWork: access.ReserveWork, ReserveList: access.ReserveList,
+		ReserveWork: access.ReserveWork, ReserveList: access.ReserveList, NoStartCachePeers: noStartCachePeers,
 	})
 	d.runUntilStop(d.service.Run)
 }

@@ -103,16 +103,14 @@ type observer struct {
 	d *daemon
 }
 
-func (o observer) add(model string, r usage.Record) {
-	o.d.ledger.Add(time.Now(), o.d.guard.Tenants().Owner(model).Name, r)
+func (o observer) Started(model string) {
+	o.d.ledger.Add(time.Now(), o.d.guard.Tenants().Owner(model).Name, usage.Record{Starts: 1})
 }
 
-func (o observer) Started(model string) { o.add(model, usage.Record{Starts: 1}) }
-
-func (o observer) Fetched(model string, bytes int64, fromPeer bool) {
+func (o observer) Fetched(tenant string, bytes int64, fromPeer bool) {
 	r := usage.Record{FetchedBytes: bytes}
 	if fromPeer {
 		r.PeerBytes = bytes
 	}
-	o.add(model, r)
+	o.d.ledger.Add(time.Now(), tenant, r)
 }

@@ -167,7 +167,32 @@ func checkReport(r *api.Report, from string) error {
 			return err
 		}
 	}
-	return completePeerURL(r, from)
+	return cmp.Or(checkStarts(r), completePeerURL(r, from))
+}
+
+func checkStarts(r *api.Report) error {
+	if max(len(r.StartCaches), len(r.EngineStarts)) > maxStartRows {
+		return must(false, "the report is over the limit of %d start_caches, and as many engine_starts", maxStartRows)
+	}
+	for _, c := range r.StartCaches {
+		err := cmp.Or(
+			checkModel(c.Model),
+			checkRevision(c.Revision),
+			must(max(len(c.ID), len(c.SHA256)) <= maxDigest, "a start cache's id and sha256 have a limit of %d bytes", maxDigest),
+			must(max(len(c.Program), len(c.Tenant), len(c.Namespace)) <= maxName, "a start cache's names have a limit of %d bytes", maxName),
+			must(c.Bytes > 0 && isSize(c.Bytes), "a start cache's size must be a number of bytes"),
+		)
+		if err != nil {
+			return err
+		}
+	}
+	for _, e := range r.EngineStarts {
+		inRange := min(e.ColdSeconds, e.WarmSeconds) >= 0 && max(e.ColdSeconds, e.WarmSeconds) <= maxSeconds
+		if err := cmp.Or(checkModel(e.Model), must(inRange, "a start must take from 0 to %.0f seconds", maxSeconds)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func checkHolding(h api.Holding) error {

@@ -28,6 +28,8 @@ const (
 	maxCount     = 100_000
 	maxSize      = 1 << 50
 	maxOverview  = 100
+	maxStartRows = 1024 // Of start caches, and of measured starts, in one report.
+	maxSeconds   = 1e6
 	defaultLimit = 20
 )
 
@@ -46,6 +48,7 @@ func (s *Service) Register(mux *http.ServeMux, guard func(http.Handler) http.Han
 	mux.Handle("POST /v1/place", query(httpjson.Post(s.place)))
 	mux.Handle("POST /v1/prewarm", query(httpjson.Post(s.prewarm)))
 	mux.Handle("POST /v1/peers", guarded(s.budgets.peers.Each(httpjson.Post(s.peers))))
+	mux.Handle("POST /v1/start-cache/find", guarded(s.budgets.peers.Each(httpjson.Post(s.findStartCache))))
 	mux.Handle("POST /v1/report", guarded(http.HandlerFunc(s.takeReport)))
 }
 
@@ -159,4 +162,13 @@ func (s *Service) peers(_ *http.Request, req api.PeersRequest) (api.Peers, error
 		return api.Peers{}, atLimit(err)
 	}
 	return api.Peers{Peers: s.fleet.Peers(req, time.Now())}, nil
+}
+
+func (s *Service) findStartCache(_ *http.Request, req api.StartCacheRequest) (api.FoundStartCache, error) {
+	if err := cmp.Or(checkNode(req.Node), checkModel(req.Model), limit.Name("id", req.ID, maxDigest)); err != nil {
+		return api.FoundStartCache{}, err
+	}
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.fleet.FindStartCache(req, time.Now()), nil
 }

@@ -89,12 +89,31 @@ func (r *Router) Read(ctx context.Context, ref store.Ref, req prefetch.Request) 
 	slices.SortFunc(holders, byRank)
 	slices.SortFunc(owners, byRank)
 	for i, group := range [][]api.Peer{holders, owners, others} {
-		group = slices.DeleteFunc(group, r.isShunned)
-		for _, p := range group[:min(len(group), maxProbes)] {
-			if body := r.open(ctx, p, ref, req, i == 1); body != nil {
-				r.requests.Add(1)
-				return body
-			}
+		if body := r.openAny(ctx, group, ref, req, i == 1); body != nil {
+			return body
+		}
+	}
+	return nil
+}
+
+// Among gives a reader of these peers alone, for what has no source. A hedge goes to them too, in the other order.
+func (r *Router) Among(peers []api.Peer) store.PeerReader {
+	return func(ctx context.Context, ref store.Ref, req prefetch.Request) io.ReadCloser {
+		group := slices.Clone(peers)
+		if req.Hedge {
+			slices.Reverse(group)
+		}
+		return r.openAny(ctx, group, ref, req, false)
+	}
+}
+
+// openAny asks the first few peers of a group that have not failed. It may change the group.
+func (r *Router) openAny(ctx context.Context, group []api.Peer, ref store.Ref, req prefetch.Request, fill bool) io.ReadCloser {
+	group = slices.DeleteFunc(group, r.isShunned)
+	for _, p := range group[:min(len(group), maxProbes)] {
+		if body := r.open(ctx, p, ref, req, fill); body != nil {
+			r.requests.Add(1)
+			return body
 		}
 	}
 	return nil

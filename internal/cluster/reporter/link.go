@@ -64,6 +64,8 @@ func (r *Reporter) runLink(ctx context.Context, base, address string, node Node)
 		if report.Wait {
 			report.Models = nil
 			report.Checkpoints = nil
+			report.StartCaches = nil
+			report.EngineStarts = nil
 		} else {
 			changed = nil
 		}

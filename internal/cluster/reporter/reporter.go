@@ -51,7 +51,7 @@ func New(urls []string, creds *secure.Credentials, log *slog.Logger) *Reporter {
 
 // A Node is what is reported on.
 type Node interface {
-	// Holdings gives a report's Models, Checkpoints and QueuedBytes, and Report the rest.
+	// Holdings gives a report's lists and its QueuedBytes, and Report the rest.
 	Report() api.Report
 	Holdings() api.Report
 	Generation() uint64 // It changes whenever Holdings may have.
@@ -97,6 +97,8 @@ func holdingsOf(node Node) holdings {
 	hash := xxhash.New()
 	_ = httpjson.List(slices.Values(held.Models)).Encode(hash) // Strings, numbers and times always encode.
 	_ = httpjson.List(slices.Values(held.Checkpoints)).Encode(hash)
+	_ = httpjson.List(slices.Values(held.StartCaches)).Encode(hash)
+	_ = httpjson.List(slices.Values(held.EngineStarts)).Encode(hash)
 	held.Digest = strconv.FormatUint(hash.Sum64(), 16)
 	return held
 }
@@ -104,6 +106,8 @@ func holdingsOf(node Node) holdings {
 func (r *Reporter) update(report api.Report, held holdings) {
 	report.Models = held.Models
 	report.Checkpoints = held.Checkpoints
+	report.StartCaches = held.StartCaches
+	report.EngineStarts = held.EngineStarts
 	report.QueuedBytes = held.QueuedBytes
 	report.Digest = held.Digest
 	r.mu.Lock()
@@ -196,22 +200,44 @@ func (r *Reporter) Status() (list []api.HintsStatus) {
 	return list
 }
 
-// FindPeers asks the first copy that is answering. All nodes choose the same one,
+// firstLink gives the first copy that is answering, or nil. All nodes choose the same one,
 // so those that start together meet there.
-func (r *Reporter) FindPeers(ctx context.Context, req api.PeersRequest) []api.Peer {
+func (r *Reporter) firstLink() *link {
 	r.mu.Lock()
-	links := slices.DeleteFunc(r.sortedLocked(), func(l *link) bool { return l.err != nil || time.Now().Before(l.slowUntil) })
-	r.mu.Unlock()
-	if len(links) == 0 {
+	defer r.mu.Unlock()
+	for _, l := range r.sortedLocked() {
+		if l.err == nil && !time.Now().Before(l.slowUntil) {
+			return l
+		}
+	}
+	return nil
+}
+
+// FindPeers gives the nodes that have a revision, or are fetching it.
+func (r *Reporter) FindPeers(ctx context.Context, req api.PeersRequest) []api.Peer {
+	l := r.firstLink()
+	if l == nil {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, findLimit)
 	defer cancel()
-	peers, err := links[0].hints.Peers(ctx, req)
+	peers, err := l.hints.Peers(ctx, req)
 	if err != nil {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		links[0].slowUntil = time.Now().Add(time.Second)
+		l.slowUntil = time.Now().Add(time.Second)
 	}
 	return peers
+}
+
+// FindStartCache gives the nodes that have a start cache.
+func (r *Reporter) FindStartCache(ctx context.Context, req api.StartCacheRequest) api.FoundStartCache {
+	l := r.firstLink()
+	if l == nil {
+		return api.FoundStartCache{}
+	}
+	ctx, cancel := context.WithTimeout(ctx, findLimit)
+	defer cancel()
+	found, _ := l.hints.FindStartCache(ctx, req) // A failure is a miss. An older service has no such route.
+	return found
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/engine/model"
 	"stoke.dev/stoke/internal/origin"
 )
@@ -20,6 +21,9 @@ type Manifest struct {
 	Dir      string       `json:"dir"`    // What the files' paths are relative to: Name, or its folder if it is one file.
 	Files    []model.File `json:"files"`
 	Folders  []string     `json:"folders"` // Those that were listed to make it.
+
+	// StartCache is set if it is one, and no model. No source has it, and no listing.
+	StartCache *api.StartCache `json:"start_cache,omitempty"`
 
 	// Partial says that the folder's tree has more than Files. It is the state of
 	// this node's listings, and no part of the revision.

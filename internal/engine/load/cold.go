@@ -59,6 +59,7 @@ func (c *ColdStarts) update(r *revision.Revision, change func(*watch)) {
 	now := time.Now()
 	if w.waiters > 0 {
 		c.blocked += now.Sub(w.countedTo)
+		r.Traffic.Blocked.Add(int64(now.Sub(w.countedTo)))
 		if w.start != nil {
 			w.start.blocked += now.Sub(w.countedTo)
 		}

@@ -1,5 +1,6 @@
 // Package load follows the loads of one revision of a model, from the opens and the
-// waits of its readers. A loader does not say when it begins or ends, so both are inferred.
+// waits of its readers. A loader does not say when it begins or ends, so both are inferred,
+// unless `stoke run` has declared them.
 //
 // A load that comes through a model's plain name holds that name: the name goes on
 // meaning its revision until the load is over, whatever the source has by then.
@@ -24,6 +25,8 @@ const (
 	// A loader may read every header and then every tensor, and one replica may follow another
 	// closely. Without an end, one that loads again and again would never see a new revision.
 	repeatsFor = 30 * time.Second
+	// declaredFor is the longest that an engine which never gets ready keeps its model's name.
+	declaredFor = 10 * time.Minute
 )
 
 // A Load is the state of one revision. The zero Load is idle.
@@ -35,6 +38,9 @@ type Load struct {
 	holdsTo   time.Time       // The same, counting only progress through the plain name.
 	passed    time.Time       // When it first had opened every shard.
 	uncounted bool            // It is a new start that has not reached the weights yet.
+
+	declared   map[uint64]bool // The engines that are starting.
+	declaredTo time.Time       // They hold the name until then, at the most.
 }
 
 // An Event is something that has happened to a revision.
@@ -59,7 +65,9 @@ func (l *Load) Step(event Event, now time.Time) []Action { return event.apply(l,
 func (l *Load) Running(now time.Time) bool { return now.Before(l.ends) }
 
 // Holds reports whether the model's plain name must still mean this revision.
-func (l *Load) Holds(now time.Time) bool { return now.Before(l.holdsTo) }
+func (l *Load) Holds(now time.Time) bool { return now.Before(l.holdsTo) || l.isDeclared(now) }
+
+func (l *Load) isDeclared(now time.Time) bool { return len(l.declared) > 0 && now.Before(l.declaredTo) }
 
 // HasOpened reports whether the load under way has opened a file.
 func (l *Load) HasOpened(file string, now time.Time) bool { return l.Running(now) && l.opened[file] }
@@ -97,7 +105,7 @@ func (e Opened) apply(l *Load, now time.Time) (actions []Action) {
 			delete(l.opened, shard)
 		}
 	}
-	takesName := e.MayHold && !l.Holds(now) // Readers of MODEL@REVISION have been alone so far.
+	takesName := e.MayHold && !now.Before(l.holdsTo) // Readers of MODEL@REVISION have been alone so far.
 	if l.opened[e.File] && !e.Again && !takesName {
 		return append(actions, e.repeat(l, now)...)
 	}
@@ -180,11 +188,38 @@ func (e Progressed) apply(l *Load, now time.Time) (actions []Action) {
 	if !e.MayHold {
 		return nil
 	}
-	if !l.Holds(now) {
+	if !now.Before(l.holdsTo) {
 		actions = append(actions, Save)
 	}
 	l.holdsTo = l.ends
 	return actions
+}
+
+// Declared is the start of an engine that will read by the plain name. It may read the config long before
+// the weights, so it holds the name until it is Undeclared.
+type Declared struct {
+	ID uint64
+	// Outdated says that the source has a newer revision. Engines that overlap must not keep that out for ever.
+	Outdated bool
+}
+
+func (e Declared) apply(l *Load, now time.Time) []Action {
+	if l.declared == nil {
+		l.declared = map[uint64]bool{}
+	}
+	l.declared[e.ID] = true
+	if !e.Outdated || l.declaredTo.IsZero() {
+		l.declaredTo = now.Add(declaredFor)
+	}
+	return nil
+}
+
+// Undeclared says that the engine is ready, or has ended.
+type Undeclared struct{ ID uint64 }
+
+func (e Undeclared) apply(l *Load, _ time.Time) []Action {
+	delete(l.declared, e.ID)
+	return nil
 }
 
 // Failed is a read that found its version gone from the source. The very next open
@@ -193,15 +228,16 @@ type Failed struct{}
 
 func (Failed) apply(l *Load, _ time.Time) []Action {
 	l.holdsTo = time.Time{}
+	l.declared = nil
 	return []Action{Save}
 }
 
 // Superseded is an operator's pull of a newer revision. That shows at once, unless a
-// loader is between two shards.
+// loader is between two shards, or an engine is starting.
 type Superseded struct{}
 
 func (Superseded) apply(l *Load, now time.Time) []Action {
-	if l.isBetweenShards() {
+	if l.isBetweenShards() || l.isDeclared(now) {
 		return nil
 	}
 	return Failed{}.apply(l, now)

@@ -30,6 +30,7 @@ type Tracker struct {
 	running map[*state]bool     // Those that Expire has yet to see end.
 	holders map[string]*state   // By name: the load that may be holding it.
 	lost    map[string]lostLoad // By name.
+	lastID  uint64              // Of a declaration.
 }
 
 type state struct {
@@ -91,12 +92,7 @@ func (t *Tracker) step(r *revision.Revision, event func(*state) Event) {
 func (t *Tracker) apply(r *revision.Revision, event func(*state) Event) []Action {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	s := t.states[r]
-	if s == nil {
-		s = &state{revision: r}
-		t.states[r] = s
-	}
-	t.running[s] = true
+	s := t.stateLocked(r)
 	now := time.Now()
 	actions := s.Step(event(s), now)
 	if s.Holds(now) {
@@ -108,6 +104,17 @@ func (t *Tracker) apply(r *revision.Revision, event func(*state) Event) []Action
 		}
 	}
 	return actions
+}
+
+// stateLocked gives a revision's state, which Expire then looks after.
+func (t *Tracker) stateLocked(r *revision.Revision) *state {
+	s := t.states[r]
+	if s == nil {
+		s = &state{revision: r}
+		t.states[r] = s
+	}
+	t.running[s] = true
+	return s
 }
 
 // An Access is a reader's open file.
@@ -158,6 +165,21 @@ func (t *Tracker) mayHoldLocked(s *state, a Access) bool {
 	}
 	h := a.Revision.History()
 	return !h.Outdated && !h.Confirmed.Before(s.broken)
+}
+
+// Declare holds a name until end is called: at r, or at the revision that another load holds it at, which it gives.
+func (t *Tracker) Declare(r *revision.Revision) (held *revision.Revision, end func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	s := t.holderLocked(r.Name)
+	if s == nil {
+		s = t.stateLocked(r)
+	}
+	t.lastID++
+	id := t.lastID
+	s.Step(Declared{id, s.revision != r}, time.Now())
+	t.holders[r.Name] = s
+	return s.revision, func() { t.step(s.revision, func(*state) Event { return Undeclared{id} }) }
 }
 
 // Failed follows a read that found its version gone from the source. The very next open sees the new revision.
@@ -242,7 +264,8 @@ func (t *Tracker) IsRunning(r *revision.Revision) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	s := t.states[r]
-	return s != nil && s.Running(time.Now())
+	now := time.Now()
+	return s != nil && (s.Running(now) || s.isDeclared(now))
 }
 
 // Expire drops what is kept of the loads that are over, in memory and in the journal.

@@ -37,7 +37,7 @@ type Options struct {
 	// Fill reserves blocks [lo, hi) of a file's blob, and makes room for them.
 	Fill func(f revision.File, blob *cache.Blob, lo, hi int, class prefetch.Class) (*cache.Writer, error)
 	// Arrived is told of bytes as they come, by the end of their range at the latest.
-	Arrived func(model string, bytes int64, fromPeer bool)
+	Arrived func(r *revision.Revision, bytes int64, fromPeer bool)
 }
 
 // A Table has every object. It is safe for concurrent use.
@@ -225,6 +225,6 @@ func (t *Table) PausedUntil(matches func(*revision.Revision) bool) (until time.T
 
 // Locate gives a file's source, and its name there.
 func (t *Table) Locate(f revision.File) (origin.Source, origin.Object) {
-	src, key := t.Sources.Locate(f.MountPath())
+	src, key := revision.Locate(t.Sources, f.Revision.Manifest, f.Path)
 	return src, origin.Object{Key: key, Version: f.Version, Size: f.Size}
 }

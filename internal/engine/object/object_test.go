@@ -26,7 +26,7 @@ func test(t *testing.T, body func(*testing.T, rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		r := rig{Rig: enginetest.New(t, 1<<30)}
 		r.table = NewTable(Options{
-			Cache: r.Cache, Queue: r.Queue, Sources: r.Catalog, Arrived: func(string, int64, bool) {},
+			Cache: r.Cache, Queue: r.Queue, Sources: r.Catalog, Arrived: func(*revision.Revision, int64, bool) {},
 			FromPeer: func(context.Context, revision.File, prefetch.Request) io.ReadCloser { return nil },
 			Fill: func(_ revision.File, blob *cache.Blob, lo, hi int, _ prefetch.Class) (*cache.Writer, error) {
 				return blob.Fill(lo, hi, false)

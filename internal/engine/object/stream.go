@@ -130,7 +130,7 @@ func (m *meter) Read(p []byte) (int, error) {
 
 func (m *meter) tell() {
 	if n := m.untold.Swap(0); n > 0 {
-		m.table.Arrived(m.revision.Name, n, m.fromPeer)
+		m.table.Arrived(m.revision, n, m.fromPeer)
 	}
 }
 

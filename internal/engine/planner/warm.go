@@ -40,7 +40,7 @@ func (r *Reader) Warm() {
 	started := p.Background.Go(func() {
 		defer use.End()
 		if p.isBeingRead(ctx, f) {
-			p.warm(ctx, f)
+			p.WarmFrom(ctx, f)
 		}
 	})
 	if !started {
@@ -74,8 +74,8 @@ func (p *Planner) isBeingRead(ctx context.Context, f revision.File) bool {
 	return false
 }
 
-// warm reads the checkpoint from f on, as far as memory allows.
-func (p *Planner) warm(ctx context.Context, f revision.File) {
+// WarmFrom reads the checkpoint from f on, as far as memory allows.
+func (p *Planner) WarmFrom(ctx context.Context, f revision.File) {
 	r := f.Revision
 	joined := p.joinPlan(r)
 	defer p.leavePlan(joined)

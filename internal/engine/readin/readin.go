@@ -77,6 +77,12 @@ func New(opts Options) *Manager {
 // SetMount names the mount.
 func (m *Manager) SetMount(mount Mount) { m.mount.Store(&mount) }
 
+// PassesThrough reports whether complete files are read from the cache files' own pages.
+func (m *Manager) PassesThrough() bool {
+	mount := m.mount.Load()
+	return mount == nil || mount.Passthrough()
+}
+
 // A load is the readers of a revision under one name. Another name leads to other inodes, with pages of their own.
 type load struct {
 	m        *Manager

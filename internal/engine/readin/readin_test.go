@@ -55,7 +55,7 @@ func test(t *testing.T, body func(*testing.T, *rig)) {
 		r.Check(err)
 		r.FamilyChanged = room.Follow
 		objects := object.NewTable(object.Options{
-			Cache: r.Cache, Queue: r.Queue, Sources: r.Catalog, Arrived: func(string, int64, bool) {},
+			Cache: r.Cache, Queue: r.Queue, Sources: r.Catalog, Arrived: func(*revision.Revision, int64, bool) {},
 			FromPeer: func(context.Context, revision.File, prefetch.Request) io.ReadCloser { return nil },
 			Fill: func(f revision.File, blob *cache.Blob, lo, hi int, class prefetch.Class) (*cache.Writer, error) {
 				r.m.Fetching(f, class != prefetch.Mirror)

@@ -72,7 +72,7 @@ func (g *Registry) decode(manifest []byte, records map[string][]byte) *Revision 
 	if json.Unmarshal(manifest, m) != nil {
 		return nil
 	}
-	src, _ := g.sources.Locate(m.Name)
+	src, _ := Locate(g.sources, m, "")
 	if src == nil || src.ID() != m.Source {
 		return nil
 	}

@@ -2,7 +2,6 @@ package revision
 
 import (
 	"log/slog"
-	"path"
 	"slices"
 	"strings"
 	"sync"
@@ -73,7 +72,7 @@ func (g *Registry) Close() error { return g.saved.Close() }
 func (g *Registry) newRevision(m *catalog.Manifest) *Revision {
 	r := &Revision{Manifest: m, registry: g, key: keyOf(m), made: time.Now(), ids: make([]cache.ID, len(m.Files))}
 	for i, f := range m.Files {
-		_, key := g.sources.Locate(path.Join(m.Dir, f.Path))
+		_, key := Locate(g.sources, m, f.Path)
 		r.ids[i] = BlobID(m.Source, key, f.Version, f.Size, f.Digest)
 	}
 	return r
@@ -148,7 +147,7 @@ func (g *Registry) Manifests() []*catalog.Manifest {
 	defer g.mu.RUnlock()
 	list := make([]*catalog.Manifest, 0, len(g.families))
 	for _, family := range g.families {
-		if family.Current != nil {
+		if family.Current != nil && family.Current.StartCache == nil {
 			list = append(list, family.Current.Manifest)
 		}
 	}
@@ -185,6 +184,7 @@ func (r *Revision) inherit(replaced *Revision) {
 	r.history.Choice = old.Choice
 	r.history.Named = old.Named
 	r.history.Starts = old.Starts
+	r.history.Engine = old.Engine
 	r.history.Scrubbed = old.Scrubbed
 	r.history.Facts = old.Facts.Carry(replaced.Files, r.Files)
 }

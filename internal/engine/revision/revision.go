@@ -56,13 +56,15 @@ type History struct {
 	Windowed  bool          `json:"windowed,omitempty"` // It did not fit when last loaded.
 	Fragment  bool          `json:"fragment,omitempty"` // It has only some of its folder's tree, and stands for no model.
 	// Suspects are the files whose last copy failed its checksum. Replaced, never changed in place.
-	Suspects []string `json:"suspects,omitempty"`
+	Suspects []string   `json:"suspects,omitempty"`
+	Engine   EngineTime `json:"engine,omitzero"`
 }
 
 // Traffic counts what has been fetched for a revision since the daemon started.
 type Traffic struct {
 	OriginBytes, PeerBytes atomic.Int64
 	LastByte               atomic.Int64 // In Unix nanoseconds.
+	Blocked                atomic.Int64 // The nanoseconds in which any reader waited.
 }
 
 // A File is a file as one revision has it. Several revisions may share its blob, under other paths.

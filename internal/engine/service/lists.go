@@ -125,3 +125,27 @@ func (s *Service) Fetches(ctx context.Context, caller tenant.Caller) (iter.Seq[a
 		return api.Fetch{Path: f.Path, Offset: f.Offset, Bytes: f.Bytes, Start: f.Start, End: f.End}
 	}), nil
 }
+
+// Contents lists all that takes room in the cache. A tenant sees the models that it may read, and its own start caches.
+func (s *Service) Contents(ctx context.Context, caller tenant.Caller) (api.Contents, error) {
+	if err := s.opts.ReserveList.take(ctx, 4*s.listCost("")); err != nil {
+		return api.Contents{}, err
+	}
+	stored := s.store.Contents()
+	in := s.residency()
+	out := api.Contents{Models: []api.StoredModel{}, StartCaches: []api.StoredStartCache{}}
+	for _, m := range stored.Models {
+		if caller.May(tenant.Reader, m.Name) {
+			out.Models = append(out.Models, api.StoredModel{Model: s.row(in, m.Model), DiskBytes: m.DiskBytes})
+		}
+	}
+	for _, c := range stored.StartCaches {
+		if caller.In(tenant.Reader, c.Tenant) {
+			out.StartCaches = append(out.StartCaches, c)
+		}
+	}
+	if caller.Everywhere(tenant.Reader) {
+		out.OtherBytes = stored.OtherBytes
+	}
+	return out, nil
+}

@@ -37,6 +37,10 @@ func (s *Service) Evict(ctx context.Context, caller tenant.Caller, req api.Model
 	if err != nil {
 		return api.Evicted{}, err
 	}
+	if req.StartCaches {
+		m, freed, err := s.store.EvictStartCaches(ctx, name)
+		return api.Evicted{Model: s.describe(m), FreedBytes: freed}, classify(err)
+	}
 	named := func(r gpuload.Resident) bool { return isNamed(r, name) }
 	attached := func(r gpuload.Resident) bool { return named(r) && r.Leases > 0 }
 	if slices.ContainsFunc(s.memory.Residents(), attached) {

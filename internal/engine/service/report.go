@@ -15,6 +15,7 @@ import (
 // These keep a report within its size limit. The models with the most cached bytes count.
 const (
 	maxHoldings        = 5000
+	maxStartRows       = 256 // Of start caches, and of measured starts.
 	maxCheckpointBytes = 4 << 20
 	checkpointOverhead = 300 // About what one takes in JSON, besides its names.
 )
@@ -34,10 +35,13 @@ func (s *Service) Report() api.Report {
 	return r
 }
 
-// Holdings gives the rest: the revisions that are known here, their checkpoints, and their queued bytes.
+// Holdings gives the rest: the revisions that are known here, their checkpoints, start caches and queued bytes.
 func (s *Service) Holdings() api.Report {
 	in := s.residency()
 	r := api.Report{Models: []api.Holding{}}
+	caches, starts := s.store.StartCaches()
+	r.StartCaches = caches[:min(len(caches), maxStartRows)]
+	r.EngineStarts = starts[:min(len(starts), maxStartRows)]
 	room := maxCheckpointBytes
 	for _, h := range s.holdings(in) {
 		r.QueuedBytes += queuedBytes(h)

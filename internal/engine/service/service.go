@@ -43,6 +43,8 @@ type Options struct {
 	GPUBudget  func(deviceBytes int64) int64 // For those on each GPU.
 	GPUSlots   int                           // The replicas that may share one GPU.
 
+	NoStartCachePeers string // Ends the answer to a miss, where a setting keeps start caches from travelling.
+
 	// These bound the memory of the calls under way. Work may wait for a source, and a list does not.
 	ReserveWork, ReserveList Reserve
 

@@ -16,15 +16,22 @@ import (
 
 // A demand is room for some of a model's files to be whole.
 type demand struct {
-	model   string
-	wanted  footprints
-	forPin  bool
-	granted func() // Called with m.mu held, in the same breath as the last check.
+	revision *revision.Revision
+	wanted   footprints
+	forPin   bool
+	granted  func() // Called with m.mu held, in the same breath as the last check.
+}
+
+func (d demand) name() string {
+	if c := d.revision.StartCache; c != nil {
+		return "the start cache of " + c.Model
+	}
+	return d.revision.Name
 }
 
 // Fits refuses files unless they can be whole beside all that is pinned, promised or mapped.
 func (m *Manager) Fits(r *revision.Revision, files []model.File, forPin bool) error {
-	return m.admit(demand{model: r.Name, wanted: m.footprints(r, files), forPin: forPin, granted: func() {}})
+	return m.admit(demand{revision: r, wanted: m.footprints(r, files), forPin: forPin, granted: func() {}})
 }
 
 // A Term says how long a promise lasts.
@@ -47,7 +54,7 @@ type promise struct {
 func (u *Use) Promise(files []model.File, term Term) error {
 	m := u.m
 	wanted := m.footprints(u.Revision, files)
-	err := m.admit(demand{model: u.Revision.Name, wanted: wanted, granted: func() {
+	err := m.admit(demand{revision: u.Revision, wanted: wanted, granted: func() {
 		m.promiseLocked(u.account, wanted, term)
 		u.files = files
 		if term == UntilEnd {
@@ -114,7 +121,7 @@ func (m *Manager) admit(d demand) error {
 	for _, size := range d.wanted {
 		if size > largest {
 			return refusal.New(refusal.NoSpace, "%s has a file of %s, and no cache disk has room for more than %s; add a larger --cache-disk",
-				d.model, units.Size(size), units.Size(largest))
+				d.name(), units.Size(size), units.Size(largest))
 		}
 	}
 	for retries := 0; ; retries++ {
@@ -191,7 +198,7 @@ func (m *Manager) tryAdmit(d demand, usage cache.Usage, counted evictable) (shor
 			missing += size - m.ledger.diskOf(id)
 		}
 	}
-	owner := m.owners.Owner(d.model)
+	owner := d.revision.Owner(m.owners)
 	if quota := m.quota(owner); quota > 0 {
 		short := m.ledger.tenant(owner.Name).committed() + missing - m.stillLooseLocked(counted.own) - quota
 		if short > 0 {
@@ -229,7 +236,7 @@ func errNoRoom(d demand, short int64, usage cache.Usage) error {
 	need := d.wanted.sum()
 	room := need - short
 	text := fmt.Sprintf("%s needs %s, and the cache has room for %s: its limit is %s",
-		d.model, units.Size(need), units.Size(max(0, room)), units.Size(usage.Limit))
+		d.name(), units.Size(need), units.Size(max(0, room)), units.Size(usage.Limit))
 	if taken := usage.Capacity - room; taken > 0 {
 		text += fmt.Sprintf(", of which %s is pinned, in use or other tenants'; unpin a model or", units.Size(taken))
 	} else {
@@ -262,7 +269,7 @@ func (m *Manager) quotaOf(t *tenant.Tenant) share {
 // shareLocked gives a tenant's quota. The tenants with none share what the quotas leave,
 // which bounds only their pins.
 func (m *Manager) shareLocked(d demand) (s share, limited bool) {
-	owner := m.owners.Owner(d.model)
+	owner := d.revision.Owner(m.owners)
 	if m.quota(owner) > 0 {
 		s = m.quotaOf(owner)
 		s.reserved = m.ledger.tenant(owner.Name).Reserved
@@ -301,5 +308,5 @@ func (m *Manager) fitsShareLocked(d demand) error {
 func errOverShare(d demand, s share, short int64) error {
 	need := d.wanted.sum()
 	return refusal.New(refusal.NoSpace, "%s needs %s, and %s is %s, of which %s is pinned or in use; unpin a model, or change the quota",
-		d.model, units.Size(need), s.name, units.Size(s.bytes), units.Size(s.bytes+short-need))
+		d.name(), units.Size(need), s.name, units.Size(s.bytes), units.Size(s.bytes+short-need))
 }

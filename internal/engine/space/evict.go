@@ -26,7 +26,7 @@ const (
 
 // WindowBytes is how much the models that do not fit may take from those that do, for a reader of r.
 func (m *Manager) WindowBytes(r *revision.Revision) int64 {
-	return m.windowBytes(m.Tenants().Owner(r.Name))
+	return m.windowBytes(r.Owner(m.Tenants()))
 }
 
 func (m *Manager) windowBytes(owner *tenant.Tenant) int64 {

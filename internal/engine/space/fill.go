@@ -78,7 +78,7 @@ func (m *Manager) Fill(r Range) (*cache.Writer, error) {
 }
 
 func (m *Manager) fill(r Range) (*cache.Writer, error) {
-	owner := m.Tenants().Owner(r.File.Revision.Name)
+	owner := r.File.Revision.Owner(m.Tenants())
 	if m.overQuota(owner, m.footprintOf(r)) <= 0 {
 		w, short, err := m.tryFill(r, owner, overdraft{})
 		if short.bytes <= 0 {

@@ -111,7 +111,7 @@ func (m *Manager) AddPin(r *revision.Revision, files []model.File, p Pin) error 
 	if !p.Loose {
 		// The room is reserved while the disk syncs, so that no lock need be held for that long.
 		wanted := m.footprints(r, files)
-		if err := m.admit(demand{model: r.Name, wanted: wanted, forPin: true, granted: func() { m.ledger.reserve(wanted) }}); err != nil {
+		if err := m.admit(demand{revision: r, wanted: wanted, forPin: true, granted: func() { m.ledger.reserve(wanted) }}); err != nil {
 			return err
 		}
 		defer m.release(wanted)

@@ -144,7 +144,7 @@ func (m *Manager) modelLocked(name string) *modelState {
 }
 
 func (m *Manager) openAccountLocked(r *revision.Revision) {
-	a := &account{Revision: r, owner: m.owners.Owner(r.Name)}
+	a := &account{Revision: r, owner: r.Owner(m.owners)}
 	m.accounts[r] = a
 	state := m.modelLocked(r.Name)
 	state.accounts = append(state.accounts, a)
@@ -175,7 +175,7 @@ func (m *Manager) changeOwnersLocked(table *tenant.Table) {
 	m.version++
 	for _, a := range m.accounts {
 		before := a.owner
-		a.owner = table.Owner(a.Name)
+		a.owner = a.Owner(table)
 		m.stale[a] = true
 		if a.owner.Name != before.Name {
 			m.ledger.add(a, a.owner.Name, a.IDs())

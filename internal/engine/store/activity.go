@@ -11,7 +11,7 @@ import (
 
 // An Observer is told what a store does for each model. It must not block, or call the store.
 type Observer interface {
-	Fetched(model string, bytes int64, fromPeer bool)
+	Fetched(tenant string, bytes int64, fromPeer bool)
 	Started(model string)
 	ColdStarted(took time.Duration)
 }

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/engine/model"
 	"stoke.dev/stoke/internal/engine/refusal"
@@ -33,6 +34,8 @@ type eviction struct {
 	model    string             // or only of this model's checkpoint
 	file     string             // that has this file;
 	revision *revision.Revision // and if this is set, only this revision.
+
+	onlyStartCaches bool
 }
 
 // A removal is the files that an eviction means at one moment.
@@ -43,16 +46,22 @@ type removal struct {
 }
 
 // Evict removes a model from the cache: every revision and checkpoint, and all that is
-// nested in it, unless the name picks one. It refuses what is pinned, open or mapped,
+// nested in it, unless the name picks one. Its start caches go too. It refuses what is pinned, open or mapped,
 // and ends prefetches and pulls. It returns the disk bytes freed.
 func (s *Store) Evict(ctx context.Context, name string) (Model, int64, error) {
+	return s.evict(ctx, name, false)
+}
+
+func (s *Store) evict(ctx context.Context, name string, onlyStartCaches bool) (Model, int64, error) {
 	place, err := s.resolver.Known(ctx, name)
 	if err != nil && !refusal.Is(err, refusal.Invalid) && !s.knowsModelsUnder(name) {
 		return Model{}, 0, err
 	}
+	what := evictionOf(name, place)
+	what.onlyStartCaches = onlyStartCaches
 	var freed int64
 	err = whenIdle(func() error {
-		more, err := s.tryEvict(evictionOf(name, place))
+		more, err := s.tryEvict(what)
 		freed += more
 		return err
 	})
@@ -85,6 +94,10 @@ func (s *Store) knowsModelsUnder(dir string) bool {
 // filesOf gives those of a revision's files that are to go.
 func (what eviction) filesOf(r *revision.Revision) []model.File {
 	switch {
+	case r.StartCache != nil && what.takesStartCache(r.StartCache):
+		return r.Files
+	case r.StartCache != nil || what.onlyStartCaches:
+		return nil
 	case what.revision != nil && r.Key() != what.revision.Key():
 		return nil
 	case what.file != "" && r.Name != what.model:
@@ -100,6 +113,11 @@ func (what eviction) filesOf(r *revision.Revision) []model.File {
 		return r.Files
 	}
 	return model.Under(r.Files, what.path[len(r.Name)+1:])
+}
+
+func (what eviction) takesStartCache(c *api.StartCache) bool {
+	isThatRevision := what.revision == nil || c.Model == what.revision.Name && c.Revision == what.revision.Revision
+	return isThatRevision && model.Inside(c.Model, what.path)
 }
 
 // An inUseError is a refusal that may pass in a moment.

@@ -38,7 +38,7 @@ func (s *Store) Holdings() []Holding {
 	})
 	list := make([]Holding, 0, len(revisions))
 	for _, r := range revisions {
-		if len(r.Files) == 0 || r.History().Fragment || r.IsUnusedCollection() {
+		if len(r.Files) == 0 || r.StartCache != nil || r.History().Fragment || r.IsUnusedCollection() {
 			continue
 		}
 		activity, summary := s.space.Activity(r), r.Summary()

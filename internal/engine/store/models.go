@@ -96,7 +96,7 @@ func (s *Store) modelsInside(dir string) []Model {
 	revisions := s.revisions.Under(dir)
 	list := make([]Model, 0, len(revisions))
 	for _, r := range revisions {
-		if !isInside(r.Name) {
+		if !isInside(r.Name) || r.StartCache != nil {
 			continue
 		}
 		if m := s.describeSelected(r); s.isListed(r, m) {

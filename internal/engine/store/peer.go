@@ -31,14 +31,14 @@ type PeerRange struct {
 // anyway. So a peer can never make it fetch, or evict, what it does not need.
 func (s *Store) OpenForPeer(ref Ref, off, n int64, fill bool) (*PeerRange, error) {
 	r := s.revisions.Get(ref.Model + "@" + ref.Revision)
-	if r == nil {
+	if r == nil || r.StartCache != nil && s.opts.StartCachePeers == nil {
 		return nil, fs.ErrNotExist
 	}
 	f, ok := r.Find(ref.File)
 	if !ok || f.Size != ref.Size {
 		return nil, fs.ErrNotExist
 	}
-	fill = fill && s.fetchesAnyway(f)
+	fill = fill && r.StartCache == nil && s.fetchesAnyway(f)
 	if !fill && s.cache.Info(f.ID).CachedBytes == 0 {
 		return nil, fs.ErrNotExist
 	}

@@ -42,6 +42,8 @@ type Options struct {
 	Prefetch bool          // Fetch the rest of a checkpoint once it is being loaded.
 	Patience time.Duration // How long a source is waited for outside the queue. Default: 30 s.
 	Peers    PeerReader    // May be nil.
+	// StartCachePeers is nil if start caches neither come from other nodes nor go to them.
+	StartCachePeers StartCacheFinder
 	// KeepLoads says that readers outlive the daemon, so their loads must too.
 	KeepLoads bool
 	Tenants   func() *tenant.Table
@@ -71,6 +73,7 @@ type Store struct {
 	planner    *planner.Planner
 	readIn     *readin.Manager
 	mirrors    mirrors
+	intakes    intakes
 
 	counters      counters
 	changed       chan struct{}
@@ -130,7 +133,7 @@ func (s *Store) wire() {
 	s.resolver = revision.Resolver{Catalog: s.catalog, Registry: s.revisions, FamilyChanged: s.familyChanged}
 	s.coldStarts = &load.ColdStarts{Progress: s.progress, Ended: s.opts.Observer.ColdStarted, Background: s.background, Log: s.log}
 	s.objects = object.NewTable(object.Options{
-		Cache: s.cache, Queue: s.opts.Queue, Sources: s.catalog, FromPeer: s.fromPeer, Fill: s.fill, Arrived: s.opts.Observer.Fetched,
+		Cache: s.cache, Queue: s.opts.Queue, Sources: s.catalog, FromPeer: s.fromPeer, Fill: s.fill, Arrived: s.arrived,
 	})
 	s.checker = integrity.New(integrity.Options{
 		Cache: s.cache, Objects: s.objects, Revisions: s.revisions, Space: s.space, Loading: s.loads.IsRunning,
@@ -165,10 +168,18 @@ func (s *Store) fill(f revision.File, blob *cache.Blob, lo, hi int, class prefet
 
 // fromPeer leaves a file to its source once a copy of it has failed its checksum.
 func (s *Store) fromPeer(ctx context.Context, f revision.File, r prefetch.Request) io.ReadCloser {
-	if s.opts.Peers == nil || s.checker.HasFailed(f) {
+	peers := s.opts.Peers
+	if f.Revision.StartCache != nil {
+		peers = s.intakes.peersOf(f.Revision.Name)
+	}
+	if peers == nil || s.checker.HasFailed(f) {
 		return nil
 	}
-	return s.opts.Peers(ctx, Ref{f.Revision.Name, f.Revision.Revision, f.Path, f.Size}, r)
+	return peers(ctx, Ref{f.Revision.Name, f.Revision.Revision, f.Path, f.Size}, r)
+}
+
+func (s *Store) arrived(r *revision.Revision, bytes int64, fromPeer bool) {
+	s.opts.Observer.Fetched(r.Owner(s.opts.Tenants()).Name, bytes, fromPeer)
 }
 
 // findPinned lists pinned models whose record was lost, before any eviction could take their files for orphans.

@@ -22,7 +22,7 @@ func (s *Store) Verify(ctx context.Context, name string) ([]integrity.Verdict, e
 	slices.SortFunc(revisions, func(a, b *revision.Revision) int { return strings.Compare(a.Key(), b.Key()) })
 	var verdicts []integrity.Verdict
 	for _, r := range revisions {
-		verdicts = append(verdicts, s.checker.Verify(ctx, r))
+		verdicts = append(verdicts, s.verify(ctx, r))
 		if ctx.Err() != nil {
 			return nil, context.Cause(ctx)
 		}
@@ -30,7 +30,22 @@ func (s *Store) Verify(ctx context.Context, name string) ([]integrity.Verdict, e
 	return verdicts, s.cache.Commit()
 }
 
-// toVerify gives the revision that is named and, unless that was by its id, the model's others that hold bytes.
+// verify drops a damaged start cache, which has no source to be repaired from. The next start makes it again.
+func (s *Store) verify(ctx context.Context, r *revision.Revision) integrity.Verdict {
+	v := s.checker.Verify(ctx, r)
+	if c := r.StartCache; c != nil {
+		if v.DamagedBytes > 0 {
+			s.dropStartCache(r)
+		}
+		v.Name = c.Model + " (start cache)"
+		v.Revision = c.Revision
+		v.Err = nil
+	}
+	return v
+}
+
+// toVerify gives the revision that is named and, unless that was by its id, the model's others that hold
+// bytes, and its start caches.
 func (s *Store) toVerify(ctx context.Context, name string) ([]*revision.Revision, error) {
 	if name == "" {
 		return slices.DeleteFunc(s.revisions.Under(""), func(r *revision.Revision) bool { return !s.space.HoldsBytes(r) }), nil
@@ -40,7 +55,7 @@ func (s *Store) toVerify(ctx context.Context, name string) ([]*revision.Revision
 		return nil, err
 	}
 	revisions := []*revision.Revision{place.Revision}
-	for _, other := range s.revisions.Family(place.Revision.Name).Revisions {
+	for _, other := range slices.Concat(s.revisions.Family(place.Revision.Name).Revisions, s.revisions.StartCaches(place.Revision.Name)) {
 		if !place.Exact && other != place.Revision && s.space.HoldsBytes(other) {
 			revisions = append(revisions, other)
 		}

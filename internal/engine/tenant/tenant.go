@@ -60,6 +60,16 @@ func (t *Table) Owner(model string) *Tenant {
 	return Default
 }
 
+// Named gives a tenant by its name, or Default if there is none.
+func (t *Table) Named(name string) *Tenant {
+	for _, each := range t.Tenants {
+		if each.Name == name {
+			return each
+		}
+	}
+	return Default
+}
+
 func (t *Table) indexOwners() {
 	t.owners = map[string]*Tenant{}
 	for _, each := range t.Tenants {

@@ -128,6 +128,15 @@ func peerUser(conn net.Conn) (uid uint32, ok bool) {
 	return uid, ok
 }
 
+// Local gives the user who sent a request over a Unix socket, and the token that it was admitted by, if any.
+func (g *Guard) Local(r *http.Request) (uid uint32, token string, ok bool) {
+	uid, ok = peerUser(httpjson.Conn(r))
+	if !g.open() {
+		token = bearer(r)
+	}
+	return uid, token, ok
+}
+
 // An admission is a request that Admit has let in.
 type admission struct {
 	caller   tenant.Caller

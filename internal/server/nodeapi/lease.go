@@ -42,10 +42,8 @@ func leasing(read leaseReader, take call[api.ResidentRequest, *service.Lease]) h
 			return
 		}
 		defer lease.Release()
-		access.Release(r.Context()) // The lease may last for weeks, and needs neither the body nor the header.
-		clear(r.Header)
-		conn, _, err := http.NewResponseController(w).Hijack()
-		if err != nil {
+		conn, ok := takeOver(w, r)
+		if !ok {
 			return
 		}
 		defer conn.Close()
@@ -54,6 +52,14 @@ func leasing(read leaseReader, take call[api.ResidentRequest, *service.Lease]) h
 			converse(local, lease)
 		}
 	}
+}
+
+// takeOver takes a request's connection from the HTTP server.
+func takeOver(w http.ResponseWriter, r *http.Request) (conn net.Conn, ok bool) {
+	access.Release(r.Context()) // A lease may last for weeks, and needs neither the body nor the header.
+	clear(r.Header)
+	conn, _, err := http.NewResponseController(w).Hijack()
+	return conn, err == nil
 }
 
 // refuseBody answers at once, and then discards the rest of the body. The Python client sends

@@ -61,12 +61,13 @@ func (s *Server) Public() *http.ServeMux {
 	mux.Handle(metrics.Route, s.scrape)
 	statuspage.Register(mux, statuspage.Node)
 	s.handle(mux, tenant.Reader, map[string]http.Handler{
-		"GET /v1/status":  get(s.status),
-		"GET /v1/models":  get(s.models),
-		"GET /v1/files":   get(s.files),
-		"GET /v1/fetches": get(s.fetches),
-		"GET /v1/gpu":     get(s.residents),
-		"GET /v1/usage":   get(s.usage),
+		"GET /v1/status":   get(s.status),
+		"GET /v1/models":   get(s.models),
+		"GET /v1/contents": get(s.contents),
+		"GET /v1/files":    get(s.files),
+		"GET /v1/fetches":  get(s.fetches),
+		"GET /v1/gpu":      get(s.residents),
+		"GET /v1/usage":    get(s.usage),
 	})
 	s.handle(mux, tenant.Operator, map[string]http.Handler{
 		"POST /v1/pull":       s.pull,
@@ -89,6 +90,7 @@ func (s *Server) Control() http.Handler {
 		"POST /v1/attach":  leasing(readSmall, s.service.Attach),
 		"POST /v1/declare": leasing(readSmall, s.service.Declare),
 	})
+	s.handle(mux, tenant.Reader, s.runRoutes(""))
 	s.handle(mux, tenant.Operator, map[string]http.Handler{
 		"POST /v1/publish":     leasing(readPublish, s.service.Publish),
 		"POST /v1/gpu/declare": post(s.service.DeclareProcess),
@@ -106,8 +108,11 @@ func (s *Server) Volume(volume string) http.Handler {
 	mux.Handle("POST /v1/publish", leasing(readPublish, pod.Publish))
 	mux.Handle("POST /v1/gpu/load", post(pod.Load))
 	mux.Handle("POST /v1/gpu/unload", post(pod.Unload))
+	for pattern, handler := range s.runRoutes(volume) {
+		mux.Handle(pattern, handler)
+	}
 	mux.HandleFunc("/", func(w http.ResponseWriter, _ *http.Request) {
-		const text = "a volume's socket can only attach, publish, load and unload its model; use the daemon's own socket"
+		const text = "a volume's socket can only run, attach, publish, load and unload its model; use the daemon's own socket"
 		httpjson.Reply(w, nil, httpjson.Errorf(http.StatusForbidden, text))
 	})
 	return s.guard.ForVolume(volume, mux)

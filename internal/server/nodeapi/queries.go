@@ -7,6 +7,7 @@ import (
 	"iter"
 	"net/http"
 	"net/url"
+	"slices"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/engine/tenant"
@@ -37,6 +38,15 @@ func (s *Server) status(ctx context.Context, caller tenant.Caller, _ url.Values)
 func (s *Server) models(ctx context.Context, caller tenant.Caller, query url.Values) (httpjson.Stream, error) {
 	rows, err := s.service.Models(ctx, caller, query.Get("model"), query.Get("blocks") == "true")
 	return httpjson.Object(struct{}{}, list("models", rows)), err
+}
+
+// contents answers with an api.Contents.
+func (s *Server) contents(ctx context.Context, caller tenant.Caller, _ url.Values) (httpjson.Stream, error) {
+	all, err := s.service.Contents(ctx, caller)
+	head := struct {
+		OtherBytes int64 `json:"other_bytes"`
+	}{all.OtherBytes}
+	return httpjson.Object(head, list("models", slices.Values(all.Models)), list("start_caches", slices.Values(all.StartCaches))), err
 }
 
 // files answers with an api.Files.

@@ -1,0 +1,132 @@
+package store
+
+// A load that is declared before its engine exists.
+
+import (
+	"context"
+	"path"
+	"time"
+
+	"stoke.dev/stoke/internal/engine/model"
+	"stoke.dev/stoke/internal/engine/refusal"
+	"stoke.dev/stoke/internal/engine/revision"
+	"stoke.dev/stoke/internal/engine/space"
+	"stoke.dev/stoke/prefetch"
+)
+
+// A Named is what a name means, at one revision.
+type Named struct {
+	Model, Revision string
+	File            string // The file or folder of the model that was named, if any.
+	Exact           string // The path that always means it.
+}
+
+func namedOf(place revision.Place) Named {
+	r := place.Revision
+	return Named{r.Name, r.Revision, place.Rel, r.ExactPath(place.Rel)}
+}
+
+// Named finds a name, and asks no source about a revision that is known here.
+func (s *Store) Named(ctx context.Context, name string) (Named, error) {
+	place, err := s.resolver.Known(ctx, name)
+	if err != nil {
+		return Named{}, err
+	}
+	return namedOf(place), nil
+}
+
+// A Run is one engine's start. Until End, the plain name keeps its revision.
+type Run struct {
+	Named
+	Outdated bool // Another start has kept the name from the source's latest revision.
+	End      func()
+
+	s       *Store
+	place   revision.Place
+	began   time.Time
+	blocked int64 // The revision's total then.
+}
+
+// Run declares a load of what a name means in the mount now.
+func (s *Store) Run(ctx context.Context, name string) (*Run, error) {
+	place, err := s.find(ctx, name, withinTTL)
+	if refusal.Is(err, refusal.NotFound) { // Its upload may have just ended.
+		place, err = s.find(ctx, name, fresh)
+	}
+	if err != nil {
+		return nil, err
+	}
+	run := &Run{s: s, began: time.Now(), End: func() {}}
+	if latest := place.Revision; !place.Exact {
+		place.Revision, run.End = s.loads.Declare(latest)
+		run.Outdated = place.Revision != latest
+	}
+	run.Named = namedOf(place)
+	run.place = place
+	run.blocked = place.Revision.Traffic.Blocked.Load()
+	return run, nil
+}
+
+// Ready records how long the engine has taken.
+func (run *Run) Ready(warm bool) {
+	r := run.place.Revision
+	waited := time.Duration(r.Traffic.Blocked.Load() - run.blocked)
+	r.NoteEngineTime(max(time.Since(run.began)-waited, time.Millisecond), warm)
+}
+
+// Preload starts to bring the checkpoint into the pages that its loader will read. It goes on after End.
+func (run *Run) Preload() {
+	s := run.s
+	if !s.opts.Prefetch {
+		return
+	}
+	s.background.Go(func() {
+		ctx := s.background.Context()
+		t, err := s.target(ctx, run.Exact, model.Choice{}, withinTTL)
+		if err == nil {
+			t.exact = run.place.Exact
+			err = s.preload(ctx, t)
+		}
+		if err != nil && ctx.Err() == nil {
+			s.log.Warn("could not fetch a model ahead of its engine; reads will fetch what they need", "model", run.Model, "cause", err)
+		}
+	})
+}
+
+func (s *Store) preload(ctx context.Context, t target) error {
+	weights := t.revision.Select(t.choice).Checkpoint.Weights
+	isOnDisk := s.allCached(t.revision, t.files)
+	if isOnDisk && s.readIn.PassesThrough() {
+		ctx, use := s.space.Begin(ctx, t.revision, space.Quiet)
+		defer use.End()
+		if len(weights) > 0 {
+			s.planner.WarmFrom(ctx, use.Revision.File(weights[0]))
+		}
+		return nil
+	}
+
+	ctx, use := s.space.Begin(ctx, t.revision, space.Fetching)
+	defer use.End()
+	r := use.Revision
+	if err := s.planner.Promise(use, t.files, space.UntilEnd); err != nil {
+		return err
+	}
+	r.NoteNamed(t.choice)
+	if len(weights) > 0 {
+		reader := s.readIn.Open(r.File(weights[0]), t.readersPath(weights[0]), false)
+		defer reader.Close()
+		reader.Loading(!s.readIn.PassesThrough())
+	}
+	if !isOnDisk {
+		defer r.Touch()
+	}
+	return s.planner.Fetch(ctx, r, t.files, prefetch.Rest)
+}
+
+// readersPath gives the name that a loader will open a file by. Each name has pages of its own.
+func (t target) readersPath(f model.File) string {
+	if t.exact {
+		return t.revision.ExactPath(f.Path)
+	}
+	return path.Join(t.revision.Dir, f.Path)
+}
