@@ -33,7 +33,6 @@ linters:
             - stoke.dev/stoke/internal/engine/weights$
             - stoke.dev/stoke/internal/sim/s3stub$
             - stoke.dev/stoke/internal/sim/synth$
-            - stoke.dev/stoke/internal/start/launch$
             - stoke.dev/stoke/internal/util
           deny: *project
         bench-loader:
@@ -68,6 +67,7 @@ linters:
             - stoke.dev/stoke/internal/sim/s3stub$
             - stoke.dev/stoke/internal/sim/synth$
             - stoke.dev/stoke/internal/start/launch$
+            - stoke.dev/stoke/internal/start/startbench$
             - stoke.dev/stoke/internal/util
           deny: *project
         cmd-launcher:
@@ -433,6 +433,11 @@ linters:
           list-mode: lax
           files: ["${config-path}/internal/start/launch/*.go", "!$test"]
           allow: [stoke.dev/stoke/api$, stoke.dev/stoke/client$, stoke.dev/stoke/internal/start/bundle$, stoke.dev/stoke/internal/util]
+          deny: *project
+        start-startbench:
+          list-mode: lax
+          files: ["${config-path}/internal/start/startbench/*.go", "!$test"]
+          allow: [stoke.dev/stoke/api$, stoke.dev/stoke/client$, stoke.dev/stoke/internal/start/launch$, stoke.dev/stoke/internal/util]
           deny: *project
         util-background:
           list-mode: lax

@@ -33,6 +33,8 @@ type Model struct {
 	Outdated    bool      `json:"outdated,omitempty"`
 	LastUsed    time.Time `json:"last_used,omitzero"`
 	Missing     string    `json:"missing,omitempty"` // The first file that the checkpoint needs, and its source lacks.
+
+	WeightsOpened time.Time `json:"weights_opened,omitzero"` // When a reader last opened any, since the daemon started.
 }
 
 // Models answers GET /v1/models.

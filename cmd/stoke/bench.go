@@ -40,7 +40,7 @@ The patterns read as real loaders do:
 			return bench.Mount(cmd.Context(), r.node(), args[0], opts)
 		})
 	}
-	cmd.AddCommand(compareCommand(), fleetCommand(), &cobra.Command{
+	cmd.AddCommand(compareCommand(), benchStartCommand(), fleetCommand(), &cobra.Command{
 		Use: "worker", Hidden: true, Args: takes(),
 		RunE: func(*cobra.Command, []string) error { return bench.Work(os.Stdin, os.Stdout) },
 	})

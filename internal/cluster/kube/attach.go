@@ -1,17 +1,20 @@
 package kube
 
-// A volume with attach is a small tmpfs:
+// A volume with attach or startCache is a small tmpfs:
 //
 //	..data        the revision, as a plain volume shows it
 //	NAME          a link to ..data/NAME, for each of its entries
 //	.stoke.sock   the socket
+//	.stoke        with startCache, the program that has `stoke run`
 //
 // A container keeps the mounts that it started with, so only in a folder that it has already can a
 // new daemon make a new socket.
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"path/filepath"
@@ -22,29 +25,41 @@ import (
 )
 
 const (
-	dataFolder = "..data"
-	socketName = ".stoke.sock"
+	dataFolder   = "..data"
+	socketName   = ".stoke.sock"
+	launcherName = ".stoke"
 
-	// attachSource is how the Python client finds these volumes among a pod's mounts.
+	// attachSource is how the Python client and `stoke run` find these volumes among a pod's mounts.
 	attachSource = "stoke-attach"
 )
 
-// wantsAttach reads a volume's attributes.
-func wantsAttach(attributes map[string]string) (bool, error) {
-	text := strings.TrimSpace(attributes["attach"])
+// extras are what a volume has besides its model.
+type extras struct{ attach, startCache bool }
+
+func (e extras) hasSocket() bool { return e.attach || e.startCache }
+
+// extrasOf reads a volume's attributes.
+func extrasOf(attributes map[string]string) (extras, error) {
+	attach, attachErr := isOn("attach", attributes["attach"])
+	startCache, startCacheErr := isOn("startCache", attributes["startCache"])
+	return extras{attach, startCache}, cmp.Or(attachErr, startCacheErr)
+}
+
+func isOn(attribute, text string) (bool, error) {
+	text = strings.TrimSpace(text)
 	if text == "" {
 		return false, nil
 	}
-	attach, err := strconv.ParseBool(text)
+	on, err := strconv.ParseBool(text)
 	if err != nil {
-		return false, fmt.Errorf(`the attribute attach is %.40q; write "true" or "false"`, text)
+		return false, fmt.Errorf(`the attribute %s is %.40q; write "true" or "false"`, attribute, text)
 	}
-	return attach, nil
+	return on, nil
 }
 
 // mountLinks mounts the tmpfs on target, with a link to each entry of the source. A pod's root user can
 // write there, so it has room for little else.
-func mountLinks(source, target string, isFile bool) (err error) {
+func mountLinks(source, target string, isFile, withLauncher bool) (err error) {
 	var entries []os.DirEntry
 	if !isFile {
 		entries, err = os.ReadDir(source)
@@ -54,20 +69,68 @@ func mountLinks(source, target string, isFile bool) (err error) {
 	}
 	const spare = 8
 	inodes := len(entries) + spare
-	options := fmt.Sprintf("mode=755,nr_inodes=%d,nr_blocks=%[1]d", inodes)
-	if err := unix.Mount(attachSource, target, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, options); err != nil {
+	blocks := int64(inodes)
+	var flags uintptr = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	var launcher *os.File
+	if withLauncher {
+		var size int64
+		launcher, size, err = openLauncher()
+		if err != nil {
+			return fmt.Errorf("find the program for the volume: %w", err)
+		}
+		defer launcher.Close()
+		blocks += size/int64(os.Getpagesize()) + 1
+		flags &^= unix.MS_NOEXEC
+	}
+	options := fmt.Sprintf("mode=755,nr_inodes=%d,nr_blocks=%d", inodes, blocks)
+	if err := unix.Mount(attachSource, target, "tmpfs", flags, options); err != nil {
 		return fmt.Errorf("mount %s: %w; the driver must be privileged", target, err)
 	}
 	for _, entry := range entries {
 		name := entry.Name()
-		if name == dataFolder || name == socketName {
+		if name == dataFolder || name == socketName || withLauncher && name == launcherName {
 			continue
 		}
 		if err := os.Symlink(filepath.Join(dataFolder, name), filepath.Join(target, name)); err != nil {
 			return err
 		}
 	}
-	return nil
+	if !withLauncher {
+		return nil
+	}
+	return copyProgram(launcher, filepath.Join(target, launcherName))
+}
+
+// openLauncher gives the small, static program that is installed beside the daemon. Without
+// that, it gives the daemon itself, which runs only in an image that has a recent glibc.
+func openLauncher() (program *os.File, size int64, err error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, 0, err
+	}
+	program, err = os.Open(filepath.Join(filepath.Dir(self), "stoke-launcher"))
+	if err != nil {
+		program, err = os.Open("/proc/self/exe")
+	}
+	if err != nil {
+		return nil, 0, err
+	}
+	info, err := program.Stat()
+	if err != nil {
+		program.Close()
+		return nil, 0, err
+	}
+	return program, info.Size(), nil
+}
+
+// copyProgram gives each pod a copy, since its root user could change a shared one.
+func copyProgram(program *os.File, to string) error {
+	out, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o755)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(out, program)
+	return errors.Join(err, out.Chmod(0o755), out.Close())
 }
 
 // listenIn replaces the socket in a folder with one that any user can connect to. It follows no

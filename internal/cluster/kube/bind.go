@@ -14,7 +14,7 @@ import (
 // bind shows source, a revision under the daemon's mount, read-only in the folder
 // target. A model that is one file appears in it under its own name.
 // It reports whether it had to mount anything.
-func bind(source, target string, attach bool) (isNew bool, err error) {
+func bind(source, target string, with extras) (isNew bool, err error) {
 	var want unix.Stat_t
 	if err := unix.Stat(source, &want); err != nil {
 		return false, fmt.Errorf("find %s: %w", source, err)
@@ -23,7 +23,7 @@ func bind(source, target string, attach bool) (isNew bool, err error) {
 	point := target
 	if isFile {
 		point = filepath.Join(target, filepath.Base(source[:strings.LastIndexByte(source, '@')]))
-	} else if attach {
+	} else if with.hasSocket() {
 		point = filepath.Join(target, dataFolder)
 	}
 	if isBound(point, want) {
@@ -36,8 +36,8 @@ func bind(source, target string, attach bool) (isNew bool, err error) {
 	if err := os.MkdirAll(target, 0o755); err != nil {
 		return false, err
 	}
-	if attach {
-		if err := mountLinks(source, target, isFile); err != nil {
+	if with.hasSocket() {
+		if err := mountLinks(source, target, isFile, with.startCache); err != nil {
 			return false, err
 		}
 	}

@@ -184,20 +184,20 @@ func (d *Driver) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolu
 		return nil, status.Errorf(codes.InvalidArgument, "the model's name is over the limit of %d bytes; shorten it", maxModelName)
 	}
 	namespace := req.GetVolumeContext()[namespaceKey]
-	attach, err := wantsAttach(req.GetVolumeContext())
+	with, err := extrasOf(req.GetVolumeContext())
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
-	if attach && namespace == "" {
-		return nil, status.Error(codes.InvalidArgument, "attach needs the pod's namespace; set podInfoOnMount in the CSIDriver")
+	if with.hasSocket() && namespace == "" {
+		return nil, status.Error(codes.InvalidArgument, "attach and startCache need the pod's namespace; set podInfoOnMount in the CSIDriver")
 	}
-	source, err := d.Volumes.Hold(ctx, holder, namespace, model, attach)
+	source, err := d.Volumes.Hold(ctx, holder, namespace, model, with.hasSocket())
 	if refusal, ok := errors.AsType[*api.Error](err); ok && codeOf[refusal.Status] != codes.OK {
 		return nil, status.Error(codeOf[refusal.Status], refusal.Message)
 	}
 	target := filepath.Clean(req.GetTargetPath())
 	if err == nil {
-		err = d.show(holder, source, target, attach)
+		err = d.show(holder, source, target, with)
 	}
 	if err != nil { // The kubelet may never call again.
 		return nil, status.Error(codes.Internal, errors.Join(err, d.remove(holder, target)).Error())

@@ -86,7 +86,7 @@ func attachedBy(pod *corev1.Pod) []string {
 		if v.CSI == nil || v.CSI.Driver != DriverName {
 			continue
 		}
-		if attach, _ := wantsAttach(v.CSI.VolumeAttributes); attach { // The driver refuses a wrong value.
+		if with, _ := extrasOf(v.CSI.VolumeAttributes); with.attach { // The driver refuses a wrong value.
 			models.add(v.CSI.VolumeAttributes["model"])
 		}
 	}

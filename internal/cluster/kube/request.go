@@ -65,10 +65,12 @@ type podFields struct {
 	} `json:"metadata"`
 	Spec struct {
 		Volumes []struct {
-			CSI *struct {
+			Name string `json:"name"`
+			CSI  *struct {
 				Driver     string `json:"driver"`
 				Attributes struct {
-					Model string `json:"model"`
+					Model      string `json:"model"`
+					StartCache string `json:"startCache"`
 				} `json:"volumeAttributes"`
 			} `json:"csi"`
 		} `json:"volumes"`

@@ -16,15 +16,15 @@ import (
 
 const reconcileEvery = 30 * time.Second
 
-func (d *Driver) show(holder, source, target string, attach bool) error {
-	isNew, err := bind(source, target, attach)
+func (d *Driver) show(holder, source, target string, with extras) error {
+	isNew, err := bind(source, target, with)
 	if err != nil {
 		return err
 	}
 	if isNew {
 		d.stopSocket(target)
 	}
-	if !attach {
+	if !with.hasSocket() {
 		return nil
 	}
 	return d.startSocket(holder, target)

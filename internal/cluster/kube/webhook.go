@@ -28,8 +28,8 @@ const (
 	maxReviewName  = 253 // Of its UID, kind and version, which the answer repeats.
 )
 
-// Webhook makes a pod prefer the nodes whose labels say that they have its models.
-// It allows every pod, and only ever adds preferences. So a pod that is past a limit,
+// Webhook makes a pod prefer the nodes whose labels say that they have its models, and has `stoke run`
+// start the containers that ask for a start cache. It allows every pod, and only ever adds. So a pod that is past a limit,
 // or has preferences of its own, gets a warning and no refusal.
 func Webhook(hints Hints) http.Handler {
 	gate := newGate("webhook", maxReviewBytes, 128<<10)
@@ -51,10 +51,10 @@ func Webhook(hints Hints) http.Handler {
 
 		answer := &admissionv1.AdmissionResponse{UID: types.UID(in.uid), Allowed: true}
 		if err == nil && in.operation == string(admissionv1.Create) {
-			err = addAffinity(answer, in.object, hints)
+			err = mutate(answer, in.object, hints)
 		}
 		if refusal, ok := errors.AsType[*api.Error](err); ok {
-			answer.Warnings = []string{"Stoke added no node affinity: " + refusal.Message}
+			answer.Warnings = append(answer.Warnings, "Stoke added no node affinity: "+refusal.Message)
 		}
 		httpjson.Reply(w, admissionv1.AdmissionReview{TypeMeta: in.TypeMeta, Response: answer}, nil)
 	})
@@ -101,25 +101,36 @@ func (r *review) read(body *limit.Stream) error {
 	})
 }
 
-func addAffinity(answer *admissionv1.AdmissionResponse, object json.RawMessage, hints Hints) error {
+// mutate gives the reason why there is no affinity, if a user should know it.
+func mutate(answer *admissionv1.AdmissionResponse, object json.RawMessage, hints Hints) error {
 	fields, err := decodeFields(object)
 	if fields == nil {
 		return err
 	}
+	patch, err := fields.wishedAffinity(hints)
+	launching, warnings := launchPatch(fields, object)
+	answer.Warnings = warnings
+	if patch = append(patch, launching...); patch != nil {
+		answer.Patch, _ = json.Marshal(patch) // It holds only API types.
+		answer.PatchType = new(admissionv1.PatchTypeJSONPatch)
+	}
+	return err
+}
+
+func (fields *podFields) wishedAffinity(hints Hints) ([]addition, error) {
 	wish := strings.ToLower(strings.TrimSpace(fields.Metadata.Annotations.Affinity))
 	patch := affinityPatch(fields.pod(), hints)
 	if patch == nil || wish == "never" {
-		return nil
+		return nil, nil
 	}
 	if wish != "" && wish != "always" {
-		return httpjson.Errorf(http.StatusBadRequest, "stoke.dev/affinity is %.20q; write always or never", wish)
+		return nil, httpjson.Errorf(http.StatusBadRequest, "stoke.dev/affinity is %.20q; write always or never", wish)
 	}
 	if own := fields.softConstraint(); own != "" && wish == "" {
-		return httpjson.Errorf(http.StatusConflict, "it could cost the pod its own %s; annotate stoke.dev/affinity: always, or never", own)
+		const text = "it could cost the pod its own %s; annotate stoke.dev/affinity: always, or never"
+		return nil, httpjson.Errorf(http.StatusConflict, text, own)
 	}
-	answer.Patch, _ = json.Marshal(patch) // It holds only API types.
-	answer.PatchType = new(admissionv1.PatchTypeJSONPatch)
-	return nil
+	return patch, nil
 }
 
 // softConstraint names something of the pod's own that a preference for a model's nodes could beat, or is empty.

@@ -137,6 +137,7 @@ func (t *Tracker) opened(a Access, alone, again bool) {
 	var checkpoint model.Checkpoint
 	if model.IsWeights(a.File.File) {
 		checkpoint, _ = r.Tree().Containing(a.Path)
+		r.Traffic.WeightsOpened.Store(time.Now().UnixNano())
 	}
 	t.step(r, func(s *state) Event {
 		event.MayHold = t.mayHoldLocked(s, a)

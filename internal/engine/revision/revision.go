@@ -64,6 +64,7 @@ type History struct {
 type Traffic struct {
 	OriginBytes, PeerBytes atomic.Int64
 	LastByte               atomic.Int64 // In Unix nanoseconds.
+	WeightsOpened          atomic.Int64 // The same, of the last open of a file of weights.
 	Blocked                atomic.Int64 // The nanoseconds in which any reader waited.
 }
 

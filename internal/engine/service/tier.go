@@ -3,6 +3,8 @@ package service
 // A model's tier joins what the store has on disk to what is resident in memory.
 
 import (
+	"time"
+
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/gpuload"
 	"stoke.dev/stoke/internal/engine/store"
@@ -90,10 +92,15 @@ func (s *Service) describe(m store.Model) api.Model {
 
 // row gives a model as callers see it.
 func (s *Service) row(in residency, m store.Model) api.Model {
+	var weightsOpened time.Time
+	if m.WeightsOpened != 0 {
+		weightsOpened = time.Unix(0, m.WeightsOpened)
+	}
 	return api.Model{
 		Model: m.Name, Revision: m.Revision, Checkpoint: m.Checkpoint, Tenant: shownTenant(s.opts.Tenants().Owner(m.Name).Name),
 		Tier: in.tierOf(m), TotalBytes: m.TotalBytes, CachedBytes: m.CachedBytes, Missing: m.Missing,
 		Pinned: m.Pinned, Volumes: m.Volumes, OpenFiles: m.OpenFiles, Fetching: m.Fetching, Outdated: m.Outdated, LastUsed: m.LastUsed,
+		WeightsOpened: weightsOpened,
 	}
 }
 

@@ -33,6 +33,7 @@ type Model struct {
 	OpenFiles      int
 	Fetching       bool
 	LastUsed       time.Time
+	WeightsOpened  int64 // In Unix nanoseconds, or 0.
 
 	unwritten bool // Some of its cached bytes are still on their way to the disk.
 }
@@ -62,6 +63,7 @@ func (s *Store) measure(r *revision.Revision, summary *revision.Summary, activit
 	m := Model{
 		Name: r.Name, Revision: r.Revision, Checkpoint: summary.Checkpoint, Digest: summary.WeightsDigest, Missing: summary.Missing,
 		Outdated: history.Outdated, OpenFiles: activity.OpenFiles, LastUsed: history.LastUsed, Confirmed: history.Confirmed,
+		WeightsOpened: r.Traffic.WeightsOpened.Load(),
 	}
 	trailing := false // The usual few blocks reach the disk in a moment, and are no reason to call a model partial.
 	for f := range summary.Files() {

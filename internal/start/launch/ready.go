@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"slices"
 	"time"
 
 	"stoke.dev/stoke/internal/util/backoff"
@@ -60,10 +61,24 @@ var probeClient = &http.Client{
 	CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 }
 
-// Answers reports whether a URL gives 200, or a tcp:// one takes a connection.
+// Answers reports whether a URL gives 200, or a tcp:// one takes a connection. One with
+// only a port is tried at each of this machine's addresses.
 func Answers(ctx context.Context, u *url.URL, limit time.Duration) bool {
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
+	if u.Hostname() != "" {
+		return answersAt(ctx, u)
+	}
+	addresses, _ := net.InterfaceAddrs() // With none, nothing answers.
+	return slices.ContainsFunc(addresses, func(address net.Addr) bool {
+		ip, _, _ := net.ParseCIDR(address.String())
+		at := *u
+		at.Host = net.JoinHostPort(ip.String(), u.Port())
+		return !ip.IsLinkLocalUnicast() && answersAt(ctx, &at)
+	})
+}
+
+func answersAt(ctx context.Context, u *url.URL) bool {
 	if u.Scheme == "tcp" {
 		conn, err := new(net.Dialer).DialContext(ctx, "tcp", u.Host)
 		if err == nil {
