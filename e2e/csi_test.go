@@ -25,7 +25,7 @@ type kubelet struct {
 	*node
 	conn                       *grpc.ClientConn
 	csiSocket, pods, namespace string
-	attach                     string // The attribute of the next volumes.
+	attach, startCache         string // The attributes of the next volumes.
 }
 
 func newKubelet(t *testing.T, origin *s3stub.Server, flags ...string) *kubelet {
@@ -63,7 +63,9 @@ func (k *kubelet) mounts() (points []string) {
 func (k *kubelet) publish(volume, model string) error {
 	_, err := csi.NewNodeClient(k.conn).NodePublishVolume(k.t.Context(), &csi.NodePublishVolumeRequest{
 		VolumeId: volume, TargetPath: k.pods + "/" + volume,
-		VolumeContext:    map[string]string{"model": model, "attach": k.attach, "csi.storage.k8s.io/pod.namespace": k.namespace},
+		VolumeContext: map[string]string{
+			"model": model, "attach": k.attach, "startCache": k.startCache, "csi.storage.k8s.io/pod.namespace": k.namespace,
+		},
 		VolumeCapability: &csi.VolumeCapability{AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}}},
 	})
 	return err

@@ -3,6 +3,7 @@ package e2e
 // Each route of a daemon, at and past the limits in docs/limits.md.
 
 import (
+	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -34,30 +35,39 @@ func hubRoute(target, name string) limitedRoute {
 
 const oneTensor = `{"name":"t","dtype":"U8","shape":[1]}`
 
-var limitedRoutes = map[string]limitedRoute{
-	"GET /":           {},
-	"GET /healthz":    {},
-	"GET /readyz":     {},
-	"GET /metrics":    {},
-	"GET /v1/status":  {},
-	"GET /v1/gpu":     {},
-	"GET /v1/fetches": {},
-	"GET /v1/usage":   {},
-	"GET /v1/models":  {target: "/v1/models?model=NAME", name: "org/m"},
-	"GET /v1/files":   {target: "/v1/files?model=NAME", name: "org/m"},
-	"GET /v1/blocks":  {target: "/v1/blocks?model=org/m&size=1&offset=0&bytes=1", tcp: true},
+var emptyTar = strings.Repeat("\x00", 1024)
 
-	"POST /v1/pull":        modelRoute(""),
-	"POST /v1/pin":         modelRoute(""),
-	"POST /v1/unpin":       modelRoute(""),
-	"POST /v1/evict":       modelRoute(""),
-	"POST /v1/verify":      modelRoute(""),
-	"POST /v1/drop-pages":  modelRoute(""),
-	"POST /v1/gpu/load":    modelRoute(`,"device":"cpu"`),
-	"POST /v1/gpu/unload":  modelRoute(`,"device":"cpu"`),
-	"POST /v1/gpu/declare": modelRoute(fmt.Sprintf(`,"device":"cpu","pid":%d`, os.Getpid())),
-	"POST /v1/attach":      modelRoute(`,"device":"cpu"`),
-	"POST /v1/declare":     modelRoute(`,"device":"cpu"`),
+var limitedRoutes = map[string]limitedRoute{
+	"GET /":            {},
+	"GET /healthz":     {},
+	"GET /readyz":      {},
+	"GET /metrics":     {},
+	"GET /v1/status":   {},
+	"GET /v1/gpu":      {},
+	"GET /v1/fetches":  {},
+	"GET /v1/usage":    {},
+	"GET /v1/contents": {},
+	"GET /v1/models":   {target: "/v1/models?model=NAME", name: "org/m"},
+	"GET /v1/files":    {target: "/v1/files?model=NAME", name: "org/m"},
+	"GET /v1/blocks":   {target: "/v1/blocks?model=org/m&size=1&offset=0&bytes=1", tcp: true},
+
+	"POST /v1/pull":                modelRoute(""),
+	"POST /v1/pin":                 modelRoute(""),
+	"POST /v1/unpin":               modelRoute(""),
+	"POST /v1/evict":               modelRoute(""),
+	"POST /v1/verify":              modelRoute(""),
+	"POST /v1/drop-pages":          modelRoute(""),
+	"POST /v1/gpu/load":            modelRoute(`,"device":"cpu"`),
+	"POST /v1/gpu/unload":          modelRoute(`,"device":"cpu"`),
+	"POST /v1/gpu/declare":         modelRoute(fmt.Sprintf(`,"device":"cpu","pid":%d`, os.Getpid())),
+	"POST /v1/attach":              modelRoute(`,"device":"cpu"`),
+	"POST /v1/declare":             modelRoute(`,"device":"cpu"`),
+	"POST /v1/run":                 modelRoute(""),
+	"POST /v1/start-cache/restore": modelRoute(""),
+	"POST /v1/start-cache/save": { // Its body is no JSON, and has a test of its own.
+		target: fmt.Sprintf("/v1/start-cache/save?model=NAME&generation=1&sha256=%x", sha256.Sum256([]byte(emptyTar))),
+		name:   "org/m", body: emptyTar,
+	},
 	"POST /v1/publish": {
 		body: `{"model":"NAME","device":"cpu","variant":"v","tensors":[` + oneTensor + `]}`, name: "org/m", maxBody: 32 * MiB,
 	},
@@ -201,7 +211,7 @@ func TestEachRouteKeepsToItsLimitsUnderACap(t *testing.T) {
 				edge{64, 400, "64 levels", func(n int) rawRequest { return requestTo(route, "org"+strings.Repeat("/x", n-1)) }},
 			)
 		}
-		if strings.HasPrefix(route, "POST ") {
+		if how.maxBody > 0 {
 			edges = append(edges, edge{how.maxBody, 413, "the request is over the limit", func(n int) rawRequest { return withBodyOf(right, n) }})
 
 			// A stranger's body is not looked at, and a caller's is refused before it is sent.

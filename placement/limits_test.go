@@ -71,6 +71,16 @@ func TestTheCountedBytesCoverTheHeap(t *testing.T) {
 			}
 			apply(0, r)
 		},
+		"start caches": func() {
+			for i := range 100 {
+				r := api.Report{Models: []api.Holding{}}
+				for j := range 113 {
+					r.EngineStarts = append(r.EngineStarts, api.EngineStart{Model: fmt.Sprint("measured", j), ColdSeconds: 1})
+					r.StartCaches = append(r.StartCaches, api.StartCache{Model: fmt.Sprint("m", j%(i+1)), Revision: rev1, ID: rev2, SHA256: rev1})
+				}
+				apply(i, r)
+			}
+		},
 		"GPUs": func() {
 			g := api.GPU{UUID: "u", Kind: api.GPUShared, FreeBytes: new(int64), Processes: new(int), PIDs: make([]int, 50), Resident: []string{"a"}}
 			for i := range 2000 {

@@ -39,6 +39,11 @@ func TestHowLongALoadHoldsItsName(t *testing.T) {
 		steps []step
 		until float64
 	}{
+		"while an engine starts":         {[]step{{0, Declared{ID: 1}}, {1, config}, {2, Superseded{}}}, 600},
+		"not once it is ready":           {[]step{{0, Declared{ID: 1}}, {1, config}, {2, Undeclared{1}}}, 4},
+		"for the last engine":            {[]step{{0, Declared{ID: 1}}, {5, Declared{ID: 2}}, {9, Undeclared{1}}}, 605},
+		"no longer when outdated":        {[]step{{0, Declared{ID: 1}}, {5, Declared{2, true}}, {9, Undeclared{1}}}, 600},
+		"not for an engine in vain":      {[]step{{0, Declared{ID: 1}}, {1, Failed{}}}, 0},
 		"after a config":                 {[]step{{0, config}}, 3},
 		"between shards":                 {[]step{{0, shard("1")}, {15, shard("2")}}, 35},
 		"after the last shard":           {[]step{{0, shard("1")}, {1, shard("3")}, {2, shard("2")}}, 5},

@@ -20,6 +20,7 @@ import (
 	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/engine/space"
 	"stoke.dev/stoke/internal/util/background"
+	"stoke.dev/stoke/internal/util/backoff"
 )
 
 const (
@@ -202,6 +203,18 @@ func (r *Reader) Loading(byReads bool) {
 	defer m.mu.Unlock()
 	for _, req := range requests {
 		l.requestLocked(req)
+	}
+}
+
+// Settle returns when nothing more is being read in for the reader's load. A sweep goes on only while the load has a reader.
+func (r *Reader) Settle(ctx context.Context) {
+	isWorking := func() bool {
+		r.load.m.mu.Lock()
+		defer r.load.m.mu.Unlock()
+		return r.load.working
+	}
+	for isWorking() && backoff.Sleep(ctx, pollEvery) {
+		continue
 	}
 }
 

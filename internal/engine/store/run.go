@@ -93,34 +93,48 @@ func (run *Run) Preload() {
 	})
 }
 
+// settleLimit ends a reading in that waits for memory, or for a loader that never comes.
+const settleLimit = 5 * time.Minute
+
 func (s *Store) preload(ctx context.Context, t target) error {
-	weights := t.revision.Select(t.choice).Checkpoint.Weights
-	isOnDisk := s.allCached(t.revision, t.files)
+	r := t.revision
+	weights := r.Select(t.choice).Checkpoint.Weights
+	if len(weights) == 0 {
+		return s.fetchAhead(ctx, t)
+	}
+	isOnDisk := s.allCached(r, t.files)
 	if isOnDisk && s.readIn.PassesThrough() {
-		ctx, use := s.space.Begin(ctx, t.revision, space.Quiet)
+		ctx, use := s.space.Begin(ctx, r, space.Quiet)
 		defer use.End()
-		if len(weights) > 0 {
-			s.planner.WarmFrom(ctx, use.Revision.File(weights[0]))
-		}
+		s.planner.WarmFrom(ctx, r.File(weights[0]))
 		return nil
 	}
 
+	reader := s.readIn.Open(r.File(weights[0]), t.readersPath(weights[0]), false)
+	defer reader.Close()
+	reader.Loading(!s.readIn.PassesThrough())
+	if !isOnDisk {
+		if err := s.fetchAhead(ctx, t); err != nil {
+			return err
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, settleLimit)
+	defer cancel()
+	reader.Settle(ctx)
+	return nil
+}
+
+// fetchAhead fetches as for a load that is under way, and not as for a pull, which waits for other loads and goes to the disk alone.
+func (s *Store) fetchAhead(ctx context.Context, t target) error {
 	ctx, use := s.space.Begin(ctx, t.revision, space.Fetching)
 	defer use.End()
-	r := use.Revision
+	t.revision = use.Revision
 	if err := s.planner.Promise(use, t.files, space.UntilEnd); err != nil {
 		return err
 	}
-	r.NoteNamed(t.choice)
-	if len(weights) > 0 {
-		reader := s.readIn.Open(r.File(weights[0]), t.readersPath(weights[0]), false)
-		defer reader.Close()
-		reader.Loading(!s.readIn.PassesThrough())
-	}
-	if !isOnDisk {
-		defer r.Touch()
-	}
-	return s.planner.Fetch(ctx, r, t.files, prefetch.Rest)
+	t.revision.NoteNamed(t.choice)
+	defer t.revision.Touch()
+	return s.planner.Fetch(ctx, t.revision, t.files, prefetch.Rest)
 }
 
 // readersPath gives the name that a loader will open a file by. Each name has pages of its own.

@@ -87,6 +87,7 @@ func (s *Store) takeIn(ctx context.Context, c api.StartCache, fill func(context.
 		h.Blob().Discard()
 	}
 	if err := fill(ctx, h); err != nil {
+		s.objects.Abort(h.File.ID)
 		return err
 	}
 	r.Touch()
@@ -123,13 +124,23 @@ func (s *Store) dropSpareStartCaches(c api.StartCache) {
 	}
 }
 
+// dropStartCache leaves one that is being taken in again. If its file is open, it tries for a moment longer in the background.
 func (s *Store) dropStartCache(r *revision.Revision) {
-	if s.space.Activity(r).Fetching {
-		return
+	remove := func() error {
+		claim := s.space.Claim(r.IDs())
+		defer claim.Release()
+		if s.space.Activity(r).Fetching {
+			return nil
+		}
+		claim.Remove()
+		if s.cache.InUse(r.Bundle().ID) {
+			return errInUse(r.Name)
+		}
+		return nil
 	}
-	claim := s.space.Claim(r.IDs())
-	defer claim.Release()
-	claim.Remove()
+	if remove() != nil {
+		s.background.Go(func() { _ = whenIdle(remove) })
+	}
 }
 
 // EvictStartCaches removes only the start caches of what a name means, so it works on a pinned model too.

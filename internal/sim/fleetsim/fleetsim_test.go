@@ -24,6 +24,24 @@ func TestOutcomesOfATraceWorkedByHand(t *testing.T) {
 	}
 }
 
+func TestAnEnginesStartUpAndPeersWorkedByHand(t *testing.T) {
+	// Weights take 100 s from the origin, 10 s from a peer and 1 s from disk. A start cache takes 0.1 s from disk and 1 s from a peer.
+	fleet := Fleet{
+		Nodes: 2, GPUs: 1, CacheBytes: 1e12, NetworkSpeed: 0.1e9, PeerSpeed: 1e9, DiskSpeed: 10e9, GPUHourCost: 3600,
+		ColdEngineSeconds: 100, WarmEngineSeconds: 20, StartCacheBytes: 1e9,
+	}
+	// The second replica finds the first's node busy, and the third finds both free.
+	trace := []Request{{0, 2 * time.Hour, "a", 10e9}, {time.Hour, time.Minute, "a", 10e9}, {5 * time.Hour, time.Minute, "a", 10e9}}
+	none, stoke := Run(fleet, trace, NoCache), Run(fleet, trace, Stoke)
+	if math.Abs(none.IdleCost-3*(100+100)) > 1e-6 || none.PeerBytes != 0 || none.WarmShare != 0 {
+		t.Errorf("got %+v", none)
+	}
+	const cold, fromPeer, warm = 100 + 60, 10 + 12, 0.1 + 20
+	if math.Abs(stoke.IdleCost-(cold+fromPeer+warm)) > 1e-6 || stoke.OriginBytes != 10e9 || stoke.PeerBytes != 11e9 {
+		t.Errorf("got %+v", stoke)
+	}
+}
+
 func TestPlacementBeatsABlindCache(t *testing.T) {
 	fleet, trace := Fleet{Nodes: 8, GPUs: 4, CacheBytes: 200e9, NetworkSpeed: 400e6, DiskSpeed: 3e9}, Generate(1500, 60, 32, 0.5, 1)
 	none, blind, stoke := Run(fleet, trace, NoCache), Run(fleet, trace, Blind), Run(fleet, trace, Stoke)

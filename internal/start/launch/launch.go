@@ -79,7 +79,7 @@ func (l *launch) prepare(ctx context.Context) (found Event, err error) {
 	request := api.RunRequest{Model: name, Key: keyOf(l.Options, software, variables)}
 
 	l.run, err = node.Run(ctx, request)
-	l.modelPath = l.pathOfModel()
+	l.modelPath = l.pathOfModel(ctx, node)
 	if err != nil {
 		return found, err
 	}
@@ -130,14 +130,17 @@ func relativeTo(dir, path string) (rel string, isInside bool) {
 	return rel, err == nil && filepath.IsLocal(rel)
 }
 
-func (l *launch) pathOfModel() string {
+func (l *launch) pathOfModel(ctx context.Context, node *client.Node) string {
 	switch {
 	case filepath.IsAbs(l.Model):
 		return filepath.Clean(l.Model)
-	case l.mount == "" && l.run != nil && l.run.Path != "":
+	case l.mount != "":
+		return filepath.Join(l.mount, l.Model)
+	case l.run != nil && l.run.Path != "":
 		return l.run.Path
 	}
-	return filepath.Join(cmp.Or(l.mount, "/models"), l.Model)
+	status, _ := node.Status(ctx) // A daemon that has refused the model may still say where its mount is.
+	return filepath.Join(cmp.Or(status.Mount.Path, "/models"), l.Model)
 }
 
 func (l *launch) commandLine() []string {
