@@ -1,0 +1,3 @@
+"""The names that vLLM imports. Only a model in the compressed-tensors format would use them."""
+
+QuantizationArgs = QuantizationStrategy = QuantizationType = object
