@@ -16,6 +16,12 @@ func TestRealClientBuildsWhatFromPretrainedDoes(t *testing.T) {
 	program(t, "python", "testdata/attach_models.py", source, n.mount, stoke)
 }
 
+func TestRealPublishKeepsLayouts(t *testing.T) {
+	n := serve(t, oneModel(t), "--no-mount")
+	t.Setenv("STOKE_SOCKET", n.socket)
+	program(t, "python", "testdata/publish.py")
+}
+
 func TestRealClientWaitsForKernelsBeforeItUnmaps(t *testing.T) {
 	origin, driver := newOrigin(t), fakeCUDA(t)
 	origin.Put("m/w.safetensors", weightsFile(2*MiB, 1))

@@ -11,18 +11,11 @@ from typing import Any
 
 import torch
 
-from . import _cuda, _diffusers
+from . import _cuda, _diffusers, _layout
+from ._layout import State
 from ._lease import Lease, StokeError
 
 __all__ = ["StokeError", "attach", "build_model", "publish"]
-
-_TORCH_NAMES = {
-    "BOOL": "bool", "U8": "uint8", "I8": "int8", "I16": "int16", "U16": "uint16", "I32": "int32", "U32": "uint32",
-    "I64": "int64", "U64": "uint64", "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64",
-    "C64": "complex64", "F8_E5M2": "float8_e5m2", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
-}  # fmt: skip
-_DTYPES = {name: getattr(torch, theirs) for name, theirs in _TORCH_NAMES.items() if hasattr(torch, theirs)}
 
 
 def _resolve(device: str | torch.device) -> tuple[torch.device, str]:
@@ -48,7 +41,7 @@ def _component(arena: dict[str, Any], component: str) -> list[dict[str, Any]]:
     return table
 
 
-def _map(lease: Lease, device: torch.device, table: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+def _map(lease: Lease, device: torch.device, table: list[dict[str, Any]]) -> State:
     """Wraps these tensors of an arena. The lease then ends when the last of them does."""
     size = lease.arena["map_bytes"]
     owner: Any
@@ -61,13 +54,7 @@ def _map(lease: Lease, device: torch.device, table: list[dict[str, Any]]) -> dic
     else:
         owner = _cuda.Mapping(lease.fd, size, device.index, writable=False, after_unmap=lease.close)
         whole = torch.as_tensor(owner, device=device)
-    state = {}
-    for t in table:
-        raw = whole[t["offset"] : t["offset"] + t["bytes"]]
-        # What PyTorch has no type for, such as a GGUF quantisation, stays bytes.
-        state[t["name"]] = raw.view(_DTYPES[t["dtype"]]).view(t["shape"]) if t["dtype"] in _DTYPES else raw
-    lease.keep()
-    return state
+    return _layout.wrap(whole.untyped_storage(), table)
 
 
 def attach(
@@ -80,12 +67,13 @@ def attach(
     ranks: int = 1,
     rules: Mapping[str, int] | None = None,
     socket: str | None = None,
-) -> dict[str, torch.Tensor]:
+) -> State:
     """Returns a state dict over the daemon's copy of a model, which it loads first if need be.
 
     In a pod, `model` may be the path of a volume that has attach: "true".
     `component` gives only the tensors of one subfolder, such as "unet", under the names in its files.
-    `variant` names tensors that were published. With `ranks`, each tensor is this rank's slice:
+    `variant` names tensors that were published; the state's `metadata` is what came with them.
+    With `ranks`, each tensor is this rank's slice:
     `rules` maps a regular expression on its name to the dimension to cut, and defaults to Llama's.
     The model stays resident while any of the tensors lives. On a GPU, never write to them.
     """
@@ -97,6 +85,9 @@ def attach(
         lease = undo.enter_context(contextlib.closing(Lease(socket, "/v1/attach", request)))
         table = lease.arena["tensors"] if component is None else _component(lease.arena, component)
         state = _map(lease, where, table)
+        if variant:
+            state = _layout.unpack(state)
+        lease.keep()
         undo.pop_all()
     return state
 
@@ -107,29 +98,32 @@ def publish(
     variant: str,
     device: str | torch.device = "cuda",
     *,
+    metadata: Any = None,
     socket: str | None = None,
-) -> dict[str, torch.Tensor]:
+) -> State:
     """Copies tensors into the daemon's memory, as a variant of the model's current revision.
 
     Others can then `attach` to it, also after this process has ended. Returns it attached, so
     that the originals can be freed. If the variant exists, the StokeError has status 409.
+
+    Strides and shared storage are kept, and names of one tensor give one tensor. `metadata` is
+    any JSON data. What cannot be kept exactly, such as a sparse tensor, raises a ValueError.
     """
     where, name = _resolve(device)
-    names = {dtype: ours for ours, dtype in _DTYPES.items()}
-    table = [
-        {"name": key, "dtype": names.get(t.dtype, str(t.dtype)), "shape": list(t.shape)} for key, t in tensors.items()
-    ]
+    entries = _layout.pack(dict(tensors), metadata)
+    table = [{"name": key, "dtype": entry.dtype, "shape": entry.shape} for key, entry in entries.items()]
     request = {"model": model, "device": name, "variant": variant, "tensors": table}
     with contextlib.ExitStack() as undo:
         lease = undo.enter_context(contextlib.closing(Lease(socket, "/v1/publish", request)))
-        _write(lease, tensors, where)
+        _write(lease, entries, where)
         lease.commit()
-        state = _map(lease, where, lease.arena["tensors"])
+        state = _layout.unpack(_map(lease, where, lease.arena["tensors"]))
+        lease.keep()
         undo.pop_all()
     return state
 
 
-def _write(lease: Lease, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
+def _write(lease: Lease, entries: Mapping[str, _layout.Entry], device: torch.device) -> None:
     arena = None
     if device.type == "cuda":
         arena = torch.as_tensor(
@@ -138,7 +132,7 @@ def _write(lease: Lease, tensors: Mapping[str, torch.Tensor], device: torch.devi
     for t in lease.arena["tensors"]:
         if t["bytes"] == 0:
             continue
-        raw = tensors[t["name"]].detach().contiguous().view(-1).view(torch.uint8)
+        raw = entries[t["name"]].data
         if arena is not None:
             arena[t["offset"] : t["offset"] + t["bytes"]].copy_(raw)
             continue

@@ -7,11 +7,13 @@ import os
 import re
 import socket
 import threading
+import urllib.parse
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 _VOLUME_SOCKET = ".stoke.sock"
+_DESCRIBE_SECONDS = 60  # The daemon may have to list the model at its source.
 
 
 class StokeError(RuntimeError):
@@ -34,6 +36,11 @@ def _volumes() -> list[Path]:
     rows = (line.split() for line in os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines())
     points = (re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), row[1]) for row in rows if row[0] == "stoke-attach")
     return [Path(point) for point in points if "/kubernetes.io~csi/" not in point]
+
+
+def volume_of(path: str) -> Path | None:
+    """The innermost volume with a socket that a path lies in."""
+    return max((volume for volume in _volumes() if Path(path).is_relative_to(volume)), default=None)
 
 
 def _places(model: str, path: str | None) -> list[tuple[str, str]]:
@@ -87,6 +94,26 @@ def _call(path: str, route: str, request: dict[str, Any]) -> tuple[socket.socket
             raise StokeError(answer["error"], status)
         undo.pop_all()
     return connection, answer, fds[0] if fds else -1
+
+
+def describe(model: str) -> dict[str, Any]:
+    """Asks the daemon which model and revision a name means now. A volume's socket does not answer this."""
+    path = default_socket()
+    query = urllib.parse.urlencode({"model": model})
+    head = f"GET /v1/files?{query} HTTP/1.1\r\nHost: stoke\r\n{_authorization()}\r\n"
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_DESCRIBE_SECONDS)
+            connection.connect(path)
+            connection.sendall(head.encode())
+            with http.client.HTTPResponse(connection) as reply:
+                reply.begin()
+                answer: dict[str, Any] = json.load(reply)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise StokeError(f"no daemon answers at {path} ({error}); start `stoke serve`, or set STOKE_SOCKET") from error
+    if reply.status != HTTPStatus.OK:
+        raise StokeError(answer["error"], reply.status)
+    return answer
 
 
 class Lease:
