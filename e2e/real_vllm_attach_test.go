@@ -2,10 +2,114 @@
 
 package e2e
 
+// Tests of --load-format stoke. Those named Real use a stand-in for vLLM, and take seconds.
+// Those named Engine use vLLM itself, and take minutes.
+
 import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"os"
 	"slices"
+	"strconv"
+	"strings"
 	"testing"
 )
+
+// What the load format logs.
+const (
+	saysPublished = "Stoke published"
+	saysAttached  = "Stoke attached"
+	saysOrdinary  = "Stoke leaves the weights to vLLM's ordinary loader"
+)
+
+func TestRealLoadFormatOnAStandIn(t *testing.T) {
+	source := scratch(t)
+	n := newNode(t, "", "--source", "file://"+source, "--metadata-ttl", "1ms", "--memory-size", "64MiB").start()
+	t.Setenv("STOKE_SOCKET", n.socket)
+	for _, version := range []string{"old", "new"} {
+		t.Run(version, func(t *testing.T) {
+			program(t, "python", "testdata/vllm/load_format.py", version, source, n.mount)
+		})
+	}
+}
+
+func TestEngineAttachesEachArchitectureExactly(t *testing.T) {
+	rig, source := newVLLMRig(t), scratch(t)
+	rig.installClient()
+	n := newNode(t, "", "--source", "file://"+source, "--metadata-ttl", "1ms").start()
+	rig.python("testdata/vllm/architectures.py", source, n.mount, n.socket)
+}
+
+// A replicaSet starts servers of one model with --load-format stoke. They share their compile caches.
+type replicaSet struct {
+	t        *testing.T
+	rig      *vllmRig
+	node     *node
+	source   string
+	cacheDir string
+	want     completion
+}
+
+func newReplicaSet(t *testing.T, mib int) *replicaSet {
+	t.Helper()
+	r := &replicaSet{t: t, rig: newVLLMRig(t), source: scratch(t), cacheDir: scratch(t)}
+	r.rig.installClient()
+	r.want = r.rig.makeModel(r.source+"/llama", mib, 1)
+	r.node = newNode(t, "", "--source", "file://"+r.source).start()
+	return r
+}
+
+// start starts a server, which must log one line about Stoke, with those words, and give transformers' tokens.
+func (r *replicaSet) start(model, words string, env []string, flags ...string) *vllmServer {
+	r.t.Helper()
+	port := freePort(r.t)
+	env = slices.Concat(r.rig.podEnv(), vllmCacheEnv(r.t, r.cacheDir), env)
+	env = append(env, "STOKE_SOCKET="+r.node.socket, "VLLM_SERVER_DEV_MODE=1") // That mode has the probe's route.
+	flags = append(flags, "--load-format", "stoke", "--worker-extension-cls", "vllm_on_cpu.probe.Probe")
+	server := startVLLM(r.t, port, env, r.rig.serveArgs(model, port, flags...))
+	log := server.process.Log()
+	if strings.Count(log, "] Stoke ") != 1 || !strings.Contains(log, words) {
+		r.t.Fatalf("want one line about Stoke, with %q:\n%s", words, log)
+	}
+	server.mustGenerate(r.want)
+	return server
+}
+
+// mustShareWeights checks that all of a server's parameters are in an arena, and that nothing else is amiss.
+func mustShareWeights(t *testing.T, server *vllmServer) {
+	t.Helper()
+	answer, err := server.request(t.Context(), http.MethodPost, "/collective_rpc", []byte(`{"method": "count_tensors"}`))
+	check(t, err)
+	var reply struct{ Results []map[string]int }
+	check(t, json.Unmarshal(answer, &reply))
+	counts := reply.Results[0]
+	allShared := counts["parameters"] > 0 && counts["shared_parameters"] == counts["parameters"]
+	if !allShared || counts["meta"] != 0 || counts["shared_buffers"] != 0 {
+		t.Errorf("the engine's tensors are %v", counts)
+	}
+}
+
+// memoryMiB is the anonymous and shared memory of some servers. A page that several processes map counts once.
+func memoryMiB(t *testing.T, servers ...*vllmServer) int {
+	t.Helper()
+	kib := 0
+	for _, server := range servers {
+		for _, pid := range server.pids() {
+			rollup, err := os.ReadFile(fmt.Sprintf("/proc/%d/smaps_rollup", pid))
+			check(t, err)
+			for line := range strings.Lines(string(rollup)) {
+				fields := strings.Fields(line)
+				if fields[0] == "Pss_Anon:" || fields[0] == "Pss_Shmem:" {
+					size, err := strconv.Atoi(fields[1])
+					check(t, err)
+					kib += size
+				}
+			}
+		}
+	}
+	return kib >> 10
+}
 
 func TestEngineServesFromTheMount(t *testing.T) {
 	rig, source := newVLLMRig(t), scratch(t)
@@ -16,4 +120,45 @@ func TestEngineServesFromTheMount(t *testing.T) {
 	server := startVLLM(t, port, env, rig.serveArgs(n.path("llama"), port, "--enforce-eager"))
 	server.mustGenerate(want)
 	check(t, server.stop())
+}
+
+func TestEngineReplicasHoldTheWeightsOnce(t *testing.T) {
+	const mib = 256
+	replicas := newReplicaSet(t, mib)
+	model := replicas.node.path("llama")
+
+	first := replicas.start(model, saysPublished, nil, "--enforce-eager")
+	second := replicas.start(model, saysAttached, nil, "--enforce-eager")
+	both := memoryMiB(t, first, second)
+	mustShareWeights(t, first)
+	check(t, first.stop())
+	second.mustGenerate(replicas.want)
+	mustShareWeights(t, second)
+	check(t, second.stop())
+
+	outside := replicas.start(replicas.source+"/llama", saysOrdinary, nil, "--enforce-eager")
+	ordinary := memoryMiB(t, outside)
+	saved := 2*ordinary - both
+	t.Logf("with %d MiB of weights, an ordinary server takes %d MiB, and two that share take %d: %d less than two ordinary ones",
+		mib, ordinary, both, saved)
+	if saved < mib*3/4 {
+		t.Errorf("sharing saves %d MiB; want about %d", saved, mib)
+	}
+}
+
+func TestEngineAttachesAndCompilesAfterThePublisherHasGone(t *testing.T) {
+	replicas := newReplicaSet(t, 0)
+	model := replicas.node.path("llama")
+	for _, env := range [][]string{nil, {vllmPiecewise}} {
+		replicas.start(model, saysPublished, env).kill()
+		attached := replicas.start(model, saysAttached, env)
+		mustShareWeights(t, attached)
+		check(t, attached.stop())
+	}
+	for _, folder := range []string{"/inductor/fxgraph", "/vllm/torch_compile_cache"} {
+		compiled, _ := os.ReadDir(replicas.cacheDir + folder)
+		if len(compiled) == 0 {
+			t.Errorf("nothing was compiled into %s", folder)
+		}
+	}
 }

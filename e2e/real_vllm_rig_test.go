@@ -110,7 +110,7 @@ func (r *vllmRig) python(args ...string) []byte {
 func (r *vllmRig) installClient() {
 	r.t.Helper()
 	source, target := scratch(r.t), scratch(r.t)
-	shell(r.t, `cp -r ../python/pyproject.toml ../python/stoke "$1"`, source) // pip builds in the source's folder.
+	shell(r.t, `cp -r ../python/pyproject.toml ../python/stoke* "$1"`, source) // pip builds in the source's folder.
 	r.python("-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--no-compile",
 		"--disable-pip-version-check", "--target", target, source)
 	r.pythonPath += ":" + target

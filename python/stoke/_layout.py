@@ -80,6 +80,10 @@ def span_of(tensor: torch.Tensor) -> tuple[int, int]:
     return first * tensor.element_size(), end * tensor.element_size()
 
 
+def own_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return bytes_of(tensor.untyped_storage(), *span_of(tensor))
+
+
 def by_storage(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
     """Groups the names of tensors that share a storage. An empty tensor shares none."""
     groups: dict[object, list[str]] = {}
@@ -123,8 +127,7 @@ def pack(tensors: Mapping[str, torch.Tensor], metadata: Any) -> dict[str, Entry]
         name = names[0]
         tensor = distinct[name]
         if len(names) == 1 and tensor.is_contiguous() and tensor.dtype in _DTYPE_NAMES:
-            data = bytes_of(tensor.untyped_storage(), *span_of(tensor))
-            entries[name] = Entry(_DTYPE_NAMES[tensor.dtype], list(tensor.shape), data)
+            entries[name] = Entry(_DTYPE_NAMES[tensor.dtype], list(tensor.shape), own_bytes(tensor))
             if tensor.stride() != _dense_stride(tensor.shape):  # A dimension of size 1 may have any stride.
                 places[name] = _place(tensor, name, span_of(tensor)[0])
             continue
