@@ -34,6 +34,58 @@ func TestRealLoadFormatOnAStandIn(t *testing.T) {
 	}
 }
 
+// standInWeights writes a checkpoint of the stand-in's model.
+func standInWeights(t *testing.T) string {
+	t.Helper()
+	file := scratch(t) + "/model.safetensors"
+	const script = `import sys, torch, safetensors.torch
+safetensors.torch.save_file({"weight": torch.rand(4, 4), "k_scale": torch.tensor(0.5)}, sys.argv[1])`
+	program(t, "python", "-c", script, file)
+	weights, err := os.ReadFile(file)
+	check(t, err)
+	return string(weights)
+}
+
+// expectStarts starts the stand-in on each path. Each start must log its words, and all must give one output.
+func expectStarts(t *testing.T, paths, words []string) {
+	t.Helper()
+	out := program(t, "python", append([]string{"testdata/vllm/one_start.py"}, paths...)...)
+	lines := strings.Split(strings.TrimSpace(out), "\n")
+	if len(lines) != 2*len(paths) {
+		t.Fatalf("want a log line and an output for each of %q:\n%s", paths, out)
+	}
+	for i := range paths {
+		if !strings.Contains(lines[2*i], words[i]) || lines[2*i+1] != lines[1] {
+			t.Errorf("start %d lacks %q, or has another output:\n%s", i, words[i], out)
+		}
+	}
+}
+
+func TestRealLoadFormatGoesByWhoAsks(t *testing.T) {
+	origin := newOrigin(t)
+	origin.Put("m/model.safetensors", text(standInWeights(t)))
+	reader := tokenFile(t, "reads-everything")
+	k := newKubelet(t, origin, "--reader-token-file", reader)
+
+	t.Run("pods share within their namespace", func(t *testing.T) {
+		k.pod("first", "ours", "m")
+		k.pod("second", "ours", "m")
+		k.pod("third", "theirs", "m")
+		paths := []string{k.pods + "/first", k.pods + "/second", k.pods + "/third"}
+		expectStarts(t, paths, []string{saysPublished, saysAttached, saysPublished})
+	})
+	t.Run("a reader attaches and does not publish", func(t *testing.T) {
+		t.Setenv("STOKE_SOCKET", k.socket)
+		paths := []string{k.path("m")}
+		t.Setenv("STOKE_TOKEN_FILE", reader)
+		expectStarts(t, paths, []string{saysOrdinary})
+		t.Setenv("STOKE_TOKEN_FILE", "")
+		expectStarts(t, paths, []string{saysPublished})
+		t.Setenv("STOKE_TOKEN_FILE", reader)
+		expectStarts(t, paths, []string{saysAttached})
+	})
+}
+
 func TestEngineAttachesEachArchitectureExactly(t *testing.T) {
 	rig, source := newVLLMRig(t), scratch(t)
 	rig.installClient()

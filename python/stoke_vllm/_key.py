@@ -128,4 +128,7 @@ def _as_data(value: Any, model_path: str, depth: int = 0) -> Any:
         return sorted(json.dumps(inner(item)) for item in value)
     if hasattr(value, "__qualname__"):  # A class or a function.
         return value.__qualname__
-    return [type(value).__qualname__, inner(_fields(value))]
+    fields = _fields(value)
+    if not fields and " at 0x" not in repr(value):  # Such as a pattern or a path.
+        return repr(value)
+    return [type(value).__qualname__, inner(fields)]
