@@ -5,7 +5,7 @@ info:
   description: |
     Routes tagged `node` are served on a daemon's Unix socket, `listen` on its TCP address, and `hints` by the hint service.
     Over TCP they need a bearer token, unless their `security` is empty: the cluster's for `hints` and for peers, and otherwise any with the role.
-    A GET, an attach and a lease's declare need a reader, and any other POST an operator; see tenants.md.
+    A GET, an attach, a lease's declare and the routes of `stoke run` need a reader, and any other POST an operator; see tenants.md.
     A model is named by its path under the mount.
     A request body may have 64 KiB, and no field that is not listed here; limits.md has all the limits. Fields of answers are only ever added.
 security: [{token: []}]
@@ -42,6 +42,13 @@ paths:
       parameters: [{name: model, in: query, schema: {type: string}}, {name: blocks, in: query, schema: {type: boolean}}]
       responses:
         "200": {description: The models., content: {application/json: {schema: {$ref: "#/components/schemas/Models"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/contents:
+    get:
+      tags: [node, listen]
+      summary: Every cached revision, checkpoint and start cache, and the disk that each takes.
+      responses:
+        "200": {description: All of it., content: {application/json: {schema: {$ref: "#/components/schemas/Contents"}}}}
         default: {$ref: "#/components/responses/Error"}
   /v1/files:
     get:
@@ -140,6 +147,42 @@ paths:
       summary: Count a model as resident for as long as the connection lasts. No descriptor comes.
       requestBody: {$ref: "#/components/requestBodies/Resident"}
       responses: {"200": {$ref: "#/components/responses/Arena"}, default: {$ref: "#/components/responses/Error"}}
+  /v1/run:
+    post:
+      tags: [node]
+      summary: Declare an engine's start, which begins its fetch. The name keeps its revision for as long as the connection lasts.
+      description: To have the start's time counted in placement, send the line `ready warm` or `ready cold` on the connection.
+      requestBody: {$ref: "#/components/requestBodies/Run"}
+      responses:
+        "200": {description: The start., content: {application/json: {schema: {$ref: "#/components/schemas/Run"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/start-cache/restore:
+    post:
+      tags: [node]
+      summary: The caller's start cache, from this node or a peer; see start.md. A miss is a 404.
+      requestBody: {$ref: "#/components/requestBodies/Run"}
+      responses:
+        "200":
+          description: A tar file. If it ends before its Content-Length, it was damaged, and none of it may be used.
+          headers:
+            Stoke-Start-Cache: {description: "JSON with its `generation`, and the `peer` that it has just come from.", schema: {type: string}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/start-cache/save:
+    post:
+      tags: [node]
+      summary: Replace the caller's start cache. A 409 means that another replica is at it.
+      parameters:
+        - {name: model, in: query, required: true, schema: {type: string}}
+        - {name: key, in: query, schema: {type: string}}
+        - {name: sha256, in: query, required: true, schema: {type: string}}
+        - {name: generation, in: query, required: true, schema: {type: integer, minimum: 1}}
+        - {name: program, in: query, schema: {type: string}}
+      requestBody:
+        description: With a Content-Length. Folders, files and relative links that stay inside, depth first, and siblings by name.
+        content: {application/x-tar: {}}
+      responses:
+        "200": {description: It is on the disk., content: {application/json: {schema: {$ref: "#/components/schemas/StartCache"}}}}
+        default: {$ref: "#/components/responses/Error"}
   /v1/blocks:
     get:
       tags: [listen]
@@ -246,6 +289,18 @@ paths:
       responses:
         "200": {description: The peers., content: {application/json: {schema: {$ref: "#/components/schemas/Peers"}}}}
         default: {$ref: "#/components/responses/Error"}
+  /v1/start-cache/find:
+    post:
+      tags: [hints]
+      summary: The latest saving of a start cache on the other nodes, and some that have it.
+      requestBody: {content: {application/json: {schema: {properties: {node: {type: string}, model: {type: string}, id: {type: string}}}}}}
+      responses:
+        "200":
+          description: It has no peers if there is none.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Peers", properties: {start_cache: {$ref: "#/components/schemas/StartCache"}}}
+        default: {$ref: "#/components/responses/Error"}
   /v1/extender/prioritize:
     post:
       tags: [hints]
@@ -262,6 +317,13 @@ components:
   securitySchemes:
     token: {type: http, scheme: bearer}
   requestBodies:
+    Run:
+      content:
+        application/json:
+          schema:
+            properties:
+              model: {type: string}
+              key: {type: string, description: "Stands for the command, the software and the hardware."}
     Resident: {content: {application/json: {schema: {$ref: "#/components/schemas/ResidentRequest"}}}}
     Model: {content: {application/json: {schema: {$ref: "#/components/schemas/ModelRequest"}}}}
   responses:
@@ -290,6 +352,7 @@ components:
         all: {type: boolean, description: Pull and pin the whole folder.}
         pin: {type: boolean, description: Pin what is pulled.}
         to: {$ref: "#/components/schemas/Tier"}
+        start_caches: {type: boolean, description: Evict only the model's start caches.}
     PullRequest:
       $ref: "#/components/schemas/ModelRequest"
       properties:
@@ -313,6 +376,46 @@ components:
         fetching: {type: boolean}
         outdated: {type: boolean}
         last_used: {type: string, format: date-time}
+        weights_opened: {type: string, format: date-time, description: "When a reader last opened any, since the daemon started."}
+    Contents:
+      properties:
+        models:
+          type: array
+          items:
+            $ref: "#/components/schemas/Model"
+            properties: {disk_bytes: {type: integer, description: A file that several have counts for only one.}}
+        start_caches:
+          type: array
+          items:
+            $ref: "#/components/schemas/StartCache"
+            properties:
+              disk_bytes: {type: integer}
+              usable: {type: boolean, description: "It is whole, and has not been replaced."}
+              restores: {type: integer}
+              last_used: {type: string, format: date-time}
+        other_bytes: {type: integer, description: "The indexes, and files that no known revision has."}
+    Run:
+      properties:
+        model: {type: string}
+        revision: {type: string}
+        exact: {type: string, description: "What was asked for, at that revision. Restore and save by this name."}
+        path: {type: string, description: In the daemon's mount.}
+        outdated: {type: boolean, description: Another start has kept the name from a newer revision.}
+        start_cache: {type: string, description: "The id of the caller's, whether or not it exists."}
+        no_start_cache: {type: string, description: Why the caller can have none.}
+    StartCache:
+      properties:
+        model: {type: string}
+        revision: {type: string}
+        id: {type: string}
+        program: {type: string}
+        tenant: {type: string}
+        namespace: {type: string}
+        user: {type: integer, description: "Its owner, if it has no namespace. Absent for root."}
+        sha256: {type: string}
+        bytes: {type: integer}
+        generation: {type: integer, description: How many starts have added to it.}
+        saved: {type: string, format: date-time}
     Models:
       properties: {models: {type: array, items: {$ref: "#/components/schemas/Model"}}}
     PullEvent:
@@ -470,6 +573,8 @@ components:
         cached_bytes: {type: integer}
         total_bytes: {type: integer}
         ready_seconds: {type: number}
+        engine_seconds: {type: number, description: "The part of that which is the engine's own, where it has been measured."}
+        start_cache: {type: boolean, description: The node has one for the revision.}
     Locality:
       properties:
         model: {type: string}
@@ -524,6 +629,11 @@ components:
           items:
             $ref: "#/components/schemas/Holding"
             properties: {sets: {type: array, items: {type: string}, description: "The paths of its files, without the numbers of shards."}}
+        start_caches: {type: array, items: {$ref: "#/components/schemas/StartCache"}}
+        engine_starts:
+          type: array
+          description: How long each model's engine last took, without a start cache and with one.
+          items: {properties: {model: {type: string}, cold_seconds: {type: number}, warm_seconds: {type: number}}}
         free_bytes: {type: integer}
         room_bytes: {type: integer, description: Of the cache that is not pinned.}
         queued_bytes: {type: integer}

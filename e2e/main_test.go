@@ -28,6 +28,9 @@ func TestMain(m *testing.M) {
 		runReader()
 		return
 	}
+	if os.Getenv(serverEnv) != "" {
+		runServer()
+	}
 	os.Exit(testMain(m))
 }
 

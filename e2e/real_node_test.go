@@ -140,8 +140,8 @@ func TestRealNode(t *testing.T) {
 	n.awaitWebhook()
 
 	for _, step := range []func(*realNode){
-		podsReachOnlyTheirModels, aLateDriverIsFound, theCacheFillsItsDisk, anUpgradeFailsNoRead, theKubeletRestarts, theNodeReboots,
-		theRenderedChartKeepsItsSecrets,
+		podsReachOnlyTheirModels, podsShareAStartCache, aLateDriverIsFound, theCacheFillsItsDisk, anUpgradeFailsNoRead, theKubeletRestarts,
+		theNodeReboots, theRenderedChartKeepsItsSecrets,
 	} {
 		step(n)
 		if t.Failed() {
@@ -175,6 +175,45 @@ func podsReachOnlyTheirModels(n *realNode) {
 	n.await("the node is labelled", "kubectl get node machine --show-labels | grep -E 'models.stoke.dev/a-[0-9a-f]+=memory'")
 	n.await("a pod that never started has had its model fetched", inDaemon+`stoke ls announced --json | grep '"tier": *"disk"'`)
 	n.expectIn("ours/reader", "200", "python3 /client/pod.py get http://stoke-daemon.stoke.svc:7071/healthz")
+}
+
+// enginePod takes a name, which it compiles unless it finds another's. Its image has no Stoke, and its root is read-only.
+const enginePod = `
+apiVersion: v1
+kind: Pod
+metadata: {name: %s}
+spec:
+  terminationGracePeriodSeconds: 5
+  tolerations: [{key: pool, operator: Exists}]
+  securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, seccompProfile: {type: RuntimeDefault}}
+  containers:
+    - name: server
+      image: localhost/pause:test
+      imagePullPolicy: Never
+      command: [sh, -c]
+      args:
+        - k=$TRITON_CACHE_DIR/kernel; [ -e $k ] || { printf '#!/bin/sh\necho compiled by %%s\n' $HOSTNAME >$k; chmod +x $k; };
+          $k; exec python3 -m http.server --bind $POD_IP --directory /models 8000
+      env: [{name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}]
+      ports: [{name: api, containerPort: 8000}]
+      readinessProbe: {httpGet: {port: api, path: /}, periodSeconds: 1}
+      securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+      volumeMounts: [{name: weights, mountPath: /models, readOnly: true}]
+  volumes: [{name: weights, csi: {driver: csi.stoke.dev, volumeAttributes: {model: b, startCache: "true"}}}]
+`
+
+func podsShareAStartCache(n *realNode) {
+	start := func(namespace, name string, words ...string) {
+		n.run(`kubectl -n $1 create -f - <<<"$2"`, namespace, fmt.Sprintf(enginePod, name))
+		for _, word := range words {
+			n.await(name+" says "+word, `kubectl -n $1 logs $2 | tee /dev/stderr | grep "$3"`, namespace, name, word)
+		}
+	}
+	start("ours", "first", "start cache: miss", "start cache: saved")
+	start("ours", "second", "start cache: hit", "compiled by first", "the engine compiled nothing")
+	start("theirs", "third", "start cache: miss", "compiled by third")
+	n.expectIn("ours/second", "not a dynamic executable", "ldd /models/.stoke 2>&1 | xargs")
+	n.run("kubectl -n ours delete pod first second & kubectl -n theirs delete pod third; wait")
 }
 
 func aLateDriverIsFound(n *realNode) {

@@ -33,10 +33,11 @@ type engine struct {
 	user    uint32
 }
 
-func (n *node) engine(model string, flags ...string) *engine {
+// engine runs the model m.
+func (n *node) engine(flags ...string) *engine {
 	tempDir := scratch(n.t)
 	check(n.t, os.Chmod(tempDir, 0o777|os.ModeSticky))
-	return &engine{n: n, model: model, script: compile, tempDir: tempDir, flags: flags}
+	return &engine{n: n, model: "m", script: compile, tempDir: tempDir, flags: flags}
 }
 
 // with gives the same command with a change.

@@ -18,7 +18,7 @@ import (
 func TestRunRestoresWhatTheLastStartCompiled(t *testing.T) {
 	t.Parallel()
 	n := serve(t, oneModel(t))
-	e := n.engine("m")
+	e := n.engine()
 	const show = `THEN=echo "at $1 $k $(stat -c %y $k)"`
 	first := e.says("WORD=one;"+show, "start cache: miss", "compiled\n", "the engine compiled 9 B in 1 file", "saved", "at "+n.path("m")+" ")
 	shown, _, _ := strings.Cut(first[strings.Index(first, "at /"):], "\n")
@@ -44,7 +44,7 @@ func TestAnotherRevisionCommandOrKeyIsAMiss(t *testing.T) {
 	t.Parallel()
 	origin := oneModel(t)
 	n := serve(t, origin)
-	e := n.engine("m")
+	e := n.engine()
 	e.says("", "miss", "saved")
 	e.flagged("--key", "image-2").says("", "miss", "compiled\n")
 	e.with(func(e *engine) { e.script += " " }).says("", "miss", "compiled\n")
@@ -61,7 +61,7 @@ func TestAnotherRevisionCommandOrKeyIsAMiss(t *testing.T) {
 func TestRunLeavesTheUsersOwnSettings(t *testing.T) {
 	t.Parallel()
 	own := scratch(t)
-	e := serve(t, oneModel(t)).engine("m")
+	e := serve(t, oneModel(t)).engine()
 	e.says("TORCHINDUCTOR_CACHE_DIR="+own, "compiled\n", "the engine compiled nothing")
 	if _, err := os.Stat(own + "/kernel"); err != nil {
 		t.Error(err)
@@ -73,7 +73,7 @@ func TestRunLeavesTheUsersOwnSettings(t *testing.T) {
 func TestTheCommandRunsWhateverTheDaemonDoes(t *testing.T) {
 	t.Parallel()
 	n := serve(t, oneModel(t))
-	e := n.engine("m").with(func(e *engine) { e.script = `echo "ran $1 [$TORCHINDUCTOR_CACHE_DIR]"; exit 7` })
+	e := n.engine().with(func(e *engine) { e.script = `echo "ran $1 [$TORCHINDUCTOR_CACHE_DIR]"; exit 7` })
 	runsWithout := func(e *engine, path, cause string) {
 		t.Helper()
 		if out := e.exits(7, "", "no start cache", cause, "ran "+path+" []"); strings.Count(out, "\n") != 2 {
@@ -85,7 +85,7 @@ func TestTheCommandRunsWhateverTheDaemonDoes(t *testing.T) {
 	runsWithout(e.with(func(e *engine) { e.tempDir = "/proc/none" }), n.path("m"), "--temp-dir")
 	runsWithout(e.flagged("--socket", n.socket+"x"), "/models/m", "no daemon answers")
 
-	squatted := n.engine("m").tempDir
+	squatted := n.engine().tempDir
 	check(t, os.Symlink(scratch(t), fmt.Sprint(squatted, "/stoke-", os.Geteuid())))
 	runsWithout(e.with(func(e *engine) { e.tempDir = squatted }), n.path("m"), "not a folder of this user alone")
 
@@ -96,7 +96,7 @@ func TestTheCommandRunsWhateverTheDaemonDoes(t *testing.T) {
 func TestSignalsAndStatusesPassThroughRun(t *testing.T) {
 	t.Parallel()
 	n := serve(t, oneModel(t))
-	e := n.engine("m")
+	e := n.engine()
 	e.exits(3, "THEN=exit 3", "not saved, since the command failed")
 	e.exits(137, "THEN=kill -KILL $$", "not saved")
 
@@ -134,7 +134,7 @@ func TestSignalsAndStatusesPassThroughRun(t *testing.T) {
 func TestRunSavesAServerWhenItIsReady(t *testing.T) {
 	t.Parallel()
 	n, h := serve(t, oneModel(t)), newHealth(t)
-	e := n.engine("m", "--ready", h.url)
+	e := n.engine("--ready", h.url)
 	const serves = "THEN=echo serves && exec sleep 600"
 
 	p := e.spawn(serves)
@@ -160,7 +160,7 @@ func TestRunSavesAServerWhenItIsReady(t *testing.T) {
 func TestReplicasOnOneHostShareAFolder(t *testing.T) {
 	t.Parallel()
 	n := serve(t, oneModel(t))
-	e := n.engine("m")
+	e := n.engine()
 	const starts = "THEN=echo starting && exec sleep 600"
 	first := e.spawn(starts, "WORD=half")
 	awaitWords(t, first, "starting")
@@ -180,7 +180,7 @@ func TestReplicasOnOneHostShareAFolder(t *testing.T) {
 func TestAStartCacheStopsGrowing(t *testing.T) {
 	t.Parallel()
 	n := serve(t, oneModel(t))
-	e := n.engine("m")
+	e := n.engine()
 	const compilesAnew = "THEN=mktemp -p $VLLM_CACHE_ROOT"
 	for range 8 {
 		e.says(compilesAnew, "cache: saved")
@@ -198,7 +198,7 @@ func TestAStartingEngineKeepsItsRevision(t *testing.T) {
 	origin, old, h := newOrigin(t), twoShards(8*MiB, 0), newHealth(t)
 	origin.PutModel("m", old)
 	n := serve(t, origin, "--metadata-ttl", "0")
-	e := n.engine("m", "--ready", h.url)
+	e := n.engine("--ready", h.url)
 	awaitWords(t, e.spawn("THEN=echo imports && exec sleep 600"), "imports")
 	n.awaitDisk("m")
 
@@ -221,7 +221,7 @@ func TestRunHasTheWeightsInMemoryOnceBeforeTheLoaderComes(t *testing.T) {
 			origin.PutModel("m", files)
 			origin.SetShape(s3stub.Shape{Total: 50e6}) // So that the views are open in time on a busy machine.
 			n := prepare(origin, "--passthrough", mode).start()
-			e := n.engine("m")
+			e := n.engine()
 			e.says("")
 			n.awaitWritten("m")
 			n.awaitReadIn(files)

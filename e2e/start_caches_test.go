@@ -71,7 +71,7 @@ tenants:
   a: {prefixes: m, namespaces: [one, two], readers: {users: [4001, 4002], token-files: %s}, operators: {token-files: %s}}
   b: {prefixes: b, reads: m, operators: {token-files: %s}}`, reads, operates, other)))
 	shell(t, `chmod 644 "$@"`, reads, operates, other)
-	e := k.engine("m")
+	e := k.engine()
 	as := func(user uint32) *engine { return e.with(func(e *engine) { e.user = user }) }
 	callers := []*engine{e, as(4001), as(4002), as(4001).flagged("--token-file", operates), as(4001).flagged("--token-file", other)}
 	for i, caller := range callers {
@@ -189,7 +189,7 @@ func TestADamagedStartCacheIsAMiss(t *testing.T) {
 	n := newNode(t, origin.URL)
 	n.cache = mountImage(t, image, "128M") + "/cache"
 	n.start()
-	e := n.engine("m")
+	e := n.engine()
 	const large = "BYTES=12000000;WORD="
 	e.says(large+"first", "saved")
 	n.damageLargest()
@@ -271,7 +271,7 @@ func TestAStartCacheTravelsBetweenPeers(t *testing.T) {
 	t.Parallel()
 	origin, hints, h := oneModel(t), startHints(t), newHealth(t)
 	nodes := hints.join(origin, "a b c")
-	e := nodes[0].engine("m", "--ready", h.url)
+	e := nodes[0].engine("--ready", h.url)
 	p := e.spawn("BYTES=20000000", "WORD=from-a", "THEN=echo serves && exec sleep 600")
 	awaitWords(t, p, "serves")
 	h.isReady.Store(true)
@@ -299,7 +299,7 @@ func TestWithNoTokenStartCachesStayOnTheirNode(t *testing.T) {
 	origin, hints := oneModel(t), startHints(t, "--token-file", "")
 	hints.tokenFile = ""
 	nodes := hints.join(origin, "a b")
-	e := nodes[0].engine("m")
+	e := nodes[0].engine()
 	e.says("", "saved")
 	hints.await("m", "a=disk b=none")
 	e.on(nodes[1]).says("", "miss", "needs a --token-file")

@@ -32,7 +32,7 @@ func benchStartCommand() *cobra.Command {
 	flags.SortFlags = false
 	config.Var(flags, &opts.States, "state", "names", "plain,cold,weights,warm", someOf(startbench.States()), "separated by commas, or all")
 	config.Var(flags, &opts.Runs, "runs", "count", "3", config.Count(1, 1000), "how often to run each")
-	config.Var(flags, &opts.Ready, "ready", "url", "http://127.0.0.1:8000/health", launch.ParseReady, "it answers 200 when the server is ready")
+	config.Var(flags, &opts.Ready, "ready", "url", "http://127.0.0.1:8000/health", launch.ParseReady, "answers 200 when the server is ready")
 	flags.StringVar(&opts.Request, "request", "", "the URL to post to for a token (default /v1/completions at the same server)")
 	flags.StringVar(&opts.Body, "body", "", "the JSON to post (default a completion of one token)")
 	config.Var(flags, &opts.Timeout, "start-timeout", "duration", "30m", parseTimeout, "the limit on each start")

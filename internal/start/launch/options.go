@@ -36,7 +36,7 @@ type Options struct {
 func Flags(flags *pflag.FlagSet, defaultSocket string) *Options {
 	o := &Options{}
 	flags.SortFlags = false
-	config.Var(flags, &o.ready, "ready", "url", "", ParseReady, "save the start cache when this answers 200, or with tcp:// takes a connection")
+	config.Var(flags, &o.ready, "ready", "url", "", ParseReady, "save the start cache when this answers 200, or a tcp:// one connects")
 	flags.StringVar(&o.key, "key", "", "keep a start cache apart from those with another text, such as an image's digest")
 	flags.BoolVar(&o.literal, "literal", false, "leave {} in the command as it is")
 	flags.StringVar(&o.mount, "mount", "", "the mount as the command sees it, if the daemon has it elsewhere")

@@ -40,7 +40,8 @@ func catchSignals() *signals {
 	s.abandoned, abandon = context.WithCancel(context.Background())
 	caught := make(chan os.Signal, 16)
 	signal.Notify(caught, slices.DeleteFunc(slices.Concat(stopSignals, otherSignals), signal.Ignored)...) // As under nohup.
-	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)                                                  // A closed stderr must not end the command.
+	// A closed stderr must not end the command.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
 	go func() {
 		for got := range caught {
 			isStop := slices.Contains(stopSignals, got)
