@@ -55,12 +55,22 @@ func (r replica) serve(n *node) string {
 	return server.process.Log()
 }
 
-// It compiles as on a GPU, where a cache that has moved crashes the engine.
 func TestRealVLLMStartsColdAndWarm(t *testing.T) {
+	rig, origin := newVLLMRig(t), newOrigin(t)
+	r := replica{rig: rig, tempDir: scratch(t), want: rig.upload(origin, "m", 0)}
+	n := serve(t, origin)
+	expectWords(t, r.serve(n), "start cache: miss", "start cache: saved")
+	expectWords(t, r.serve(n), "start cache: hit", "the engine compiled nothing")
+}
+
+// This is how vLLM compiles on a GPU, where a cache that has moved crashes it. The first
+// start that loads those graphs builds their kernels once more, in the graphs' own folders.
+func TestEngineKeepsWhatItCompiledPiecewise(t *testing.T) {
 	rig, origin := newVLLMRig(t), newOrigin(t)
 	r := replica{rig: rig, tempDir: scratch(t), env: []string{vllmPiecewise}, want: rig.upload(origin, "m", 0)}
 	n := serve(t, origin)
 	expectWords(t, r.serve(n), "start cache: miss", "start cache: saved")
+	expectWords(t, r.serve(n), "start cache: hit", "Directly load the compiled graph")
 	expectWords(t, r.serve(n), "start cache: hit", "the engine compiled nothing")
 }
 
