@@ -149,7 +149,9 @@ def check_publish(device: str, _: Path) -> None:
     made = {"matrix": torch.randn(512, 257, device=device).t(), "bytes": torch.arange(9, device=device).byte()}
     stoke.publish(SMALL, made, "made", device)
     state = stoke.attach(SMALL, device, variant="made")
-    require(all(same(state[name], want.contiguous()) for name, want in made.items()), "a published tensor is wrong")
+    for name, want in made.items():
+        require(same(state[name].contiguous(), want.contiguous()), "a published tensor is wrong")
+        require(state[name].stride() == want.stride(), "a published tensor lost its strides")
     del state
     unload(SMALL)
 

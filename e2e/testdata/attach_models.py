@@ -54,9 +54,10 @@ def without(state, *names):
 def attach(name, **options):
     """Attaches with read-only pages, so that a write faults as it would on a GPU."""
     state = stoke.attach(name, "cpu", **options)
-    arena = next(iter(state.values())).untyped_storage()
-    start, size = ctypes.c_void_p(arena.data_ptr()), ctypes.c_size_t(arena.nbytes())
-    assert ctypes.CDLL(None).mprotect(start, size, mmap.PROT_READ) == 0
+    tensors = [tensor for tensor in state.values() if tensor.numel()]
+    start = min(tensor.data_ptr() for tensor in tensors) // mmap.PAGESIZE * mmap.PAGESIZE
+    end = max(tensor.data_ptr() + tensor.nbytes for tensor in tensors)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.PROT_READ) == 0
     return state
 
 

@@ -73,8 +73,8 @@ def attach(
     In a pod, `model` may be the path of a volume that has attach: "true".
     `component` gives only the tensors of one subfolder, such as "unet", under the names in its files.
     `variant` names tensors that were published; the state's `metadata` is what came with them.
-    With `ranks`, each tensor is this rank's slice:
-    `rules` maps a regular expression on its name to the dimension to cut, and defaults to Llama's.
+    With `ranks`, each tensor is this rank's slice: `rules` maps a regular expression on its name
+    to the dimension to cut, and defaults to Llama's.
     The model stays resident while any of the tensors lives. On a GPU, never write to them.
     """
     where, name = _resolve(device)
