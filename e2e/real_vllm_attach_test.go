@@ -100,45 +100,51 @@ type replicaSet struct {
 	node     *node
 	source   string
 	cacheDir string
+	workers  int
 	want     completion
 }
 
 func newReplicaSet(t *testing.T, mib int) *replicaSet {
 	t.Helper()
-	r := &replicaSet{t: t, rig: newVLLMRig(t), source: scratch(t), cacheDir: scratch(t)}
+	r := &replicaSet{t: t, rig: newVLLMRig(t), source: scratch(t), cacheDir: scratch(t), workers: 1}
 	r.rig.installClient()
 	r.want = r.rig.makeModel(r.source+"/llama", mib, 1)
 	r.node = newNode(t, "", "--source", "file://"+r.source).start()
 	return r
 }
 
-// start starts a server, which must log one line about Stoke, with those words, and give transformers' tokens.
+// start starts a server, whose workers must each log one line with those words. It must give transformers' tokens.
 func (r *replicaSet) start(model, words string, env []string, flags ...string) *vllmServer {
 	r.t.Helper()
 	port := freePort(r.t)
 	env = slices.Concat(r.rig.podEnv(), vllmCacheEnv(r.t, r.cacheDir), env)
 	env = append(env, "STOKE_SOCKET="+r.node.socket, "VLLM_SERVER_DEV_MODE=1") // That mode has the probe's route.
 	flags = append(flags, "--load-format", "stoke", "--worker-extension-cls", "vllm_on_cpu.probe.Probe")
+	flags = append(flags, "--tensor-parallel-size", strconv.Itoa(r.workers))
 	server := startVLLM(r.t, port, env, r.rig.serveArgs(model, port, flags...))
 	log := server.process.Log()
-	if strings.Count(log, "] Stoke ") != 1 || !strings.Contains(log, words) {
-		r.t.Fatalf("want one line about Stoke, with %q:\n%s", words, log)
+	if strings.Count(log, "] Stoke ") != r.workers || strings.Count(log, words) != r.workers {
+		r.t.Fatalf("want one line about Stoke from each worker, with %q:\n%s", words, log)
 	}
 	server.mustGenerate(r.want)
 	return server
 }
 
-// mustShareWeights checks that all of a server's parameters are in an arena, and that nothing else is amiss.
+// mustShareWeights checks that a server has all its parameters in an arena, no buffer there, and no meta tensor.
 func mustShareWeights(t *testing.T, server *vllmServer) {
 	t.Helper()
 	answer, err := server.request(t.Context(), http.MethodPost, "/collective_rpc", []byte(`{"method": "count_tensors"}`))
 	check(t, err)
 	var reply struct{ Results []map[string]int }
 	check(t, json.Unmarshal(answer, &reply))
-	counts := reply.Results[0]
-	allShared := counts["parameters"] > 0 && counts["shared_parameters"] == counts["parameters"]
-	if !allShared || counts["meta"] != 0 || counts["shared_buffers"] != 0 {
-		t.Errorf("the engine's tensors are %v", counts)
+	if len(reply.Results) == 0 {
+		t.Fatalf("no worker answered: %s", answer)
+	}
+	for _, counts := range reply.Results {
+		allShared := counts["parameters"] > 0 && counts["shared_parameters"] == counts["parameters"]
+		if !allShared || counts["meta"] != 0 || counts["shared_buffers"] != 0 {
+			t.Errorf("a worker's tensors are %v", counts)
+		}
 	}
 }
 
@@ -163,21 +169,17 @@ func memoryMiB(t *testing.T, servers ...*vllmServer) int {
 	return kib >> 10
 }
 
-func TestEngineServesFromTheMount(t *testing.T) {
-	rig, source := newVLLMRig(t), scratch(t)
-	want := rig.makeModel(source+"/llama", 0, 1)
-	n := newNode(t, "", "--source", "file://"+source).start()
-	port := freePort(t)
-	env := slices.Concat(rig.podEnv(), vllmCacheEnv(t, scratch(t)))
-	server := startVLLM(t, port, env, rig.serveArgs(n.path("llama"), port, "--enforce-eager"))
-	server.mustGenerate(want)
-	check(t, server.stop())
-}
-
 func TestEngineReplicasHoldTheWeightsOnce(t *testing.T) {
 	const mib = 256
 	replicas := newReplicaSet(t, mib)
 	model := replicas.node.path("llama")
+
+	// This start also compiles the bytecode, which would add to the memory of a later one.
+	port := freePort(t)
+	env := slices.Concat(replicas.rig.podEnv(), vllmCacheEnv(t, replicas.cacheDir))
+	fromTheMount := startVLLM(t, port, env, replicas.rig.serveArgs(model, port, "--enforce-eager"))
+	fromTheMount.mustGenerate(replicas.want)
+	check(t, fromTheMount.stop())
 
 	first := replicas.start(model, saysPublished, nil, "--enforce-eager")
 	second := replicas.start(model, saysAttached, nil, "--enforce-eager")
@@ -212,5 +214,16 @@ func TestEngineAttachesAndCompilesAfterThePublisherHasGone(t *testing.T) {
 		if len(compiled) == 0 {
 			t.Errorf("nothing was compiled into %s", folder)
 		}
+	}
+}
+
+func TestEngineAttachesEachTensorParallelRank(t *testing.T) {
+	replicas := newReplicaSet(t, 0)
+	replicas.workers = 2
+	env := []string{"VLLM_CPU_OMP_THREADS_BIND=all|all"}
+	for _, words := range []string{saysPublished, saysAttached} {
+		server := replicas.start(replicas.node.path("llama"), words, env, "--enforce-eager")
+		mustShareWeights(t, server)
+		check(t, server.stop())
 	}
 }

@@ -18,6 +18,7 @@ from vllm.attention import Attention
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers import linear, rotary_embedding
+from vllm.model_executor.layers.fused_moe import cpu_fused_moe
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader import get_model
@@ -33,6 +34,7 @@ CONFIGS = {
     "bloom": tf.BloomConfig(**SMALL),
     "olmo2": tf.Olmo2Config(**DECODER),
     "qwen3": tf.Qwen3Config(**DECODER, head_dim=32, rope_scaling=YARN),
+    "mixtral": tf.MixtralConfig(**DECODER, head_dim=32, num_local_experts=2),
     "phi3": tf.Phi3Config(**DECODER),
 }
 
@@ -139,6 +141,7 @@ class Architectures(unittest.TestCase):
 
 def main():
     os.environ["STOKE_SOCKET"] = sys.argv[3]
+    cpu_fused_moe.IPEXFusedMOE = cpu_fused_moe.CPUFusedMOE  # On x86, vLLM would choose Intel's extension.
     with tempfile.TemporaryDirectory() as folder:
         distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         distributed.initialize_model_parallel()

@@ -197,6 +197,12 @@ class Keys(Case):
         with mock.patch.dict(os.environ, VLLM_HOST_IP="127.0.0.2", VLLM_CACHE_ROOT="/c", VLLM_DIST_IDENT="1"):
             self.assert_shared_net(self.load(config, ATTACHED), path)
 
+    def test_a_path_may_name_its_revision(self):
+        path = new_model()
+        exact = f"{path}@{stoke._lease.describe(str(path))['revision']}"
+        self.load(make_config(exact), PUBLISHED)
+        self.assert_shared_net(self.load(make_config(path), ATTACHED), path)
+
     def test_a_models_checkpoints_are_kept_apart(self):
         path = new_model()
         write_model(SOURCE / path.name / "checkpoint-1", seed=1)
