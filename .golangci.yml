@@ -57,6 +57,7 @@ linters:
             - stoke.dev/stoke/api$
             - stoke.dev/stoke/bench$
             - stoke.dev/stoke/client$
+            - stoke.dev/stoke/internal/cluster/errand$
             - stoke.dev/stoke/internal/engine/model$
             - stoke.dev/stoke/internal/engine/tenant$
             - stoke.dev/stoke/internal/engine/weights$
@@ -85,6 +86,14 @@ linters:
           files: ["${config-path}/gpuload/*.go", "!$test"]
           allow: [stoke.dev/stoke/internal/engine/weights$, stoke.dev/stoke/internal/util]
           deny: *project
+        cluster-errand:
+          list-mode: lax
+          files: ["${config-path}/internal/cluster/errand/*.go", "!$test"]
+          allow:
+            - stoke.dev/stoke/api$
+            - stoke.dev/stoke/client$
+            - stoke.dev/stoke/internal/util
+          deny: *project
         cluster-hints:
           list-mode: lax
           files: ["${config-path}/internal/cluster/hints/*.go", "!$test"]
@@ -105,6 +114,7 @@ linters:
           files: ["${config-path}/internal/cluster/peer/*.go", "!$test"]
           allow:
             - stoke.dev/stoke/api$
+            - stoke.dev/stoke/internal/engine/catalog$
             - stoke.dev/stoke/internal/engine/store$
             - stoke.dev/stoke/internal/origin$
             - stoke.dev/stoke/prefetch$
@@ -127,6 +137,12 @@ linters:
             - stoke.dev/stoke/internal/engine/model$
             - stoke.dev/stoke/internal/origin$
             - stoke.dev/stoke/internal/util
+          deny: *project
+        engine-choice:
+          list-mode: lax
+          files: ["${config-path}/internal/engine/choice/*.go", "!$test"]
+          allow:
+            - stoke.dev/stoke/api$
           deny: *project
         engine-enginetest:
           list-mode: lax
@@ -230,6 +246,7 @@ linters:
           allow:
             - stoke.dev/stoke/api$
             - stoke.dev/stoke/gpuload$
+            - stoke.dev/stoke/internal/engine/choice$
             - stoke.dev/stoke/internal/engine/model$
             - stoke.dev/stoke/internal/engine/object$
             - stoke.dev/stoke/internal/engine/refusal$
@@ -254,6 +271,15 @@ linters:
             - stoke.dev/stoke/prefetch$
             - stoke.dev/stoke/internal/util
           deny: *project
+        engine-starts:
+          list-mode: lax
+          files: ["${config-path}/internal/engine/starts/*.go", "!$test"]
+          allow:
+            - stoke.dev/stoke/api$
+            - stoke.dev/stoke/internal/engine/model$
+            - stoke.dev/stoke/internal/engine/revision$
+            - stoke.dev/stoke/internal/util
+          deny: *project
         engine-store:
           list-mode: lax
           files: ["${config-path}/internal/engine/store/*.go", "!$test"]
@@ -261,6 +287,7 @@ linters:
             - stoke.dev/stoke/api$
             - stoke.dev/stoke/cache$
             - stoke.dev/stoke/internal/engine/catalog$
+            - stoke.dev/stoke/internal/engine/choice$
             - stoke.dev/stoke/internal/engine/integrity$
             - stoke.dev/stoke/internal/engine/load$
             - stoke.dev/stoke/internal/engine/model$
@@ -270,6 +297,7 @@ linters:
             - stoke.dev/stoke/internal/engine/refusal$
             - stoke.dev/stoke/internal/engine/revision$
             - stoke.dev/stoke/internal/engine/space$
+            - stoke.dev/stoke/internal/engine/starts$
             - stoke.dev/stoke/internal/engine/tenant$
             - stoke.dev/stoke/internal/origin$
             - stoke.dev/stoke/prefetch$
@@ -295,7 +323,9 @@ linters:
           allow:
             - stoke.dev/stoke/api$
             - stoke.dev/stoke/cache$
+            - stoke.dev/stoke/client$
             - stoke.dev/stoke/fusefs$
+            - stoke.dev/stoke/internal/cluster/errand$
             - stoke.dev/stoke/internal/cluster/hints$
             - stoke.dev/stoke/internal/cluster/kube$
             - stoke.dev/stoke/internal/cluster/peer$
@@ -307,10 +337,14 @@ linters:
             - stoke.dev/stoke/internal/engine/store$
             - stoke.dev/stoke/internal/engine/tenant$
             - stoke.dev/stoke/internal/engine/usage$
+            - stoke.dev/stoke/internal/origin$
+            - stoke.dev/stoke/internal/origin/az$
             - stoke.dev/stoke/internal/origin/file$
+            - stoke.dev/stoke/internal/origin/gs$
             - stoke.dev/stoke/internal/origin/hf$
             - stoke.dev/stoke/internal/origin/s3$
             - stoke.dev/stoke/internal/server/access$
+            - stoke.dev/stoke/internal/server/hfcache$
             - stoke.dev/stoke/internal/server/hubserver$
             - stoke.dev/stoke/internal/server/keeper$
             - stoke.dev/stoke/internal/server/metrics$
@@ -331,10 +365,22 @@ linters:
           list-mode: lax
           files: ["${config-path}/internal/origin/*.go", "!$test"]
           deny: *project
+        origin-az:
+          list-mode: lax
+          files: ["${config-path}/internal/origin/az/*.go", "!$test"]
+          allow:
+            - stoke.dev/stoke/internal/origin$
+          deny: *project
         origin-file:
           list-mode: lax
           files: ["${config-path}/internal/origin/file/*.go", "!$test"]
           allow: [stoke.dev/stoke/internal/origin$]
+          deny: *project
+        origin-gs:
+          list-mode: lax
+          files: ["${config-path}/internal/origin/gs/*.go", "!$test"]
+          allow:
+            - stoke.dev/stoke/internal/origin$
           deny: *project
         origin-hf:
           list-mode: lax
@@ -355,6 +401,19 @@ linters:
           list-mode: lax
           files: ["${config-path}/internal/server/access/*.go", "!$test"]
           allow: [stoke.dev/stoke/internal/engine/tenant$, stoke.dev/stoke/internal/util]
+          deny: *project
+        server-hfcache:
+          list-mode: lax
+          files: ["${config-path}/internal/server/hfcache/*.go", "!$test"]
+          allow:
+            - stoke.dev/stoke/fusefs$
+            - stoke.dev/stoke/internal/engine/model$
+            - stoke.dev/stoke/internal/engine/refusal$
+            - stoke.dev/stoke/internal/engine/store$
+            - stoke.dev/stoke/internal/origin$
+            - stoke.dev/stoke/internal/origin/hf$
+            - stoke.dev/stoke/internal/server/hubserver$
+            - stoke.dev/stoke/internal/util
           deny: *project
         server-hubserver:
           list-mode: lax
@@ -492,7 +551,7 @@ linters:
         placement:
           list-mode: lax
           files: ["${config-path}/placement/*.go", "!$test"]
-          allow: [stoke.dev/stoke/api$, stoke.dev/stoke/internal/engine/model$]
+          allow: [stoke.dev/stoke/api$, stoke.dev/stoke/internal/engine/choice$, stoke.dev/stoke/internal/engine/model$]
           deny: *project
         prefetch:
           list-mode: lax

@@ -54,6 +54,14 @@ type OpenRequest struct {
 	// Own says that it is no reader's, but a view's (see Mount.OpenView). Its Await should
 	// fail at once for bytes that are not there.
 	Own bool
+	By  Opener
+}
+
+// An Opener is the process that opens a file. It has only its User if it is outside the mount's pid namespace.
+type Opener struct {
+	User uint32
+	PID  int
+	Name string
 }
 
 // A File is one open of one version.

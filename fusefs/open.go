@@ -57,8 +57,9 @@ func (k *kernel) Open(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	n := k.node(in.NodeId)
 	ctx := k.request(cancel, &in.InHeader)
 	defer ctx.end()
+	by := openerOf(in.Caller)
 	for range openAttempts {
-		h, err := k.open(ctx, n, in.Flags&syscall.O_DIRECT != 0)
+		h, err := k.open(ctx, n, by, in.Flags&syscall.O_DIRECT != 0)
 		if err == nil {
 			*out = h.reply
 			return fuse.OK
@@ -72,10 +73,10 @@ func (k *kernel) Open(cancel <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 }
 
 // open gives errOtherMode if it is worth another try.
-func (k *kernel) open(ctx context.Context, n *node, direct bool) (*handle, error) {
+func (k *kernel) open(ctx context.Context, n *node, by Opener, direct bool) (*handle, error) {
 	passthrough := k.choosesPassthrough(n, direct)
 	file, err := k.backend.Open(ctx, OpenRequest{
-		Path: n.path, Version: n.version, Sealed: passthrough, Warm: passthrough && !direct, Direct: direct,
+		Path: n.path, Version: n.version, Sealed: passthrough, Warm: passthrough && !direct, Direct: direct, By: by,
 	})
 	if passthrough && errors.Is(err, ErrStale) { // It may only have been evicted or damaged since the lookup.
 		return nil, k.forgoPassthrough(n)

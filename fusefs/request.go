@@ -103,6 +103,18 @@ func hasKillPending(status string) bool {
 	return false
 }
 
+// openerOf gives the process of a calling thread.
+func openerOf(caller fuse.Caller) Opener {
+	by := Opener{User: caller.Uid}
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", caller.Pid))
+	_, rest, _ := strings.Cut(string(status), "\nTgid:\t")
+	number, _, _ := strings.Cut(rest, "\n")
+	by.PID, _ = strconv.Atoi(number)
+	name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", by.PID)) // A thread may have a name of its own.
+	by.Name = strings.TrimSuffix(string(name), "\n")
+	return by
+}
+
 // errno is the one place where an error becomes the kernel's answer. A reader
 // sees only a number, so the cause of an EIO is logged here.
 func (k *kernel) errno(op, path string, err error) fuse.Status {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"time"
 
+	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/fusefs"
 	"stoke.dev/stoke/internal/engine/store"
@@ -55,7 +56,8 @@ func (b backend) open(ctx context.Context, req fusefs.OpenRequest, again bool) (
 		}
 		return locatedFile{view}, nil
 	}
-	f, err := b.store.OpenAs(ctx, req.Path, req.Version, store.Opening{Mounted: b.shared, Direct: req.Direct, Again: again})
+	by := api.Reader{User: req.By.User, PID: req.By.PID, Process: req.By.Name}
+	f, err := b.store.OpenAs(ctx, req.Path, req.Version, store.Opening{Mounted: b.shared, Direct: req.Direct, Again: again, By: &by})
 	if err != nil {
 		return nil, forMount(err)
 	}

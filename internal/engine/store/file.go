@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 
+	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/cache"
 	"stoke.dev/stoke/internal/engine/catalog"
 	"stoke.dev/stoke/internal/engine/load"
@@ -40,6 +41,7 @@ type Opening struct {
 	// Again says that an earlier daemon opened that version, which may be outdated by now. It is
 	// no new start, and needs no source for a revision that is known here.
 	Again bool
+	By    *api.Reader // Nil for the daemon's own work on behalf of an attach or a download.
 }
 
 // Open opens the given version of p, or the current one if version is empty.

@@ -156,6 +156,7 @@ func (a *answerer) open(ctx context.Context, m *message, t *task) (answer *messa
 	}
 	opened, err := open(ctx, fusefs.OpenRequest{
 		Path: m.Path, Version: m.Version, Sealed: m.Sealed, Warm: m.Warm, Direct: m.Direct, Own: m.Own,
+		By: fusefs.Opener{User: m.User, PID: m.PID, Name: m.Process},
 	})
 	if err != nil {
 		return nil, nil, err

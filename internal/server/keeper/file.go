@@ -71,7 +71,7 @@ func (f *file) openUnder(ctx context.Context, s *session) (uint64, error) {
 	again := under != nil
 	answer, err := s.call(ctx, message{
 		Op: opOpen, Path: f.req.Path, Version: f.req.Version, Sealed: f.req.Sealed, Warm: f.req.Warm && !again, Again: again,
-		Direct: f.req.Direct, Own: f.req.Own,
+		Direct: f.req.Direct, Own: f.req.Own, User: f.req.By.User, PID: f.req.By.PID, Process: f.req.By.Name,
 	})
 	if again && errors.Is(err, fusefs.ErrStale) {
 		return 0, errChangedWhileAway

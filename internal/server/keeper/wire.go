@@ -97,6 +97,9 @@ type message struct {
 	Direct  bool   `json:"direct,omitempty"`
 	Own     bool   `json:"own,omitempty"`
 	Again   bool   `json:"again,omitempty"` // The file was opened under an earlier daemon.
+	User    uint32 `json:"user,omitempty"`  // Who opens it.
+	PID     int    `json:"pid,omitempty"`
+	Process string `json:"process,omitempty"`
 	Off     int64  `json:"off,omitempty"`
 	N       int64  `json:"n,omitempty"`
 	Failed  bool   `json:"failed,omitempty"`
