@@ -17,6 +17,12 @@ type Report struct {
 	// So do the node's start caches, and its measured starts.
 	StartCaches  []StartCache  `json:"start_caches,omitempty"`
 	EngineStarts []EngineStart `json:"engine_starts,omitempty"`
+	// So do the fleet's choices that it knows of, and its latest tasks.
+	Choices []Choice `json:"choices,omitempty"`
+	Tasks   []Task   `json:"tasks,omitempty"`
+
+	ChoicesDigest string `json:"choices_digest,omitempty"` // It stands for Choices. A daemon that is too old has none.
+	Draining      bool   `json:"draining,omitempty"`
 
 	FreeBytes   int64  `json:"free_bytes"`   // Of the cache: unused,
 	RoomBytes   int64  `json:"room_bytes"`   // and not pinned.
@@ -80,8 +86,9 @@ type GPU struct {
 
 // A ReportAnswer answers a Report.
 type ReportAnswer struct {
-	NeedModels bool    `json:"need_models,omitempty"` // The digest is unknown here.
-	Orders     []Order `json:"orders,omitempty"`
+	NeedModels bool     `json:"need_models,omitempty"` // The digest is unknown here.
+	Orders     []Order  `json:"orders,omitempty"`
+	Choices    []Choice `json:"choices,omitempty"` // All of the fleet's, if the node's differ.
 }
 
 // An Order asks a node to pull a model. It is repeated until its ID is acknowledged.
@@ -92,6 +99,17 @@ type Order struct {
 	Keep    []string `json:"keep,omitempty"`     // but for these.
 	// Namespace is that of the pod that GiveWay is for. Another's copy of a model is not kept.
 	Namespace string `json:"namespace,omitempty"`
+	PullOptions
+}
+
+// PullOptions say more of a pull that the hint service orders.
+type PullOptions struct {
+	Task       string `json:"task,omitempty"` // If set, the node reports under this how it has fared. The rest need one.
+	Pin        bool   `json:"pin,omitempty"`
+	All        bool   `json:"all,omitempty"`
+	To         Tier   `json:"to,omitempty"`
+	FromPeers  bool   `json:"from_peers,omitempty"`  // Never race a slow peer with the source.
+	StartCache string `json:"start_cache,omitempty"` // Fetch this start cache of the model, and no weights.
 }
 
 // Locality answers GET /v1/locality and POST /v1/prewarm.
@@ -149,6 +167,7 @@ type PrewarmRequest struct {
 	Model string   `json:"model"`
 	Count int      `json:"count"`           // How many nodes should have it. Default: all of Nodes, or 1.
 	Nodes []string `json:"nodes,omitempty"` // If given, the only ones to consider.
+	PullOptions
 }
 
 // A PeersRequest is the body of POST /v1/peers. It also says that the node is
@@ -179,13 +198,31 @@ type Fleet struct {
 	Models      []FleetModel `json:"models"`
 	TotalNodes  int          `json:"total_nodes"` // That match the query, shown or not.
 	TotalModels int          `json:"total_models"`
+	Draining    []string     `json:"draining,omitempty"` // Of Nodes.
 }
 
 // A FleetModel is where a model's current revision is.
 type FleetModel struct {
-	Model      string `json:"model"`
-	Revision   string `json:"revision"`
-	TotalBytes int64  `json:"total_bytes"`
-	Holders    int    `json:"holders"` // Live nodes that have any of it.
-	Tiers      []Tier `json:"tiers"`   // On each of Nodes.
+	Model      string          `json:"model"`
+	Revision   string          `json:"revision"`
+	TotalBytes int64           `json:"total_bytes"`
+	Holders    int             `json:"holders"`             // Live nodes that have any of it.
+	Tiers      []Tier          `json:"tiers"`               // On each of Nodes.
+	Chosen     bool            `json:"chosen,omitempty"`    // `stoke use` has set the revision.
+	Revisions  []FleetRevision `json:"revisions,omitempty"` // Those that have holders, the current one first.
+}
+
+// A FleetRevision is who has one revision.
+type FleetRevision struct {
+	Revision   string        `json:"revision"`
+	TotalBytes int64         `json:"total_bytes"`
+	Holders    int           `json:"holders"`
+	Nodes      []FleetHolder `json:"nodes"` // The first few by name.
+}
+
+// A FleetHolder is a node's part of a revision.
+type FleetHolder struct {
+	Node        string `json:"node"`
+	Tier        Tier   `json:"tier"`
+	CachedBytes int64  `json:"cached_bytes"`
 }

@@ -34,6 +34,7 @@ type Model struct {
 	LastUsed    time.Time `json:"last_used,omitzero"`
 	Missing     string    `json:"missing,omitempty"` // The first file that the checkpoint needs, and its source lacks.
 
+	Chosen        bool      `json:"chosen,omitempty"`        // `stoke use` has made the plain name mean this revision.
 	WeightsOpened time.Time `json:"weights_opened,omitzero"` // When a reader last opened any, since the daemon started.
 }
 
@@ -122,6 +123,7 @@ type Status struct {
 	GPUs      []GPU         `json:"gpus"`
 	Residents []Resident    `json:"residents"`
 	Transfers []Model       `json:"transfers"` // The models being fetched.
+	Draining  bool          `json:"draining,omitempty"`
 }
 
 // A Source is where the models under one folder come from.

@@ -61,3 +61,25 @@ func (h *Hints) Peers(ctx context.Context, req api.PeersRequest) ([]api.Peer, er
 func (h *Hints) FindStartCache(ctx context.Context, req api.StartCacheRequest) (api.FoundStartCache, error) {
 	return call[api.FoundStartCache](ctx, &h.conn, "/v1/start-cache/find", req)
 }
+
+// Fleet gives a page of the models whose names hold a text, the most widely held first, with the holders of each revision.
+func (h *Hints) Fleet(ctx context.Context, text string, offset int) (api.Fleet, error) {
+	return call[api.Fleet](ctx, &h.conn, fmt.Sprintf("/v1/fleet?revisions=true&model=%s&offset=%d", url.QueryEscape(text), offset), nil)
+}
+
+// Use makes a plain name mean one revision on every node, or follow its source again. It does not wait.
+func (h *Hints) Use(ctx context.Context, req api.UseRequest) (api.Chosen, error) {
+	return call[api.Chosen](ctx, &h.conn, "/v1/use", req)
+}
+
+// Choices gives what Use has chosen.
+func (h *Hints) Choices(ctx context.Context) ([]api.Choice, error) {
+	list, err := call[api.Choices](ctx, &h.conn, "/v1/choices", nil)
+	return list.Choices, err
+}
+
+// Tasks gives every live node, and how it has fared with a task of Prewarm or Use.
+func (h *Hints) Tasks(ctx context.Context, id string) ([]api.NodeTask, error) {
+	list, err := call[api.Tasks](ctx, &h.conn, "/v1/tasks?id="+url.QueryEscape(id), nil)
+	return list.Nodes, err
+}

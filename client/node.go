@@ -122,6 +122,27 @@ func (n *Node) Evict(ctx context.Context, name string) (api.Evicted, error) {
 	return call[api.Evicted](ctx, &n.conn, "/v1/evict", api.ModelRequest{Model: name})
 }
 
+// Use makes a plain name mean one revision, once that is fetched and pinned; or has it follow its source again.
+func (n *Node) Use(ctx context.Context, req api.UseRequest) (api.Model, error) {
+	return call[api.Model](ctx, &n.conn, "/v1/use", req)
+}
+
+// Prune evicts outdated revisions, and what has lain unused.
+func (n *Node) Prune(ctx context.Context, req api.PruneRequest) (api.Pruned, error) {
+	return call[api.Pruned](ctx, &n.conn, "/v1/prune", req)
+}
+
+// Drain takes the node out of placement, and returns when others have copied what only it holds, or have failed to.
+func (n *Node) Drain(ctx context.Context, req api.DrainRequest) (api.Drained, error) {
+	return call[api.Drained](ctx, &n.conn, "/v1/drain", req)
+}
+
+// Starts gives the recent starts, the latest first: of all models, or of those under a name.
+func (n *Node) Starts(ctx context.Context, name string) ([]api.Start, error) {
+	list, err := call[api.Starts](ctx, &n.conn, "/v1/starts?model="+url.QueryEscape(name), nil)
+	return list.Starts, err
+}
+
 // Verify hashes a model's cached bytes again, or every model's if name is empty,
 // and repairs what differs.
 func (n *Node) Verify(ctx context.Context, name string) (api.Verified, error) {

@@ -123,6 +123,7 @@ func (n *node) engineSeconds(s subject) (seconds float64, hasCache bool) {
 }
 
 // FindStartCache gives the latest saving of a start cache on the other nodes, and a few that have it.
+// One that is draining is not Complete.
 func (f *Fleet) FindStartCache(req api.StartCacheRequest, now time.Time) api.FoundStartCache {
 	found := api.FoundStartCache{Peers: []api.Peer{}}
 	for _, n := range f.list {
@@ -141,7 +142,7 @@ func (f *Fleet) FindStartCache(req api.StartCacheRequest, now time.Time) api.Fou
 			}
 			found = api.FoundStartCache{StartCache: c}
 		}
-		found.Peers = append(found.Peers, api.Peer{Node: n.Node, URL: n.PeerURL, Complete: true})
+		found.Peers = append(found.Peers, api.Peer{Node: n.Node, URL: n.PeerURL, Complete: !n.Draining})
 	}
 	turn := func(p api.Peer) uint64 { return maphash.Comparable(shuffle, [2]string{req.Node, p.Node}) }
 	slices.SortFunc(found.Peers, func(a, b api.Peer) int { return cmp.Compare(turn(a), turn(b)) })

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/engine/choice"
 )
 
 const (
@@ -26,6 +27,7 @@ type Fleet struct {
 	models    map[string]*model
 	revisions map[revisionKey]*revision
 	mounts    map[string]bool
+	chosen    chosen
 
 	stateBytes int // At least what the fields above take.
 	claimed    claimLedger
@@ -40,8 +42,9 @@ type node struct {
 	revisions  []*revision // Those that it is a holder of, each once.
 	claims     []claim
 
-	engines     map[string]*engine // By model.
-	engineBytes int
+	engines   map[string]*engine // By model.
+	tasks     []api.Task
+	listBytes int // Of both.
 }
 
 func (n *node) live(now time.Time) bool { return now.Sub(n.seen) < Silence }
@@ -104,12 +107,15 @@ var tierNames = []api.Tier{api.TierNone, api.TierPartial, api.TierDisk, api.Tier
 
 // NewFleet returns a fleet with no nodes.
 func NewFleet() *Fleet {
-	return &Fleet{
+	f := &Fleet{
 		nodes:     map[string]*node{},
 		models:    map[string]*model{},
 		revisions: map[revisionKey]*revision{},
 		mounts:    map[string]bool{},
+		chosen:    chosen{set: choice.Set{}},
 	}
+	f.mergeChoices(nil)
+	return f
 }
 
 // Apply changes the fleet by a report. It returns false for a heartbeat whose
@@ -130,9 +136,11 @@ func (f *Fleet) Apply(r api.Report, now time.Time) bool {
 		f.list = append(f.list, n)
 	}
 	if r.Models != nil {
+		f.mergeChoices(r.Choices)
+		n.tasks = r.Tasks
 		f.setModels(n, r.Models, r.Checkpoints, now)
 		n.engines = enginesOf(&r)
-		n.engineBytes = engineBytes(&r)
+		n.listBytes = listBytes(&r)
 	}
 	if r.Mount != "" && len(f.mounts) < maxMounts {
 		f.mounts[r.Mount] = true
@@ -149,6 +157,8 @@ func trimmed(r api.Report) api.Report {
 	r.Checkpoints = nil
 	r.StartCaches = nil
 	r.EngineStarts = nil
+	r.Choices = nil
+	r.Tasks = nil
 	r.GPUs = slices.Clone(r.GPUs)
 	for i := range r.GPUs {
 		r.GPUs[i].Name = ""
@@ -205,6 +215,9 @@ func (f *Fleet) addHolding(n *node, h api.Holding, now time.Time) {
 	}
 	if m := rev.model; m.current == nil || rev.confirmed.After(m.current.confirmed) {
 		m.current = rev
+	}
+	if f.chosen.set[h.Model].Revision != "" {
+		f.elect(rev.model)
 	}
 }
 
@@ -287,13 +300,18 @@ func (f *Fleet) Live(name string, now time.Time) bool {
 	return n != nil && n.live(now)
 }
 
+// isOpen reports whether replicas may be sent to a node.
+func (f *Fleet) isOpen(name string, now time.Time) bool {
+	return f.Live(name, now) && !f.nodes[name].Draining
+}
+
 // Name gives the name that a model goes by here, without its revision.
 func (f *Fleet) Name(given string) string { return f.resolve(given).name }
 
 // Complete gives the name and tier of each model whose current weights a node has
-// whole, largest first.
+// whole, largest first. A node that is draining has none.
 func (f *Fleet) Complete(name string, now time.Time) (list []api.Holding) {
-	if !f.Live(name, now) {
+	if !f.isOpen(name, now) {
 		return nil
 	}
 	n := f.nodes[name]

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/engine/choice"
 )
 
 const (
@@ -24,7 +25,7 @@ const (
 // The bytes that each record takes besides its strings, with the slack of the maps and
 // slices that hold it. TestTheCountedBytesCoverTheHeap checks them.
 const (
-	nodeBytes       = 768
+	nodeBytes       = 896
 	gpuBytes        = 192
 	modelBytes      = 144
 	revisionBytes   = 288
@@ -36,6 +37,7 @@ const (
 	subjectBytes    = 192
 	sourceBytes     = 64
 	engineRowBytes  = 160
+	taskBytes       = 80
 	startCacheBytes = 320
 )
 
@@ -49,15 +51,15 @@ func textBytes(texts ...string) (bytes int) {
 
 // reportBytes counts what a node keeps of its last report.
 func reportBytes(r *api.Report) int {
-	bytes := nodeBytes + textBytes(r.Node, r.Node, r.Mount, r.PeerURL, r.Digest) // The first report's name stays as a key.
+	bytes := nodeBytes + textBytes(r.Node, r.Node, r.Mount, r.PeerURL, r.Digest, r.ChoicesDigest) // The first report's name stays as a key.
 	for _, g := range r.GPUs {
 		bytes += gpuBytes + textBytes(g.UUID) + textBytes(g.Resident...)
 	}
 	return bytes
 }
 
-// engineBytes counts what a node keeps of a report's start caches and measured starts.
-func engineBytes(r *api.Report) (bytes int) {
+// listBytes counts what a node keeps of a report's start caches, measured starts and tasks.
+func listBytes(r *api.Report) (bytes int) {
 	for _, start := range r.EngineStarts {
 		bytes += engineRowBytes + textBytes(start.Model)
 	}
@@ -66,6 +68,9 @@ func engineBytes(r *api.Report) (bytes int) {
 	}
 	if bytes > 0 {
 		bytes += tableBytes
+	}
+	for _, t := range r.Tasks {
+		bytes += taskBytes + textBytes(t.ID, t.State, t.Exact, t.Revision, t.Error)
 	}
 	return bytes
 }
@@ -103,7 +108,7 @@ func (s subject) bytes() int {
 
 func (f *Fleet) countStateBytes() (bytes int) {
 	for _, n := range f.list {
-		bytes += reportBytes(&n.Report) + n.engineBytes
+		bytes += reportBytes(&n.Report) + n.listBytes
 	}
 	for _, m := range f.models {
 		bytes += modelBytes + textBytes(m.name)
@@ -158,11 +163,11 @@ func (f *Fleet) reportGrowth(r *api.Report) int {
 	if r.Models == nil {
 		return bytes
 	}
-	ofEngines := engineBytes(r)
+	ofLists := listBytes(r)
 	if n != nil {
-		ofEngines = max(0, ofEngines-n.engineBytes)
+		ofLists = max(0, ofLists-n.listBytes)
 	}
-	bytes += ofEngines
+	bytes += ofLists
 	for _, h := range r.Models {
 		rev, ofRevision := f.revisionGrowth(h.Model, h.Revision)
 		_, ofCheckpoint := rev.checkpointGrowth(h)
@@ -202,6 +207,9 @@ func (f *Fleet) AdmitReport(r api.Report) error {
 	joins := r.Models != nil && !r.Leaving && f.nodes[r.Node] == nil
 	if joins && len(f.nodes) >= maxNodes {
 		return fmt.Errorf("the fleet is at its limit of %d nodes; give some nodes a hint service of their own", maxNodes)
+	}
+	if len(r.Choices) > 0 && r.ChoicesDigest != f.chosen.digest && len(f.chosen.set) > 4*choice.Max {
+		return fmt.Errorf("the fleet is at its limit of %d choices; release some with `stoke use --latest`", 4*choice.Max)
 	}
 	if r.Models == nil {
 		return f.admitState(f.reportGrowth(&r), maxStateBytes)

@@ -57,7 +57,7 @@ func (f *Fleet) Place(req api.PlaceRequest, now time.Time) api.Placements {
 	s := f.toStart(req.Model, now)
 	var bids []bid
 	for _, n := range f.among(req.Nodes) {
-		if !n.live(now) {
+		if !n.live(now) || n.Draining {
 			continue
 		}
 		if b, ok := n.bid(s, req, n.deviceClaims(now), now); ok {
@@ -233,6 +233,9 @@ func (f *Fleet) Prewarm(req api.PrewarmRequest, now time.Time) (chosen api.Local
 	s, count := f.resolve(req.Model), cmp.Or(req.Count, len(req.Nodes), 1)
 	coming := func(got score) bool { return got.tier >= disk || got.fetching || got.claimed(s, now) }
 	nodes := f.among(req.Nodes)
+	if len(req.Nodes) == 0 { // A node that is draining still fetches for a pod that is bound to it.
+		nodes = slices.DeleteFunc(slices.Clone(nodes), func(n *node) bool { return n.Draining })
+	}
 	scores := best(nodes, s, count, now, coming)
 	if len(scores) < count {
 		more := best(nodes, s, count-len(scores), now, func(got score) bool { return !coming(got) && got.total <= got.RoomBytes })
@@ -240,7 +243,7 @@ func (f *Fleet) Prewarm(req api.PrewarmRequest, now time.Time) (chosen api.Local
 		scores = append(scores, more...)
 	}
 	slices.SortFunc(scores, better)
-	return s.locality(scores), f.relative(req.Model)
+	return s.locality(scores), f.expand(f.relative(req.Model))
 }
 
 // claimPrewarm counts a prewarm as load, unless that would crowd out placements.

@@ -172,11 +172,11 @@ func (s subject) locality(scores []score) api.Locality {
 	return out
 }
 
-// Locality ranks the live nodes for a model, and gives the best limit of them, or
+// Locality ranks the live nodes that are not draining for a model, and gives the best limit of them, or
 // all if limit is 0. An outdated revision counts only if its weights are the current ones.
 func (f *Fleet) Locality(name string, limit int, now time.Time) api.Locality {
 	s := f.toStart(name, now)
-	return s.locality(best(f.list, s, limit, now, func(score) bool { return true }))
+	return s.locality(best(f.list, s, limit, now, func(got score) bool { return !got.Draining }))
 }
 
 // Preferences rates each named node for a replica that needs all the models: 1 for
@@ -192,7 +192,7 @@ func (f *Fleet) Preferences(models, nodes []string, now time.Time) []float64 {
 	soonest := math.Inf(1)
 	seconds := make(map[string]float64, len(nodes)) // 0 for a node that has none of the bytes.
 	for _, name := range nodes {
-		if _, scored := seconds[name]; scored || !f.Live(name, now) {
+		if _, scored := seconds[name]; scored || !f.isOpen(name, now) {
 			continue
 		}
 		var sum float64

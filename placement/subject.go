@@ -171,7 +171,7 @@ func (f *Fleet) relative(name string) string {
 
 // resolve takes a model, NAME@REVISION, or a file or folder in either.
 func (f *Fleet) resolve(given string) subject {
-	name := f.relative(given)
+	name := f.expand(f.relative(given))
 	for root := name; root != ""; root = names.Parent(root) {
 		rel := strings.TrimPrefix(name[len(root):], "/")
 		if m := f.models[root]; m != nil && m.current != nil { // A Hub's commit is part of a model's name.

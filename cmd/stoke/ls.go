@@ -22,7 +22,11 @@ func lsCommand() *cobra.Command {
 	}
 	r := newRemote(cmd)
 	all := cmd.Flags().Bool("all", false, "list every cached revision, checkpoint and start cache, and the disk that each takes")
+	a, isForFleet := r.alsoAsker(cmd, "list the fleet that this hint service knows: each model's revisions, and their nodes")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if isForFleet() {
+			return listFleet(cmd.Context(), a, optional(args))
+		}
 		if *all {
 			return listContents(cmd.Context(), r, optional(args))
 		}
@@ -52,7 +56,7 @@ func stateOf(m api.Model) string {
 		word string
 	}{
 		{m.Pinned, "pinned"}, {m.Volumes > 0, count(m.Volumes, "volume")}, {m.OpenFiles > 0, "open"}, {m.Fetching, "fetching"},
-		{m.Outdated, "outdated"},
+		{m.Chosen, "chosen"}, {m.Outdated, "outdated"},
 		{m.Missing != "", "incomplete: the source lacks " + plain(m.Missing)},
 	} {
 		if s.is {

@@ -82,8 +82,9 @@ through a lazy read-only mount. To see it work, run "stoke demo".`,
 	root.CompletionOptions.DisableDefaultCmd = true
 	cobra.EnableCommandSorting = false
 	root.AddCommand(
-		demoCommand(), serveCommand(), keepCommand(), runCommand(), lsCommand(), statusCommand(), pullCommand(), pinCommand(),
-		unpinCommand(), evictCommand(), verifyCommand(), inspectCommand(), gpuCommand(), hintsCommand(), whereCommand(), prewarmCommand(),
+		demoCommand(), serveCommand(), keepCommand(), runCommand(), lsCommand(), statusCommand(), startsCommand(),
+		pullCommand(), pinCommand(), unpinCommand(), useCommand(), evictCommand(), pruneCommand(), verifyCommand(), inspectCommand(),
+		gpuCommand(), hintsCommand(), whereCommand(), prewarmCommand(), drainCommand(),
 		usageCommand(), benchCommand(), doctorCommand(), versionCommand(), completionCommand(), fillSecretsCommand(),
 	)
 	return root

@@ -114,6 +114,9 @@ func printStatus(w io.Writer, s api.Status) {
 	if p := s.Peers; p.URL != "" || p.Requests > 0 {
 		fmt.Fprintf(w, "Peers\t%s received, %s served; %s\n", units.Size(p.Bytes), units.Size(p.ServedBytes), count(int(p.Failures), "failure"))
 	}
+	if s.Draining {
+		fmt.Fprintln(w, "Draining\tout of placement, until `stoke drain --undo`")
+	}
 	for _, h := range s.Hints {
 		fmt.Fprintf(w, "Hints\t%s: %s\n", h.URL, cmp.Or(h.Error, "reporting"))
 	}

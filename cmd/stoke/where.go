@@ -1,55 +1,18 @@
 package main
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"io"
-	"net/http"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
 	"stoke.dev/stoke/internal/util/config"
-	"stoke.dev/stoke/internal/util/secure"
 	"stoke.dev/stoke/internal/util/units"
 )
-
-// An asker is a command that talks to the hint service.
-type asker struct {
-	*reporter
-	urls    []string
-	secrets secure.Files
-}
-
-func newAsker(cmd *cobra.Command) *asker {
-	a := &asker{reporter: newReporter(cmd)}
-	config.ListVar(cmd.Flags(), &a.urls, "hints", "URL", parseURL, "the hint service; if it repeats, the first that answers")
-	clientSecretFlags(cmd.Flags(), &a.secrets)
-	return a
-}
-
-func (a *asker) ask(ctx context.Context, call func(*client.Hints) (api.Locality, error)) (answer api.Locality, err error) {
-	if len(a.urls) == 0 {
-		return answer, usagef("no hint service is given; pass --hints URL, or set STOKE_HINTS")
-	}
-	creds, err := secure.Load(a.secrets)
-	if err != nil {
-		return answer, err
-	}
-	opts := client.HintsOptions{Token: creds.Token, HTTPClient: &http.Client{Transport: creds.Transport(), Timeout: 5 * time.Second}}
-	for _, url := range a.urls {
-		answer, err = call(client.NewHints(url, opts))
-		if _, refused := errors.AsType[*api.Error](err); err == nil || refused || ctx.Err() != nil {
-			break
-		}
-	}
-	return answer, err
-}
 
 func whereCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -70,7 +33,7 @@ func whereCommand() *cobra.Command {
 		if *cached {
 			asked = 0
 		}
-		found, err := a.ask(cmd.Context(), func(h *client.Hints) (api.Locality, error) { return h.Locality(cmd.Context(), args[0], asked) })
+		found, err := ask(cmd.Context(), a, func(h *client.Hints) (api.Locality, error) { return h.Locality(cmd.Context(), args[0], asked) })
 		if err != nil {
 			return err
 		}
@@ -103,13 +66,13 @@ func printNodes(w io.Writer, found api.Locality) {
 		fmt.Fprintln(w, "No node qualifies. Daemons report when they run with --hints.")
 		return
 	}
-	fmt.Fprintln(w, "NODE\tTIER\tCACHED\tREADY IN")
+	fmt.Fprintln(w, "NODE\tREVISION\tTIER\tCACHED\tREADY IN")
 	for _, n := range found.Nodes {
 		if n.TotalBytes == 0 && n.Tier == api.TierNone {
-			fmt.Fprintf(w, "%s\t%s\t-\tunknown: no node has seen this model\n", plain(n.Node), n.Tier)
+			fmt.Fprintf(w, "%s\t-\t%s\t-\tunknown: no node has seen this model\n", plain(n.Node), n.Tier)
 		} else {
-			fmt.Fprintf(w, "%s\t%s\t%d%% of %s\t%.1f s%s\n", plain(n.Node), n.Tier, percentCached(n.Tier, n.CachedBytes, n.TotalBytes),
-				units.Size(n.TotalBytes), n.ReadySeconds, enginePart(n))
+			fmt.Fprintf(w, "%s\t%s\t%s\t%d%% of %s\t%.1f s%s\n", plain(n.Node), shortRevision(found.Revision), n.Tier,
+				percentCached(n.Tier, n.CachedBytes, n.TotalBytes), units.Size(n.TotalBytes), n.ReadySeconds, enginePart(n))
 		}
 	}
 }

@@ -66,6 +66,7 @@ func (d *daemon) startCluster(routes *nodeapi.Server) error {
 		mux := routes.Public()
 		if d.Peers {
 			mux.Handle("GET "+peer.Route, d.guard.RequireCluster(&d.peerServer))
+			mux.Handle("GET "+peer.ManifestRoute, d.guard.RequireCluster(http.HandlerFunc(d.peerServer.ServeManifest)))
 		}
 		hub := hubserver.New(d.store, &d.guard, d.HubAliases, d.Log)
 		d.onStop(httpjson.Serve(d.listener, hub.Before(httpjson.Routes(mux)), maxSpareConns, d.Log))
@@ -73,7 +74,18 @@ func (d *daemon) startCluster(routes *nodeapi.Server) error {
 	if len(d.Hints) > 0 {
 		d.runUntilStop(func(ctx context.Context) { d.reporter.Run(ctx, d.service) })
 	}
+	d.service.HonourChoices()
 	return nil
+}
+
+// learnChoices comes before the mount, so that a node which joins after a rollback never shows the latest revision.
+func (d *daemon) learnChoices(ctx context.Context) {
+	if len(d.Hints) == 0 {
+		return
+	}
+	if _, err := d.store.AdoptChoices(d.reporter.FetchChoices(ctx)); err != nil {
+		d.Log.Error("the fleet's choices are in force, but will not outlast a restart", "cause", err)
+	}
 }
 
 // findStartCache is a store.StartCacheFinder.

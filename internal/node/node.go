@@ -178,6 +178,7 @@ func (d *daemon) start(ctx context.Context) error {
 	if err := d.startStore(ctx); err != nil {
 		return err
 	}
+	d.learnChoices(ctx)
 	if err := d.startMount(); err != nil {
 		return err
 	}
@@ -266,6 +267,7 @@ func (d *daemon) startStore(ctx context.Context) error {
 	}
 	if d.Peers && len(d.Hints) > 0 {
 		opts.Peers = d.router.Read
+		opts.PeersManifest = d.peersManifest
 	}
 	if opts.Peers != nil && d.creds.Token != "" { // A start cache is code, and with no token anyone can pose as a peer.
 		opts.StartCachePeers = d.findStartCache

@@ -26,11 +26,12 @@ func (d *daemon) startService(givenMount string) {
 		noStartCachePeers = " on this node; to get those of other nodes, the cluster needs a --token-file"
 	}
 	d.service = service.New(service.Options{
-		Daemon: surroundings{d}, Store: d.store, Ledger: d.ledger, Tenants: d.guard.Tenants, Log: d.Log,
+		Daemon: surroundings{d}, Store: d.store, Fleet: d.otherNodes(), Ledger: d.ledger, Tenants: d.guard.Tenants, Log: d.Log,
 		Mounts:     []string{givenMount, cmp.Or(d.mountStatus().Path, givenMount)},
 		HostBudget: d.hostBudget(),
 		NoGPUs:     noGPUs, GPUBudget: d.GPUMemory.Of, GPUSlots: d.GPUSlots,
-		ReserveWork: access.ReserveWork, ReserveList: access.ReserveList, NoStartCachePeers: noStartCachePeers,
+		ReserveWork: access.ReserveWork, ReserveList: access.ReserveList, Process: access.Process,
+		NoStartCachePeers: noStartCachePeers,
 	})
 	d.runUntilStop(d.service.Run)
 }

@@ -25,13 +25,19 @@ var errOrdersFull = httpjson.Errorf(http.StatusTooManyRequests,
 // for an answer.
 type mailbox struct {
 	orders  []api.Order
-	arrived chan struct{} // Closed and replaced at each new order.
+	arrived chan struct{} // Closed and replaced at each new order, and each new choice.
+	told    string        // The digest of the choices that the node was last woken for.
+}
+
+func (box *mailbox) wake() {
+	close(box.arrived)
+	box.arrived = make(chan struct{})
 }
 
 // orderBytes gives what some orders take, in memory or in an answer.
 func orderBytes(orders ...api.Order) (bytes int) {
 	for _, o := range orders {
-		bytes += 128 + limit.QuotedLen(o.Model) + len(o.Namespace)
+		bytes += 192 + limit.QuotedLen(o.Model) + len(o.Namespace) + limit.QuotedLen(o.Task+o.StartCache)
 		for _, model := range o.Keep {
 			bytes += 16 + limit.QuotedLen(model)
 		}
@@ -83,8 +89,7 @@ func (s *Service) orderLocked(node string, order api.Order) {
 	s.dropOrdersLocked(box, len(box.orders)+1-maxOrders)
 	box.orders = append(box.orders, order)
 	s.orderBytes += orderBytes(order)
-	close(box.arrived)
-	box.arrived = make(chan struct{})
+	box.wake()
 }
 
 // Prewarm chooses nodes for a model, and orders them to pull it. Those that have it
@@ -93,11 +98,11 @@ func (s *Service) Prewarm(req api.PrewarmRequest) (api.Locality, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	nodes := min(len(s.mailboxes), max(1, req.Count, len(req.Nodes)))
-	if !s.ordersFitLocked(api.Order{Model: req.Model}, nodes) {
+	if !s.ordersFitLocked(api.Order{Model: req.Model, PullOptions: req.PullOptions}, nodes) {
 		return api.Locality{}, errOrdersFull
 	}
 	chosen, name := s.fleet.Prewarm(req, time.Now())
-	order := api.Order{Model: strings.Clone(name)} // It may be a small part of the request's.
+	order := api.Order{Model: strings.Clone(name), PullOptions: req.PullOptions} // It may be a small part of the request's.
 	for _, n := range chosen.Nodes {
 		s.orderLocked(n.Node, order)
 	}

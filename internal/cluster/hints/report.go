@@ -24,6 +24,7 @@ type receipt struct {
 	needModels bool
 	box        *mailbox        // Nil unless the node is in the fleet.
 	arrived    <-chan struct{} // Nil unless the answer should wait.
+	choices    string          // The digest of the node's.
 }
 
 var errNoRoomToWait = httpjson.Errorf(http.StatusTooManyRequests,
@@ -42,9 +43,9 @@ func (s *Service) takeReport(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	got.awaitOrder(r.Context())
-	answer := api.ReportAnswer{NeedModels: got.needModels, Orders: s.ordersIn(got.box)}
-	if len(answer.Orders) > 0 {
-		release, err := s.budgets.answers.Take(r.Context(), int64(2*orderBytes(answer.Orders...)))
+	answer := api.ReportAnswer{NeedModels: got.needModels, Orders: s.ordersIn(got.box), Choices: s.choicesFor(got.choices)}
+	if len(answer.Orders)+len(answer.Choices) > 0 {
+		release, err := s.budgets.answers.Take(r.Context(), int64(2*(orderBytes(answer.Orders...)+choiceBytes(answer.Choices))))
 		if err != nil {
 			httpjson.Reply(w, nil, err)
 			return
@@ -121,6 +122,7 @@ func (s *Service) applyReport(r *api.Report) (receipt, error) {
 	if err := s.fleet.AdmitReport(*r); err != nil {
 		return receipt{}, atLimit(err)
 	}
+	defer s.announceChoicesLocked()
 	if !s.fleet.Apply(*r, time.Now()) {
 		return receipt{needModels: true}, nil
 	}
@@ -128,9 +130,12 @@ func (s *Service) applyReport(r *api.Report) (receipt, error) {
 		s.removeMailboxLocked(r.Node)
 		return receipt{}, nil
 	}
-	got := receipt{box: s.mailboxLocked(r.Node)}
+	got := receipt{box: s.mailboxLocked(r.Node), choices: r.ChoicesDigest}
 	s.acknowledgeLocked(got.box, r.LastOrder)
-	if r.Wait && len(got.box.orders) == 0 {
+	_, digest := s.fleet.Choices()
+	hasNews := r.ChoicesDigest != "" && r.ChoicesDigest != digest && got.box.told != digest // One that cannot take them is not hurried again.
+	got.box.told = digest
+	if r.Wait && len(got.box.orders) == 0 && !hasNews {
 		got.arrived = got.box.arrived
 	}
 	return got, nil
@@ -167,7 +172,7 @@ func checkReport(r *api.Report, from string) error {
 			return err
 		}
 	}
-	return cmp.Or(checkStarts(r), completePeerURL(r, from))
+	return cmp.Or(checkStarts(r), checkChoicesAndTasks(r), completePeerURL(r, from))
 }
 
 func checkStarts(r *api.Report) error {

@@ -13,6 +13,7 @@ import (
 	"stoke.dev/stoke/internal/server/statuspage"
 	"stoke.dev/stoke/internal/util/httpjson"
 	"stoke.dev/stoke/internal/util/limit"
+	"stoke.dev/stoke/placement"
 )
 
 // Limits on a request.
@@ -47,6 +48,9 @@ func (s *Service) Register(mux *http.ServeMux, guard func(http.Handler) http.Han
 	mux.Handle("GET /v1/locality", query(httpjson.Get(s.locality)))
 	mux.Handle("POST /v1/place", query(httpjson.Post(s.place)))
 	mux.Handle("POST /v1/prewarm", query(httpjson.Post(s.prewarm)))
+	mux.Handle("POST /v1/use", query(httpjson.Post(s.use)))
+	mux.Handle("GET /v1/tasks", query(httpjson.Get(s.tasks)))
+	mux.Handle("GET /v1/choices", guarded(s.budgets.peers.Each(httpjson.Get(s.choices))))
 	mux.Handle("POST /v1/peers", guarded(s.budgets.peers.Each(httpjson.Post(s.peers))))
 	mux.Handle("POST /v1/start-cache/find", guarded(s.budgets.peers.Each(httpjson.Post(s.findStartCache))))
 	mux.Handle("POST /v1/report", guarded(http.HandlerFunc(s.takeReport)))
@@ -114,9 +118,14 @@ func (s *Service) overview(r *http.Request) (api.Fleet, error) {
 	if max(len(model), len(node)) > maxName {
 		return api.Fleet{}, must(false, "model and node must each have at most %d bytes", maxName)
 	}
+	offset, err := strconv.Atoi(cmp.Or(query.Get("offset"), "0"))
+	if err != nil || offset < 0 || offset > maxCount {
+		return api.Fleet{}, must(false, "offset must be a number of models, up to %d", maxCount)
+	}
+	page := placement.PageRequest{Model: model, Node: node, Limit: maxOverview, Offset: offset, Revisions: query.Get("revisions") == "true"}
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	return s.fleet.Overview(model, node, maxOverview, time.Now()), nil
+	return s.fleet.Page(page, time.Now()), nil
 }
 
 func (s *Service) place(_ *http.Request, req api.PlaceRequest) (api.Placements, error) {
@@ -145,6 +154,9 @@ func (s *Service) prewarm(_ *http.Request, req api.PrewarmRequest) (api.Locality
 	err := cmp.Or(
 		checkModel(req.Model),
 		must(req.Count >= 0 && req.Count <= maxCount, "count must be a number of nodes, up to %d", maxCount),
+		must(max(len(req.Task), len(req.StartCache)) <= maxDigest, "task and start_cache have a limit of %d bytes", maxDigest),
+		must(slices.Contains([]api.Tier{"", api.TierDisk, api.TierMemory, api.TierGPU}, req.To), "to must be disk, memory or gpu"),
+		must(req.Task != "" || req.PullOptions == api.PullOptions{}, "those options need a task; give any text that is new"),
 	)
 	if err != nil {
 		return api.Locality{}, err

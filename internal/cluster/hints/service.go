@@ -20,11 +20,13 @@ type Service struct {
 	mailboxes  map[string]*mailbox // One for each node of the fleet.
 	orderBytes int                 // Of all mailboxes.
 	lastOrder  int64
+	announced  string // The digest of the choices that nodes were last woken for.
 }
 
 // New returns a service that forgets silent nodes until ctx ends.
 func New(ctx context.Context) *Service {
 	s := &Service{budgets: newBudgets(), fleet: placement.NewFleet(), mailboxes: map[string]*mailbox{}}
+	_, s.announced = s.fleet.Choices()
 	go func() {
 		tick := time.Tick(placement.Heartbeat)
 		for {

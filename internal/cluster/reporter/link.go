@@ -66,6 +66,8 @@ func (r *Reporter) runLink(ctx context.Context, base, address string, node Node)
 			report.Checkpoints = nil
 			report.StartCaches = nil
 			report.EngineStarts = nil
+			report.Choices = nil
+			report.Tasks = nil
 		} else {
 			changed = nil
 		}
@@ -78,12 +80,15 @@ func (r *Reporter) runLink(ctx context.Context, base, address string, node Node)
 		if err != nil || answer.NeedModels {
 			known = ""
 		}
+		if answer.Choices != nil {
+			node.Adopt(answer.Choices)
+		}
 		for _, order := range answer.Orders {
 			lastOrder = max(lastOrder, order.ID)
 			if order.GiveWay {
 				node.GiveWay(order.Keep, order.Namespace)
 			} else {
-				node.Prefetch(order.Model)
+				node.Obey(order)
 			}
 		}
 		if err == nil {

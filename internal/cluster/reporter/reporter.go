@@ -4,6 +4,8 @@ package reporter
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"log/slog"
 	"maps"
 	"net"
@@ -19,6 +21,7 @@ import (
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
+	"stoke.dev/stoke/internal/util/backoff"
 	"stoke.dev/stoke/internal/util/httpjson"
 	"stoke.dev/stoke/internal/util/secure"
 )
@@ -28,6 +31,7 @@ const (
 	gather       = 20 * time.Millisecond
 	resolveEvery = 4 * time.Second
 	findLimit    = 250 * time.Millisecond // The most that a hung service adds to a cold start.
+	choicesLimit = time.Second            // And to the start of a daemon.
 	maxAddresses = 16                     // Of one URL. Each is sent every report.
 )
 
@@ -56,7 +60,8 @@ type Node interface {
 	Holdings() api.Report
 	Generation() uint64 // It changes whenever Holdings may have.
 	Changed() <-chan struct{}
-	Prefetch(model string)                   // It does not wait.
+	Obey(api.Order)                          // It does not wait.
+	Adopt([]api.Choice)                      // It waits only for its own disk.
 	GiveWay(keep []string, namespace string) // It does not wait.
 }
 
@@ -99,6 +104,8 @@ func holdingsOf(node Node) holdings {
 	_ = httpjson.List(slices.Values(held.Checkpoints)).Encode(hash)
 	_ = httpjson.List(slices.Values(held.StartCaches)).Encode(hash)
 	_ = httpjson.List(slices.Values(held.EngineStarts)).Encode(hash)
+	_ = httpjson.List(slices.Values(held.Tasks)).Encode(hash)
+	fmt.Fprint(hash, held.ChoicesDigest, held.Draining)
 	held.Digest = strconv.FormatUint(hash.Sum64(), 16)
 	return held
 }
@@ -108,6 +115,10 @@ func (r *Reporter) update(report api.Report, held holdings) {
 	report.Checkpoints = held.Checkpoints
 	report.StartCaches = held.StartCaches
 	report.EngineStarts = held.EngineStarts
+	report.Choices = held.Choices
+	report.ChoicesDigest = held.ChoicesDigest
+	report.Tasks = held.Tasks
+	report.Draining = held.Draining
 	report.QueuedBytes = held.QueuedBytes
 	report.Digest = held.Digest
 	r.mu.Lock()
@@ -211,6 +222,57 @@ func (r *Reporter) firstLink() *link {
 		}
 	}
 	return nil
+}
+
+// Hints gives the client of the first copy that is answering, or nil.
+func (r *Reporter) Hints() *client.Hints {
+	if l := r.firstLink(); l != nil {
+		return l.hints
+	}
+	return nil
+}
+
+// FetchChoices asks every copy for the fleet's. It needs no Run, so that a new node can know them before it serves.
+func (r *Reporter) FetchChoices(ctx context.Context) (all []api.Choice) {
+	ctx, cancel := context.WithTimeout(ctx, choicesLimit)
+	defer cancel()
+	transport := r.creds.Transport()
+	defer transport.CloseIdleConnections()
+	answers := make(chan []api.Choice)
+	for _, base := range r.urls {
+		go func() {
+			hints := client.NewHints(base, client.HintsOptions{Token: r.creds.Token, HTTPClient: &http.Client{Transport: transport}})
+			choices, _ := hints.Choices(ctx) // The first report that gets through brings them too.
+			answers <- choices
+		}()
+	}
+	for range r.urls {
+		all = append(all, <-answers...)
+	}
+	return all
+}
+
+// AwaitLink returns once a copy is answering, or soon anyway.
+func (r *Reporter) AwaitLink(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, findLimit)
+	defer cancel()
+	for r.isConnecting() && backoff.Sleep(ctx, 5*time.Millisecond) {
+		continue
+	}
+}
+
+// isConnecting reports whether no first report has been answered yet, and one may still be.
+func (r *Reporter) isConnecting() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	isWaiting := len(r.links) == 0
+	for _, l := range r.links {
+		if l.err == nil {
+			return false
+		}
+		isWaiting = isWaiting || errors.Is(l.err, errNotYet)
+	}
+	return isWaiting
 }
 
 // FindPeers gives the nodes that have a revision, or are fetching it.

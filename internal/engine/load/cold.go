@@ -80,7 +80,11 @@ func (c *ColdStarts) update(r *revision.Revision, change func(*watch)) {
 // Waiting notes that a reader of r waits, until the result is called.
 func (c *ColdStarts) Waiting(r *revision.Revision) (done func()) {
 	c.update(r, func(w *watch) { w.waiters++ })
-	return func() { c.update(r, func(w *watch) { w.waiters-- }) }
+	r.Traffic.Waiting.Enter()
+	return func() {
+		r.Traffic.Waiting.Leave()
+		c.update(r, func(w *watch) { w.waiters-- })
+	}
 }
 
 // Blocked sums, over the revisions, the time that any reader of each has waited.

@@ -67,6 +67,25 @@ func CutRevision(s string) (name, revision string) {
 	return s[:at], s[at+1:]
 }
 
+// minShortRevision is the fewest digits that may stand for a revision.
+const minShortRevision = 8
+
+// CutShortRevision splits a path at its first "name@digits" that has only the start of a revision. rest is empty or begins with a slash.
+func CutShortRevision(p string) (name, digits, rest string, ok bool) {
+	for end := 0; end < len(p); end++ {
+		if end < len(p)-1 && p[end+1] != '/' {
+			continue
+		}
+		at := strings.LastIndexAny(p[:end+1], "@/")
+		digits := p[at+1 : end+1]
+		isShort := len(digits) >= minShortRevision && len(digits) < 40 && strings.Trim(digits, "0123456789abcdef") == ""
+		if at > 0 && p[at] == '@' && isShort {
+			return p[:at], digits, p[end+1:], true
+		}
+	}
+	return p, "", "", false
+}
+
 // Find looks a path up in files, which are sorted by path.
 func Find(files []File, p string) (File, bool) {
 	i, ok := slices.BinarySearchFunc(files, p, byPath)

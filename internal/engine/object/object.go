@@ -46,6 +46,7 @@ type Table struct {
 	fetches     fetchLog
 	originBytes atomic.Int64
 	progress    atomic.Uint64
+	troubles    sync.Map // By source.
 
 	mu      sync.Mutex // Guards objects, and comes before an object's lock. It is never held across a system call.
 	objects map[cache.ID]*object
@@ -102,7 +103,9 @@ func (t *Table) newObject(f revision.File, blob *cache.Blob) *object {
 			return t.streamFromAny(ctx, o, r)
 		},
 		Fill: func(lo, hi int, class prefetch.Class) (*cache.Writer, error) {
-			return t.Fill(o.place(), o.blob, lo, hi, class)
+			place := o.place()
+			defer place.Revision.Traffic.AtDisk.Enter().Leave()
+			return t.Fill(place, o.blob, lo, hi, class)
 		},
 		Fetched: func(transfer prefetch.Transfer) {
 			t.fetches.add(Fetch{o.place().MountPath(), transfer})

@@ -77,18 +77,50 @@ func (t *Table) streamFromAny(ctx context.Context, o *object, r prefetch.Request
 
 // stream makes one attempt at a range, from a peer if there is one.
 func (t *Table) stream(ctx context.Context, f revision.File, r prefetch.Request) (io.ReadCloser, error) {
-	if body := t.FromPeer(ctx, f, r); body != nil {
-		return peerMeter{&meter{ReadCloser: body, table: t, revision: f.Revision, fromPeer: true, left: r.Bytes}}, nil
+	traffic := &f.Revision.Traffic
+	traffic.AtPeers.Enter()
+	body := t.FromPeer(ctx, f, r)
+	traffic.AtPeers.Leave()
+	if body != nil {
+		return peerMeter{t.newMeter(body, f.Revision, r.Bytes, true)}, nil
 	}
+
 	src, obj := t.Locate(f)
+	traffic.AtSource.Enter()
 	body, err := src.Read(ctx, obj, r.Offset, r.Bytes)
+	traffic.AtSource.Leave()
 	if errors.Is(err, origin.ErrChanged) {
 		t.Sources.Changed(f.MountPath(), f.Version, false)
+	}
+	if err != nil && ctx.Err() == nil {
+		t.noteTrouble(f.Revision.Source, err)
 	}
 	if err != nil {
 		return nil, err
 	}
-	return &meter{ReadCloser: body, table: t, revision: f.Revision, left: r.Bytes}, nil
+	return t.newMeter(body, f.Revision, r.Bytes, false), nil
+}
+
+// A trouble is when a source last failed a request that can be tried again, and when it last asked for fewer.
+type trouble struct{ failed, throttled time.Time }
+
+func (t *Table) noteTrouble(source string, err error) {
+	if origin.IsPermanent(err) {
+		return
+	}
+	last := trouble{failed: time.Now()}
+	_, last.throttled = t.Trouble(source)
+	if refusal, ok := errors.AsType[*origin.Error](err); ok && refusal.Busy {
+		last.throttled = last.failed
+	}
+	t.troubles.Store(source, last)
+}
+
+// Trouble says when a source last failed a request, and when it last asked for fewer.
+func (t *Table) Trouble(source string) (failed, throttled time.Time) {
+	stored, _ := t.troubles.Load(source)
+	last, _ := stored.(trouble)
+	return last.failed, last.throttled
 }
 
 // OriginBytes counts what has come from the sources.
@@ -105,14 +137,30 @@ type meter struct {
 	fromPeer bool
 	left     int64
 	untold   atomic.Int64 // Bytes that Arrived has yet to hear of.
+	closed   atomic.Bool
+}
+
+// newMeter counts the range as at the disk, but for the time inside Read.
+func (t *Table) newMeter(body io.ReadCloser, r *revision.Revision, bytes int64, fromPeer bool) *meter {
+	r.Traffic.AtDisk.Enter()
+	return &meter{ReadCloser: body, table: t, revision: r, fromPeer: fromPeer, left: bytes}
 }
 
 // tellEvery spares the node's books, which all fetches share, a call for each packet.
 const tellEvery = 8 << 20
 
 func (m *meter) Read(p []byte) (int, error) {
-	n, err := m.ReadCloser.Read(p)
 	traffic := &m.revision.Traffic
+	sender := &traffic.AtSource
+	if m.fromPeer {
+		sender = &traffic.AtPeers
+	}
+	traffic.AtDisk.Leave()
+	sender.Enter()
+	n, err := m.ReadCloser.Read(p)
+	sender.Leave()
+	traffic.AtDisk.Enter()
+
 	if m.fromPeer {
 		traffic.PeerBytes.Add(int64(n))
 	} else {
@@ -135,6 +183,9 @@ func (m *meter) tell() {
 }
 
 func (m *meter) Close() error {
+	if !m.closed.Swap(true) {
+		m.revision.Traffic.AtDisk.Leave()
+	}
 	m.tell()
 	return m.ReadCloser.Close()
 }

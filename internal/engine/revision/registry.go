@@ -39,6 +39,7 @@ type Registry struct {
 	byKey    map[string]*Revision
 	families map[string]*Family
 	names    *btree.BTreeG[string] // The keys of families, in order.
+	chosen   map[string]string     // By name: the revision that it means, whatever the source has.
 }
 
 // A Family is the revisions of one name.
@@ -56,7 +57,7 @@ func Open(opts Options) (*Registry, error) {
 	g := &Registry{
 		sources: opts.Sources, changed: opts.Changed, saved: saved,
 		byKey: make(map[string]*Revision, len(records)/2), families: make(map[string]*Family, len(records)/2),
-		names: btree.NewOrderedG[string](32),
+		names: btree.NewOrderedG[string](32), chosen: map[string]string{},
 	}
 	g.restore(records)
 	return g, nil
@@ -206,6 +207,20 @@ func (g *Registry) makeCurrent(seen Sighting) *Revision {
 		return nil
 	}
 	r, _ = g.enterLocked(r)
+	r.update(func(h *History) {
+		h.Outdated = g.families[r.Name].Current != r
+		h.Fragment = false
+		if seen.Listed.After(h.Confirmed) {
+			h.Confirmed = seen.Listed
+		}
+	})
+	if chosen := g.chosen[r.Name]; chosen == "" || chosen == r.Revision {
+		g.setCurrentLocked(r)
+	}
+	return r
+}
+
+func (g *Registry) setCurrentLocked(r *Revision) {
 	family := g.families[r.Name]
 	if old := family.Current; old != nil && old != r {
 		old.update(func(h *History) { h.Outdated = true })
@@ -214,11 +229,7 @@ func (g *Registry) makeCurrent(seen Sighting) *Revision {
 	r.update(func(h *History) {
 		h.Outdated = false
 		h.Fragment = false
-		if seen.Listed.After(h.Confirmed) {
-			h.Confirmed = seen.Listed
-		}
 	})
-	return r
 }
 
 // wasConfirmedAfter is false for no revision.
@@ -228,11 +239,15 @@ func (r *Revision) wasConfirmedAfter(t time.Time) bool {
 
 // AddFragment gives the revision of a manifest that is not to become the current one.
 func (g *Registry) AddFragment(m *catalog.Manifest) (r *Revision, added bool) {
+	return g.addOutdated(m, true)
+}
+
+func (g *Registry) addOutdated(m *catalog.Manifest, isFragment bool) (r *Revision, added bool) {
 	if known := g.Get(keyOf(m)); known != nil {
 		return known, false
 	}
 	r = g.newRevision(m)
-	r.history = History{Scrubbed: r.made, Outdated: true, Fragment: true}
+	r.history = History{Scrubbed: r.made, Outdated: true, Fragment: isFragment}
 
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -23,6 +23,8 @@ type Resolver struct {
 	Registry *Registry
 	// FamilyChanged is called, with no lock held, when a name has gained a revision or has a new current one.
 	FamilyChanged func(name string)
+	// These may be nil. A source's history is costly to search, so no read does that unless the revision is chosen.
+	FromPeers, FromHistory Recaller
 }
 
 // A Place is a path as a part of a revision. The zero Place is nowhere.
@@ -30,12 +32,16 @@ type Place struct {
 	Revision *Revision
 	Rel      string // The path relative to the revision's folder.
 	Exact    bool   // The path named the revision.
+	Chosen   bool   // `stoke use` did.
 }
 
 // Resolve gives the place of p. A path that names a revision gives that one, or fs.ErrNotExist.
 func (v Resolver) Resolve(ctx context.Context, p string, purpose catalog.Purpose) (Place, error) {
 	if place, ok := v.Exact(ctx, p); ok {
 		return place, nil
+	}
+	if place, isChosen, err := v.Chosen(ctx, p); isChosen {
+		return place, err
 	}
 	// A manifest may be overtaken between the catalog and the registry, so the catalog is asked
 	// again. If it says the same, its listing is one that was saved, and all that there is.
@@ -75,8 +81,8 @@ func (v Resolver) confirm(m *catalog.Manifest, insist bool) *Revision {
 	return r
 }
 
-// Exact gives the place of p if that is in a MODEL@REVISION which is known here, or
-// current at the source. On a Hub, the commit names a revision too.
+// Exact gives the place of p if that is in a MODEL@REVISION which is known here, current at
+// the source, or held by a peer. On a Hub, the commit names a revision too.
 func (v Resolver) Exact(ctx context.Context, p string) (Place, bool) {
 	key, rel, ok := cutAtRevision(p)
 	if !ok {
@@ -89,13 +95,16 @@ func (v Resolver) Exact(ctx context.Context, p string) (Place, bool) {
 	if r == nil && !isOwnModel {
 		r = v.atSource(ctx, name, revision)
 	}
+	if r == nil && !isOwnModel {
+		r = v.recall(ctx, v.FromPeers, name, revision)
+	}
 	if r == nil {
 		return Place{}, false
 	}
 	if r.IsOneFile() {
 		rel = path.Join(r.Files[0].Path, rel)
 	}
-	return Place{r, rel, true}, true
+	return Place{Revision: r, Rel: rel, Exact: true}, true
 }
 
 // cutAtRevision splits p after its first MODEL@REVISION.
@@ -153,11 +162,16 @@ func (v Resolver) atSource(ctx context.Context, name, revision string) *Revision
 // Find resolves a name that a user gave, at the source. What is not there is a refusal.
 func (v Resolver) Find(ctx context.Context, name string, purpose catalog.Purpose) (Place, error) {
 	place, err := v.Resolve(ctx, name, purpose)
+	if key, _, hasRevision := cutAtRevision(name); hasRevision && errors.Is(err, fs.ErrNotExist) {
+		if base, revision := model.CutRevision(key); v.recall(ctx, v.FromHistory, base, revision) != nil {
+			place, err = v.Resolve(ctx, name, purpose)
+		}
+	}
 	_, explained := errors.AsType[*origin.Error](err)
 	r := place.Revision
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && !explained:
-		const naming = "a model is named by its path under the mount, and a revision by 40 hex digits after an @"
+		const naming = "a model is named by its path under the mount, and a revision by 8 to 40 hex digits after an @"
 		return Place{}, refusal.New(refusal.NotFound, "the source has no model %q; %s", name, naming)
 	case err != nil:
 		return Place{}, err
@@ -208,7 +222,7 @@ func (g *Registry) Recorded(name string) (Place, bool) {
 		r := cmp.Or(g.Get(root), g.Current(root))
 		rel := strings.TrimPrefix(name[len(root):], "/")
 		if r != nil && r.Has(rel) {
-			return Place{r, rel, root != r.Name}, true
+			return Place{Revision: r, Rel: rel, Exact: root != r.Name}, true
 		}
 	}
 	return Place{}, false
@@ -231,7 +245,7 @@ func (g *Registry) RecordedVersion(p, version string) (found Place, ok bool) {
 				continue
 			}
 			if found.Revision == nil || found.Revision.History().Outdated && !r.History().Outdated {
-				found = Place{r, rel, root != r.Name}
+				found = Place{Revision: r, Rel: rel, Exact: root != r.Name}
 			}
 		}
 	}

@@ -29,6 +29,8 @@ type Revision struct {
 	Traffic Traffic
 	// PlainReaders counts the open files whose readers rely on the page cache of the cache's files.
 	PlainReaders atomic.Int32
+	// PeersOnly counts the pulls that must not race a slow peer with the source.
+	PeersOnly atomic.Int32
 
 	registry *Registry
 	key      string
@@ -66,7 +68,24 @@ type Traffic struct {
 	LastByte               atomic.Int64 // In Unix nanoseconds.
 	WeightsOpened          atomic.Int64 // The same, of the last open of a file of weights.
 	Blocked                atomic.Int64 // The nanoseconds in which any reader waited.
+
+	// These count what is under way now.
+	Waiting                   Gauge // Reads that wait for their bytes.
+	AtSource, AtPeers, AtDisk Gauge // Ranges, by what they wait for.
+	Reading                   Gauge // Reads of the disk that bypass the page cache.
 }
+
+// A Gauge counts those that are at a stage.
+type Gauge struct{ atomic.Int32 }
+
+// Enter counts one more, until Leave.
+func (g *Gauge) Enter() *Gauge {
+	g.Add(1)
+	return g
+}
+
+// Leave counts one fewer.
+func (g *Gauge) Leave() { g.Add(-1) }
 
 // A File is a file as one revision has it. Several revisions may share its blob, under other paths.
 type File struct {
@@ -101,6 +120,12 @@ func keyOf(m *catalog.Manifest) string { return m.Name + "@" + m.Revision }
 
 // Key is MODEL@REVISION.
 func (r *Revision) Key() string { return r.key }
+
+// ModelName is Name, or for a start cache that of its model.
+func (r *Revision) ModelName() string {
+	name, _, _ := strings.Cut(r.Name, "//")
+	return name
+}
 
 // Made is when this daemon first knew of the revision.
 func (r *Revision) Made() time.Time { return r.made }

@@ -5,9 +5,11 @@ package service
 import (
 	"context"
 	"slices"
+	"time"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/gpuload"
+	"stoke.dev/stoke/internal/engine/store"
 	"stoke.dev/stoke/internal/engine/tenant"
 )
 
@@ -51,6 +53,38 @@ func (s *Service) Evict(ctx context.Context, caller tenant.Caller, req api.Model
 		_, err = s.memory.Unload("", named)
 	}
 	return api.Evicted{Model: s.describe(m), FreedBytes: freed}, classify(err)
+}
+
+// Use makes a plain name mean one revision, or follow its source again.
+func (s *Service) Use(ctx context.Context, caller tenant.Caller, req api.UseRequest) (api.Model, error) {
+	name, err := s.name(ctx, caller, tenant.Operator, req.Model)
+	if err != nil {
+		return api.Model{}, err
+	}
+	use := s.store.Use
+	if req.Latest {
+		use = s.store.UseLatest
+	}
+	m, err := use(ctx, name)
+	return s.describe(m), classify(err)
+}
+
+// Prune removes what is outdated or unused, of the tenants that the caller operates.
+func (s *Service) Prune(ctx context.Context, caller tenant.Caller, req api.PruneRequest) (api.Pruned, error) {
+	how := store.Pruning{
+		DryRun: req.DryRun, Orphans: caller.Everywhere(tenant.Operator),
+		May: func(owner string) bool { return caller.In(tenant.Operator, owner) },
+	}
+	if unused := req.UnusedSeconds; unused != nil {
+		if *unused < 0 || *unused > 1e9 {
+			return api.Pruned{}, errorf(Invalid, "unused_seconds must be from 0 to 1e9")
+		}
+		how.UnusedSince = time.Now().Add(-time.Duration(*unused * float64(time.Second)))
+	}
+	if err := s.opts.ReserveList.take(ctx, 4*s.listCost("")); err != nil {
+		return api.Pruned{}, err
+	}
+	return s.store.Prune(how), nil
 }
 
 // Verify hashes the cached bytes of one model, or of all if none is named, and repairs them.

@@ -60,7 +60,7 @@ func (s *Service) name(ctx context.Context, caller tenant.Caller, role tenant.Ro
 	if err != nil {
 		return "", err
 	}
-	return name, s.authorize(ctx, caller, role, name)
+	return s.admit(ctx, caller, role, name)
 }
 
 // optionalName is name, but any caller may name the root.
@@ -68,6 +68,18 @@ func (s *Service) optionalName(ctx context.Context, caller tenant.Caller, role t
 	name, err := s.optionalPath(given)
 	if err != nil || name == "" {
 		return "", err
+	}
+	return s.admit(ctx, caller, role, name)
+}
+
+// admit gives a path with its revision in full, if the caller has the role there.
+func (s *Service) admit(ctx context.Context, caller tenant.Caller, role tenant.Role, name string) (string, error) {
+	if !caller.May(role, name) {
+		return "", s.authorize(ctx, caller, role, name)
+	}
+	name, err := s.store.Expand(ctx, name)
+	if err != nil {
+		return "", classify(err)
 	}
 	return name, s.authorize(ctx, caller, role, name)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"strings"
 	"time"
 
 	"stoke.dev/stoke/api"
@@ -30,6 +31,13 @@ type Pulled struct {
 // Pull brings a model to the tier asked for, until ctx ends. It calls tell, on its own
 // goroutine, with progress and notices. A pull that fails on its way still gives its Model.
 func (s *Service) Pull(ctx context.Context, caller tenant.Caller, req api.PullRequest, tell func(api.PullEvent)) (Pulled, error) {
+	return s.pull(ctx, caller, req, tell, func(*store.Plan) {})
+}
+
+// pull calls planned before it fetches anything.
+func (s *Service) pull(
+	ctx context.Context, caller tenant.Caller, req api.PullRequest, tell func(api.PullEvent), planned func(*store.Plan),
+) (Pulled, error) {
 	choice, err := s.checkPull(req)
 	if err != nil {
 		return Pulled{}, err
@@ -46,6 +54,7 @@ func (s *Service) Pull(ctx context.Context, caller tenant.Caller, req api.PullRe
 		return Pulled{}, err
 	}
 
+	planned(&plan)
 	pulled := Pulled{Model: s.describe(plan.Model)}
 	if req.DryRun {
 		pulled.Files = fileRows(plan.Files, plan.Weights)
@@ -60,6 +69,9 @@ func (s *Service) Pull(ctx context.Context, caller tenant.Caller, req api.PullRe
 	})
 	if plan.Stale {
 		tell(api.PullEvent{Notice: "the source did not answer, so this is the last revision that it showed"})
+	}
+	if plan.Chosen && !strings.Contains(name, "@") {
+		tell(api.PullEvent{Notice: "`stoke use` has chosen this revision, whatever the source has"})
 	}
 	return pulled, nil
 }
@@ -155,13 +167,6 @@ func everyTickUntil(done <-chan struct{}, report func()) {
 		case <-done:
 			return
 		}
-	}
-}
-
-// Prefetch starts to pull a model that the hint service named, and does not wait.
-func (s *Service) Prefetch(given string) {
-	if name, err := s.path(given); err == nil {
-		s.store.Prefetch(name)
 	}
 }
 

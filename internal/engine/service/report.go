@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/engine/choice"
 	"stoke.dev/stoke/internal/engine/store"
 )
 
@@ -37,10 +38,13 @@ func (s *Service) Report() api.Report {
 
 // Holdings gives the rest: the revisions that are known here, their checkpoints, start caches and queued bytes.
 func (s *Service) Holdings() api.Report {
+	r := api.Report{Models: []api.Holding{}, Tasks: s.tasks.snapshot()} // First, so that the rest shows what they have done.
 	in := s.residency()
-	r := api.Report{Models: []api.Holding{}}
 	caches, starts := s.store.StartCaches()
 	r.StartCaches = caches[:min(len(caches), maxStartRows)]
+	r.Choices = s.store.FleetChoices()
+	r.ChoicesDigest = choice.Digest(r.Choices)
+	r.Draining = s.store.IsDraining()
 	r.EngineStarts = starts[:min(len(starts), maxStartRows)]
 	room := maxCheckpointBytes
 	for _, h := range s.holdings(in) {
@@ -59,6 +63,11 @@ func (s *Service) Holdings() api.Report {
 		}
 	}
 	return r
+}
+
+func (s *Service) reportedStartCaches() []api.StartCache {
+	caches, _ := s.store.StartCaches()
+	return caches[:min(len(caches), maxStartRows)]
 }
 
 // holdings gives the revisions on disk or in memory, those with the most cached bytes first.

@@ -27,10 +27,12 @@ func (s *Service) Attach(ctx context.Context, caller tenant.Caller, req api.Resi
 }
 
 func (s *Service) attach(ctx context.Context, request gpuload.Request) (*Lease, error) {
+	asked := time.Now()
 	lease, err := s.load(ctx, request)
 	if err != nil {
 		return nil, err
 	}
+	s.recordAttach(ctx, request, lease, asked)
 	if lease.Warm { // Otherwise the store has counted the start, when its files were opened.
 		s.opts.Ledger.Add(time.Now(), lease.Tenant, usage.Record{Starts: 1})
 		if lease.Device == gpuload.Host {

@@ -34,6 +34,7 @@ type Daemon interface {
 type Options struct {
 	Daemon  Daemon
 	Store   *store.Store
+	Fleet   Fleet // Nil without a hint service.
 	Ledger  *usage.Ledger
 	Tenants func() *tenant.Table
 	Mounts  []string // The spellings of the mount point that may begin a model's name. At least one.
@@ -47,6 +48,8 @@ type Options struct {
 
 	// These bound the memory of the calls under way. Work may wait for a source, and a list does not.
 	ReserveWork, ReserveList Reserve
+	// Process gives who makes a call on a socket. It may be nil.
+	Process func(context.Context) (user uint32, pid int)
 
 	Log *slog.Logger
 }
@@ -61,6 +64,7 @@ type Service struct {
 
 	hostAttaches, gpuAttaches atomic.Int64 // Those that found their weights resident.
 	summaries                 summaries
+	tasks                     tasks
 
 	publishing sync.Mutex // Held for a whole publish. Guards tables.
 	tables     map[gpuload.Key]table

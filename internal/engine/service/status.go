@@ -44,6 +44,7 @@ func (s *Service) status(caller tenant.Caller) api.Status {
 	status.GPUs = s.visibleGPUs(caller, residents)
 	status.Residents = residentRows(caller, residents)
 	status.Transfers = []api.Model{}
+	status.Draining = s.store.IsDraining()
 	models := s.summary(0)
 	status.Cache.Models = countReadable(caller, models.names)
 	status.Cache.Pinned = countReadable(caller, models.pinned)

@@ -100,7 +100,7 @@ func (s *Service) row(in residency, m store.Model) api.Model {
 		Model: m.Name, Revision: m.Revision, Checkpoint: m.Checkpoint, Tenant: shownTenant(s.opts.Tenants().Owner(m.Name).Name),
 		Tier: in.tierOf(m), TotalBytes: m.TotalBytes, CachedBytes: m.CachedBytes, Missing: m.Missing,
 		Pinned: m.Pinned, Volumes: m.Volumes, OpenFiles: m.OpenFiles, Fetching: m.Fetching, Outdated: m.Outdated, LastUsed: m.LastUsed,
-		WeightsOpened: weightsOpened,
+		Chosen: m.Chosen, WeightsOpened: weightsOpened,
 	}
 }
 

@@ -23,8 +23,12 @@ func (s *Service) HoldVolume(ctx context.Context, volume, namespace, given strin
 	}
 	pod := s.callerOf(namespace)
 	refused := errorf(Forbidden, "pods in the namespace %q may not read %s; add the namespace to a tenant that may", namespace, name)
-	if s.authorize(ctx, pod, tenant.Reader, name) != nil {
+	name, err = s.admit(ctx, pod, tenant.Reader, name)
+	if denial, ok := errors.AsType[*Error](err); ok && denial.Kind == Forbidden {
 		return "", refused
+	}
+	if err != nil {
+		return "", err
 	}
 	var attachFor string
 	if attach {

@@ -37,6 +37,9 @@ func (m *Manager) windowBytes(owner *tenant.Tenant) int64 {
 // anything. r is the range that needs the room, or nil.
 func (m *Manager) makeRoom(short shortage, r *Range) bool {
 	s := m.survey(short.claimant)
+	if r != nil {
+		s.needer = r.File.Revision
+	}
 	if short.oneDisk {
 		s.onlyDisk = new(r.Blob.Info().Disk)
 	}
@@ -93,7 +96,7 @@ func (m *Manager) evictIdle(s *survey, enough int64, forFetch bool) bool {
 		}
 		enough -= s.gainFrom(v)
 		removals.Go(func() error {
-			if m.evictVictim(v) > 0 {
+			if m.evictVictim(v, s.needer) > 0 {
 				freedAny.Store(true)
 			}
 			return nil
@@ -110,7 +113,7 @@ func (m *Manager) evictIdle(s *survey, enough int64, forFetch bool) bool {
 	return freedAny.Load()
 }
 
-func (m *Manager) evictVictim(v victim) (freed int64) {
+func (m *Manager) evictVictim(v victim, needer *revision.Revision) (freed int64) {
 	freed = m.removeLoose(idsOf(v.blobs), math.MaxInt64, v.account)
 	if freed == 0 || v.account == nil {
 		return freed
@@ -118,6 +121,9 @@ func (m *Manager) evictVictim(v victim) (freed int64) {
 	m.evictedBytes.Add(freed)
 	if !v.isLeftover {
 		m.evictions.Add(1)
+		if m.Evicted != nil {
+			m.Evicted(v.account.Revision, needer)
+		}
 		m.Log.Info("evicted a model to make room", "model", v.account.Key(), "freed", units.Size(freed))
 	}
 	return freed
@@ -146,7 +152,7 @@ func (m *Manager) evictBatchAhead(a *account, c claimant) (freed bool) {
 	m.evicting.Lock()
 	defer m.evicting.Unlock()
 	short := m.shortOfPromise(a, c)
-	return short > 0 && m.evictIdle(m.survey(c), min(short, aheadBatch), true)
+	return short > 0 && m.evictIdle(m.survey(c).neededBy(a.Revision), min(short, aheadBatch), true)
 }
 
 // shortOfPromise gives how much more room a revision's next bytes will need.

@@ -112,7 +112,7 @@ func (m *Manager) fill(r Range) (*cache.Writer, error) {
 // was promised room may take it from the other disks' idle models.
 func (m *Manager) leaveFullDisk(short shortage, r Range) bool {
 	for !r.Blob.Move() {
-		if !m.IsPromised(r.File) || !m.evictIdle(m.survey(short.claimant), aheadBatch, false) {
+		if !m.IsPromised(r.File) || !m.evictIdle(m.survey(short.claimant).neededBy(r.File.Revision), aheadBatch, false) {
 			return false
 		}
 	}

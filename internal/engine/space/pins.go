@@ -26,6 +26,7 @@ type Pin struct {
 	model.Choice
 	Volume string `json:"volume,omitempty"` // Set if a CSI volume made it, and only that can release it.
 	Listed string `json:"listed,omitempty"` // The same for an entry of --models.
+	Use    bool   `json:"use,omitempty"`    // The same for `stoke use`.
 	Loose  bool   `json:"loose,omitempty"`  // It keeps the revision's name, but no room for its bytes.
 
 	Attach Attach `json:"attach,omitzero"` // Set if the volume has a socket.

@@ -29,8 +29,9 @@ type Options struct {
 	Revisions  *revision.Registry
 	PinsFile   string
 	Tenants    func() *tenant.Table
-	Loading    func(*revision.Revision) bool // A loader is at work on it, even if it has no file open.
-	Changed    func()                        // A pin, a promise or the set of cached files has changed.
+	Loading    func(*revision.Revision) bool      // A loader is at work on it, even if it has no file open.
+	Changed    func()                             // A pin, a promise or the set of cached files has changed.
+	Evicted    func(r, needer *revision.Revision) // It may be nil, as may needer.
 	Background *background.Group
 	Log        *slog.Logger
 }

@@ -23,7 +23,13 @@ type survey struct {
 	spared    map[string]bool // The tenants whose models the claimant must leave alone.
 	standings map[*account]*standing
 
-	onlyDisk *int // If set, room on the cache's other disks does not help.
+	onlyDisk *int               // If set, room on the cache's other disks does not help.
+	needer   *revision.Revision // Whom the room is for, if anyone.
+}
+
+func (s *survey) neededBy(r *revision.Revision) *survey {
+	s.needer = r
+	return s
 }
 
 // A standing is a revision's state when the survey first looked at it.

@@ -115,6 +115,19 @@ func (s *Store) OpenStartCache(ctx context.Context, model, id string) (*Bundle, 
 	return b, nil
 }
 
+// FetchStartCache takes a peer's, unless this node has one.
+func (s *Store) FetchStartCache(ctx context.Context, model, id string) error {
+	b, err := s.OpenStartCache(ctx, model, id)
+	if errors.Is(err, fs.ErrNotExist) {
+		return errors.New("no other node offers the start cache")
+	}
+	if err != nil {
+		return err
+	}
+	b.Close()
+	return s.flush()
+}
+
 // fetchStartCache waits for a fetch or a save that is under way here, so replicas that start together fetch it once.
 func (s *Store) fetchStartCache(ctx context.Context, model, id string) (peer string, err error) {
 	if s.opts.StartCachePeers == nil {

@@ -24,6 +24,8 @@ type Contents struct {
 type Stored struct {
 	Model
 	DiskBytes int64
+	Exact     string // The path that always means it,
+	All       bool   // with --all.
 }
 
 // A tally counts each blob's disk once.
@@ -79,7 +81,7 @@ func (s *Store) Contents() (all Contents) {
 // storedOf gives a revision's selected checkpoint, with the files that are no checkpoint's, and then its other checkpoints.
 func (s *Store) storedOf(r *revision.Revision, disk *tally) []Stored {
 	summary := r.Summary()
-	rows := []Stored{{s.describeBy(r, summary), disk.take(summary.Files())}}
+	rows := []Stored{s.stored(r, summary, disk)}
 	if !summary.IsOnlyCheckpoint && !summary.Choice.All {
 		rows = append(rows, s.otherCheckpoints(r, disk)...)
 	}
@@ -88,6 +90,10 @@ func (s *Store) storedOf(r *revision.Revision, disk *tally) []Stored {
 		return rows[1:]
 	}
 	return rows
+}
+
+func (s *Store) stored(r *revision.Revision, summary *revision.Summary, disk *tally) Stored {
+	return Stored{s.describeBy(r, summary), disk.take(summary.Files()), r.ExactPath(summary.Choice.File), summary.Choice.All}
 }
 
 func (s *Store) otherCheckpoints(r *revision.Revision, disk *tally) (rows []Stored) {
@@ -99,7 +105,7 @@ func (s *Store) otherCheckpoints(r *revision.Revision, disk *tally) (rows []Stor
 		}
 		if file := tree.FileOf(c); file != "" {
 			summary := r.Summarize(model.Choice{File: file, Load: true})
-			rows = append(rows, Stored{s.describeBy(r, summary), disk.take(summary.Files())})
+			rows = append(rows, s.stored(r, summary, disk))
 		}
 	}
 	return rows

@@ -159,11 +159,20 @@ func (s *Store) tryEvict(what eviction) (freed int64, err error) {
 	if s.stopWork(plan, claim) || slices.ContainsFunc(ids, s.cache.InUse) {
 		return 0, errInUse(what.path)
 	}
+	s.noteEvictions(plan)
 	freed = claim.Remove()
 	if slices.ContainsFunc(ids, func(id cache.ID) bool { return s.cache.Info(id).DiskBytes > 0 }) {
 		return freed, errInUse(what.path) // It was opened again, as by the check of its checksum.
 	}
 	return freed, nil
+}
+
+func (s *Store) noteEvictions(plan removal) {
+	for r, files := range plan.touched {
+		if slices.ContainsFunc(files, func(f model.File) bool { return plan.doomed[r.ID(f)] && s.cache.Info(r.ID(f)).DiskBytes > 0 }) {
+			s.starts.Evicted(r, api.Eviction{Reason: api.EvictedByUser})
+		}
+	}
 }
 
 func (s *Store) planRemoval(what eviction) removal {
@@ -240,6 +249,8 @@ func errPinned(p space.Pin) error {
 		return refusal.New(refusal.Conflict, "%s is in use: a pod has it as a volume; delete that pod first", p.Model)
 	case p.Listed != "":
 		return errListed(p)
+	case p.Use:
+		return errUsed(p)
 	}
 	return refusal.New(refusal.Conflict, "%s is pinned; run `stoke unpin %s` first", p.Model, p.Path())
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"time"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/cache"
@@ -16,6 +17,7 @@ import (
 	"stoke.dev/stoke/internal/engine/planner"
 	"stoke.dev/stoke/internal/engine/readin"
 	"stoke.dev/stoke/internal/engine/space"
+	"stoke.dev/stoke/internal/engine/starts"
 	"stoke.dev/stoke/internal/origin"
 )
 
@@ -31,6 +33,7 @@ type File struct {
 	reader *planner.Reader
 	how    Opening
 	readIn *readin.Reader // Nil unless it is mounted, and large.
+	start  starts.OpenFile
 }
 
 // An Opening says how a file will be read.
@@ -56,6 +59,7 @@ func (s *Store) OpenAs(ctx context.Context, p, version string, how Opening) (*Fi
 	if how.Again {
 		return s.reopen(ctx, p, version, how)
 	}
+	asked := time.Now()
 	access, err := s.locate(ctx, p, version)
 	if err == nil && access.ByPlainName {
 		err = s.loads.CheckLost(access.Revision)
@@ -63,10 +67,12 @@ func (s *Store) OpenAs(ctx context.Context, p, version string, how Opening) (*Fi
 	if err != nil {
 		return nil, err
 	}
+	listing := time.Since(asked)
 	f, err := s.open(access, p, how)
 	if err != nil {
 		return nil, err
 	}
+	f.start = s.starts.Opened(starts.Opening{File: f.access.File, By: how.By, Listing: listing})
 	s.loads.Opened(f.access, f.use.IsFirstOpen)
 	s.countOpen(f)
 	f.reader.Opened()
@@ -185,7 +191,9 @@ func (f *File) Await(ctx context.Context, off, n int64) (hold *cache.Hold, err e
 
 	if s.checker.MustCheck(f.handle, off+n) {
 		beginWait()
+		checking := f.access.Revision.Traffic.AtDisk.Enter()
 		err = s.checker.Check(ctx, f.handle)
+		checking.Leave()
 	}
 	if err == nil {
 		hold, err = f.handle.Await(ctx, off, n, func(blocked bool) {
@@ -222,6 +230,7 @@ func (f *File) failed(ctx context.Context, err error) {
 		return
 	}
 	s.counters.readErrors.Add(1)
+	f.start.Failed()
 	if isLost {
 		s.loads.Failed(f.access.Revision)
 	}
@@ -243,6 +252,7 @@ func (f *File) ReadAt(ctx context.Context, p []byte, off int64) error {
 // need the hold's Intact after they are read.
 func (f *File) Locate(ctx context.Context, off, n int64) (hold *cache.Hold, pieces []cache.Piece, err error) {
 	hold, err = f.readIntact(ctx, off, n, func(hold *cache.Hold) (err error) {
+		defer f.access.Revision.Traffic.Reading.Enter().Leave()
 		pieces, err = hold.Pieces(ctx, f.readIn != nil && f.readIn.BypassesCache())
 		return err
 	})
@@ -283,6 +293,7 @@ func (f *File) Close() {
 	if f.readIn != nil {
 		f.readIn.Close()
 	}
+	f.start.Close()
 	f.reader.Close()
 	f.handle.Close()
 	f.access.Revision.Touch()

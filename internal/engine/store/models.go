@@ -28,6 +28,7 @@ type Model struct {
 	Missing        string // The first file that it needs, and its source lacks.
 	Pinned         bool
 	Outdated       bool // A newer revision has been seen.
+	Chosen         bool // By `stoke use`.
 	Volumes        int
 	Confirmed      time.Time
 	OpenFiles      int
@@ -49,6 +50,7 @@ func (s *Store) describeBy(r *revision.Revision, summary *revision.Summary) Mode
 	m := s.measure(r, summary, activity)
 	m.Fetching = len(activity.Promised) > 0 && (m.CachedBytes < m.TotalBytes || m.unwritten)
 	m.Pinned = len(activity.Pins) > 0
+	m.Chosen = r.IsChosen()
 	for _, p := range activity.Pins {
 		if p.Volume != "" {
 			m.Volumes++

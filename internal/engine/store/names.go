@@ -5,6 +5,7 @@ package store
 
 import (
 	"context"
+	"errors"
 	"io/fs"
 	"path"
 	"slices"
@@ -32,7 +33,16 @@ func (s *Store) Lookup(ctx context.Context, p string) (Attr, error) {
 	if f, ok := s.loads.HeldFile(p); ok {
 		return s.attr(p, entryOf(f.File), f.ID), nil
 	}
+	if place, isChosen, err := s.resolver.Chosen(ctx, p); isChosen {
+		if err != nil {
+			return Attr{}, err
+		}
+		return s.lookupIn(place, path.Base(p))
+	}
 	found, err := s.catalog.Lookup(ctx, p)
+	if errors.Is(err, fs.ErrNotExist) && len(s.revisions.ChosenInside(p)) > 0 {
+		return Attr{Entry: origin.Entry{Name: path.Base(p), Dir: true}}, nil
+	}
 	if err != nil || found.Dir {
 		return Attr{Entry: found}, err
 	}
@@ -62,14 +72,41 @@ func (s *Store) List(ctx context.Context, dir string) ([]origin.Entry, error) {
 	if place, ok := s.resolver.Exact(ctx, dir); ok {
 		return children(place), nil
 	}
-	listing, err := s.catalog.List(ctx, dir)
+	entries, err := s.listCurrent(ctx, dir)
 	if err != nil {
 		return nil, err
 	}
 	if place, ok := s.loads.Held(dir); ok {
-		return withHeld(listing.Entries, children(place)), nil
+		return withHeld(entries, children(place)), nil
 	}
-	return listing.Entries, nil
+	return entries, nil
+}
+
+// listCurrent gives a folder as its source has it, but for what `stoke use` has chosen.
+func (s *Store) listCurrent(ctx context.Context, dir string) ([]origin.Entry, error) {
+	if place, isChosen, err := s.resolver.Chosen(ctx, dir); isChosen {
+		if err != nil {
+			return nil, err
+		}
+		return children(place), nil
+	}
+	chosen := s.revisions.ChosenInside(dir)
+	var entries []origin.Entry
+	listing, err := s.catalog.List(ctx, dir)
+	if err == nil {
+		entries = listing.Entries
+	} else if len(chosen) == 0 || !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	for _, name := range chosen {
+		child, _, _ := strings.Cut(strings.TrimPrefix(name[len(dir):], "/"), "/")
+		at, isListed := slices.BinarySearchFunc(entries, child, func(e origin.Entry, name string) int { return strings.Compare(e.Name, name) })
+		if src, _ := s.catalog.Locate(name); !isListed && src != nil {
+			r := s.revisions.Current(path.Join(dir, child))
+			entries = slices.Insert(slices.Clone(entries), at, origin.Entry{Name: child, Dir: r == nil || !r.IsOneFile()})
+		}
+	}
+	return entries, nil
 }
 
 // withHeld gives the entries of a load under way, and those folders of the listing that are no part of its model.

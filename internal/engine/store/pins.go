@@ -53,7 +53,7 @@ func (s *Store) Unpin(ctx context.Context, name string) (Model, error) {
 		return isUsers(p) && (isNamed(p, name) || isPinOf(p, place))
 	})
 	if err == nil && !removed {
-		err = cmp.Or(s.errPinnedByList(place), findErr, s.errPinnedAround(name))
+		err = cmp.Or(s.errPinnedByOther(place), findErr, s.errPinnedAround(name))
 	}
 	if err != nil {
 		return Model{}, err
@@ -65,7 +65,7 @@ func (s *Store) Unpin(ctx context.Context, name string) (Model, error) {
 }
 
 // isUsers reports whether `stoke unpin` may release a pin.
-func isUsers(p space.Pin) bool { return p.Volume == "" && p.Listed == "" }
+func isUsers(p space.Pin) bool { return p.Volume == "" && p.Listed == "" && !p.Use }
 
 // isNamed goes by the pin's text alone, so it serves for a model that is not known here.
 func isNamed(p space.Pin, name string) bool {
@@ -97,13 +97,16 @@ func anyInside(files []model.File, dir string) bool {
 	return slices.ContainsFunc(files, func(f model.File) bool { return model.Inside(f.Path, dir) })
 }
 
-func (s *Store) errPinnedByList(place revision.Place) error {
+func (s *Store) errPinnedByOther(place revision.Place) error {
 	if place.Revision == nil {
 		return nil
 	}
 	for _, p := range s.space.PinsOfModel(place.Revision.Name) {
 		if p.Listed != "" {
 			return errListed(p)
+		}
+		if p.Use {
+			return errUsed(p)
 		}
 	}
 	return nil

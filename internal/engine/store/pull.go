@@ -27,7 +27,11 @@ type Plan struct {
 	Files   []model.File
 	Weights []model.File // Those of Files that hold its checkpoint's tensors, in load order.
 	Omitted []model.Omission
-	Stale   bool // The source did not answer, so this is the last revision that it showed.
+	Stale   bool   // The source did not answer, so this is the last revision that it showed.
+	Exact   string // The path that always means what was named.
+
+	// FromPeers may be set. A slow peer is then never raced by the source.
+	FromPeers bool
 
 	target target
 }
@@ -41,7 +45,7 @@ func (s *Store) Plan(ctx context.Context, name string, choice model.Choice, pinn
 		return Plan{}, cmp.Or(err, t.unread)
 	}
 	r := t.revision
-	stale := isStale(r, t.exact, began)
+	stale := isStale(r, t.exact || t.chosen, began)
 	if limit := s.catalog.RateLimit(r.Dir); stale && limit != nil {
 		return Plan{}, limit
 	}
@@ -50,7 +54,8 @@ func (s *Store) Plan(ctx context.Context, name string, choice model.Choice, pinn
 	}
 	checkpoint := s.checkpointOf(t)
 	return Plan{
-		Model: checkpoint.Model, Files: t.files, Weights: checkpoint.Weights, Omitted: r.Omitted(t.choice), Stale: stale, target: t,
+		Model: checkpoint.Model, Files: t.files, Weights: checkpoint.Weights, Omitted: r.Omitted(t.choice), Stale: stale,
+		Exact: r.ExactPath(t.choice.File), target: t,
 	}, nil
 }
 
@@ -60,6 +65,7 @@ func (s *Store) Pull(ctx context.Context, plan Plan, pinned bool) (*Pull, error)
 	if !plan.target.exact {
 		s.loads.ShowLatest(plan.target.revision)
 	}
+	plan.target.peersOnly = plan.FromPeers
 	return s.pull(ctx, plan.target, pinned)
 }
 
@@ -81,7 +87,14 @@ func (s *Store) pull(ctx context.Context, t target, pinned bool) (*Pull, error) 
 	started := s.background.Go(func() {
 		defer close(p.done)
 		defer use.End()
+		if t.peersOnly {
+			t.revision.PeersOnly.Add(1)
+			defer t.revision.PeersOnly.Add(-1)
+		}
 		p.err = s.fetchToDisk(ctx, t)
+		if t.exact || t.chosen {
+			p.err = explainLost(t.revision, p.err)
+		}
 		s.checker.HandleEvents() // So that its result counts no copy of what it has found wrong.
 	})
 	if !started {

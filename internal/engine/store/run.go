@@ -39,12 +39,14 @@ func (s *Store) Named(ctx context.Context, name string) (Named, error) {
 type Run struct {
 	Named
 	Outdated bool // Another start has kept the name from the source's latest revision.
-	End      func()
 
-	s       *Store
-	place   revision.Place
-	began   time.Time
-	blocked int64 // The revision's total then.
+	release  func() // Of the name.
+	endStart func(isReady bool)
+	isReady  bool
+	s        *Store
+	place    revision.Place
+	began    time.Time
+	blocked  int64 // The revision's total then.
 }
 
 // Run declares a load of what a name means in the mount now.
@@ -56,19 +58,27 @@ func (s *Store) Run(ctx context.Context, name string) (*Run, error) {
 	if err != nil {
 		return nil, err
 	}
-	run := &Run{s: s, began: time.Now(), End: func() {}}
+	run := &Run{s: s, began: time.Now(), release: func() {}}
 	if latest := place.Revision; !place.Exact {
-		place.Revision, run.End = s.loads.Declare(latest)
+		place.Revision, run.release = s.loads.Declare(latest)
 		run.Outdated = place.Revision != latest
 	}
 	run.Named = namedOf(place)
 	run.place = place
 	run.blocked = place.Revision.Traffic.Blocked.Load()
+	run.endStart = s.starts.Declare(place.Revision, place.Revision.Select(model.Choice{File: place.Rel}).Checkpoint.Weights)
 	return run, nil
+}
+
+// End says that the engine is ready, or has ended. Call it once.
+func (run *Run) End() {
+	run.endStart(run.isReady)
+	run.release()
 }
 
 // Ready records how long the engine has taken.
 func (run *Run) Ready(warm bool) {
+	run.isReady = true
 	r := run.place.Revision
 	waited := time.Duration(r.Traffic.Blocked.Load() - run.blocked)
 	r.NoteEngineTime(max(time.Since(run.began)-waited, time.Millisecond), warm)

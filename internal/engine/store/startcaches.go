@@ -148,6 +148,9 @@ func (s *Store) EvictStartCaches(ctx context.Context, name string) (Model, int64
 	return s.evict(ctx, name, true)
 }
 
+// SharesStartCaches reports whether they travel between nodes.
+func (s *Store) SharesStartCaches() bool { return s.opts.StartCachePeers != nil }
+
 // StartCaches gives those that can be restored, and each model's measured starts. The last used come first.
 func (s *Store) StartCaches() (caches []api.StartCache, starts []api.EngineStart) {
 	concerned := slices.DeleteFunc(s.revisions.Under(""), func(r *revision.Revision) bool {

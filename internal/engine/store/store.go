@@ -25,6 +25,7 @@ import (
 	"stoke.dev/stoke/internal/engine/readin"
 	"stoke.dev/stoke/internal/engine/revision"
 	"stoke.dev/stoke/internal/engine/space"
+	"stoke.dev/stoke/internal/engine/starts"
 	"stoke.dev/stoke/internal/engine/tenant"
 	"stoke.dev/stoke/internal/util/background"
 	"stoke.dev/stoke/internal/util/pagecache"
@@ -44,6 +45,7 @@ type Options struct {
 	Peers    PeerReader    // May be nil.
 	// StartCachePeers is nil if start caches neither come from other nodes nor go to them.
 	StartCachePeers StartCacheFinder
+	PeersManifest   revision.Recaller // May be nil.
 	// KeepLoads says that readers outlive the daemon, so their loads must too.
 	KeepLoads bool
 	Tenants   func() *tenant.Table
@@ -74,6 +76,8 @@ type Store struct {
 	readIn     *readin.Manager
 	mirrors    mirrors
 	intakes    intakes
+	choices    choices
+	starts     *starts.Recorder
 
 	counters      counters
 	changed       chan struct{}
@@ -93,12 +97,16 @@ func Open(opts Options) (*Store, error) {
 	}
 	s.wire()
 	s.catalog.Protect(s.revisions.Manifests)
+	if err := s.dropStaleUsePins(""); err != nil { // A daemon may have died between a pin and its choice.
+		s.log.Warn("a revision that is no longer chosen stays pinned", "cause", err)
+	}
 	s.findPinned()
 	s.space.Shrink()
 
 	s.checker.Start(events)
 	s.background.Go(s.refillAfterLostDisks)
 	s.background.Every(time.Second, s.loads.Expire)
+	s.background.Go(func() { s.starts.Run(s.background.Context()) })
 	s.background.Every(tidyEvery, s.tidy)
 	return s, nil
 }
@@ -111,6 +119,14 @@ func (s *Store) openRecords() (err error) {
 	if err != nil {
 		return err
 	}
+	defer func() {
+		if err != nil {
+			s.revisions.Close()
+		}
+	}()
+	if err := s.readChoices(filepath.Join(s.opts.Dir, "choices.json")); err != nil {
+		return err
+	}
 	loads := load.Options{Revisions: s.revisions, Started: s.opts.Observer.Started, Log: s.log}
 	if s.opts.KeepLoads {
 		boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without it, a record outlasts a boot by one load.
@@ -120,17 +136,20 @@ func (s *Store) openRecords() (err error) {
 	s.loads = load.NewTracker(loads)
 	s.space, err = space.Open(space.Options{
 		Cache: s.cache, Revisions: s.revisions, PinsFile: filepath.Join(s.opts.Dir, "pins.json"), Tenants: s.opts.Tenants,
-		Loading: s.loads.IsRunning, Changed: s.Notify, Background: s.background, Log: s.log,
+		Loading: s.loads.IsRunning, Changed: s.Notify, Evicted: s.evictedForRoom, Background: s.background, Log: s.log,
 	})
 	if err != nil {
-		s.revisions.Close()
+		return err
 	}
+	s.starts, err = starts.Open(filepath.Join(s.opts.Dir, "starts.db"), startsView{s}, s.log)
 	return err
 }
 
 // wire makes the other parts.
 func (s *Store) wire() {
-	s.resolver = revision.Resolver{Catalog: s.catalog, Registry: s.revisions, FamilyChanged: s.familyChanged}
+	s.resolver = revision.Resolver{
+		Catalog: s.catalog, Registry: s.revisions, FamilyChanged: s.familyChanged, FromPeers: s.opts.PeersManifest,
+	}
 	s.coldStarts = &load.ColdStarts{Progress: s.progress, Ended: s.opts.Observer.ColdStarted, Background: s.background, Log: s.log}
 	s.objects = object.NewTable(object.Options{
 		Cache: s.cache, Queue: s.opts.Queue, Sources: s.catalog, FromPeer: s.fromPeer, Fill: s.fill, Arrived: s.arrived,
@@ -175,6 +194,9 @@ func (s *Store) fromPeer(ctx context.Context, f revision.File, r prefetch.Reques
 	if peers == nil || s.checker.HasFailed(f) {
 		return nil
 	}
+	if f.Revision.History().Outdated || f.Revision.IsChosen() || f.Revision.PeersOnly.Load() > 0 {
+		r.Hedge = false // The source may have lost it, or is to be spared.
+	}
 	return peers(ctx, Ref{f.Revision.Name, f.Revision.Revision, f.Path, f.Size}, r)
 }
 
@@ -205,10 +227,15 @@ func (s *Store) tidy() {
 	}
 }
 
+// Go runs a task in the background. Close ends it, and waits for it.
+func (s *Store) Go(task func(context.Context)) {
+	s.background.Go(func() { task(s.background.Context()) })
+}
+
 // Close stops all background work and saves the record.
 func (s *Store) Close() error {
 	s.background.Close()
-	return s.revisions.Close()
+	return errors.Join(s.starts.Close(), s.revisions.Close())
 }
 
 // flush makes all that has been fetched survive a crash.

@@ -20,7 +20,10 @@ type target struct {
 	choice   model.Choice
 	files    []model.File
 	exact    bool
+	chosen   bool  // `stoke use` has set its revision.
 	unread   error // Why an index or a header that it depends on could not be read.
+
+	peersOnly bool
 }
 
 // A freshness says how new a target must be.
@@ -35,6 +38,10 @@ const (
 // target finds what a name means. The choice's File is taken from the name. The target
 // comes with an Ambiguous refusal too.
 func (s *Store) target(ctx context.Context, name string, choice model.Choice, want freshness) (target, error) {
+	name, err := s.Expand(ctx, name) // The lists of a config and of a pod come here as they were written.
+	if err != nil {
+		return target{}, err
+	}
 	place, err := s.find(ctx, name, want)
 	if err != nil {
 		return target{}, err
@@ -44,7 +51,7 @@ func (s *Store) target(ctx context.Context, name string, choice model.Choice, wa
 	if pattern := choice.Include.Unmatched(r.Files); pattern != "" {
 		return target{}, refusal.New(refusal.NotFound, "no file of %s matches %q; --dry-run --all lists its files", r.Name, pattern)
 	}
-	t := target{revision: r, choice: choice, exact: place.Exact}
+	t := target{revision: r, choice: choice, exact: place.Exact, chosen: place.Chosen}
 	if r.NeedsAll(choice) {
 		const fix = "name one of the models inside it, or take them all with --all"
 		return t, refusal.New(refusal.Ambiguous, "%s only holds other models; %s", r.Name, fix)
@@ -69,7 +76,7 @@ func (s *Store) find(ctx context.Context, name string, want freshness) (revision
 	}
 	for try := 1; ; try++ {
 		place, err := s.resolver.FindWhole(ctx, name, catalog.ToTake, want == forced)
-		if err != nil || want != forced || try == tries || !isStale(place.Revision, place.Exact, began) {
+		if err != nil || want != forced || try == tries || !isStale(place.Revision, place.Exact || place.Chosen, began) {
 			return place, err
 		}
 		if !backoff.Sleep(ctx, backoff.Source.Pause(try+2)) { // Longer than the catalog's own pause.
@@ -86,7 +93,7 @@ func isStale(r *revision.Revision, exact bool, since time.Time) bool {
 // refuse says why a target cannot be taken, or is nil.
 func (s *Store) refuse(t target, selected *revision.Selection) error {
 	r := t.revision
-	if !t.exact && s.catalog.Unsettled(r.Manifest) && !s.describe(r, t.choice).Complete {
+	if !t.exact && !t.chosen && s.catalog.Unsettled(r.Manifest) && !s.describe(r, t.choice).Complete {
 		const fix = "try again when the upload has ended"
 		return refusal.New(refusal.Unsettled, "%s is being overwritten at the source, and its last revision is not cached; %s", r.Name, fix)
 	}

@@ -57,7 +57,9 @@ func (v *View) Locate(ctx context.Context, off, n int64) (*cache.Hold, []cache.P
 		hold.Release()
 		return nil, nil, errNotThere
 	}
+	reading := v.handle.File.Revision.Traffic.Reading.Enter()
 	pieces, err := hold.Pieces(ctx, true)
+	reading.Leave()
 	if !hold.Intact(err) || err != nil {
 		hold.Release()
 		return nil, nil, cmp.Or(err, errNotThere)

@@ -109,23 +109,40 @@ func (g *Guard) identify(r *http.Request) (caller tenant.Caller, name string, er
 	return caller, name, err
 }
 
-// peerUser asks the kernel who is at the other end of a Unix socket.
-func peerUser(conn net.Conn) (uid uint32, ok bool) {
+// peerOf asks the kernel who is at the other end of a Unix socket. It gives nil for any other caller.
+func peerOf(conn net.Conn) (cred *unix.Ucred) {
 	local, isUnix := conn.(*net.UnixConn)
 	if !isUnix {
-		return 0, false
+		return nil
 	}
 	raw, err := local.SyscallConn()
 	if err != nil {
-		return 0, false
+		return nil
 	}
 	_ = raw.Control(func(fd uintptr) { // If it fails, the caller is a stranger.
-		if cred, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-			uid = cred.Uid
-			ok = true
+		if found, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+			cred = found
 		}
 	})
-	return uid, ok
+	return cred
+}
+
+func peerUser(conn net.Conn) (uid uint32, ok bool) {
+	if cred := peerOf(conn); cred != nil {
+		return cred.Uid, true
+	}
+	return 0, false
+}
+
+// Process gives who sent the request that has been admitted with this context, over a Unix socket.
+// The pid is 0 if it is outside the daemon's namespace.
+func Process(ctx context.Context) (uid uint32, pid int) {
+	if a := admissionOf(ctx); a != nil {
+		if cred := peerOf(a.conn); cred != nil {
+			return cred.Uid, int(cred.Pid)
+		}
+	}
+	return 0, 0
 }
 
 // Local gives the user who sent a request over a Unix socket, and the token that it was admitted by, if any.
@@ -140,6 +157,7 @@ func (g *Guard) Local(r *http.Request) (uid uint32, token string, ok bool) {
 // An admission is a request that Admit has let in.
 type admission struct {
 	caller   tenant.Caller
+	conn     net.Conn
 	pools    *pools
 	shares   *shares
 	reserved []reservation
@@ -182,7 +200,7 @@ func (g *Guard) Admit(role tenant.Role, w http.ResponseWriter, r *http.Request, 
 
 func (g *Guard) serve(caller tenant.Caller, own *shares, w http.ResponseWriter, r *http.Request, next http.Handler) error {
 	httpjson.Protect(r)
-	a := &admission{caller: caller, pools: g.pools.ready(), shares: own}
+	a := &admission{caller: caller, conn: httpjson.Conn(r), pools: g.pools.ready(), shares: own}
 	defer a.release()
 	if err := a.reserveHead(r); err != nil {
 		return err

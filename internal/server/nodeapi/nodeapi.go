@@ -20,9 +20,9 @@ import (
 
 // The most requests of one route that run at once.
 const (
-	maxScrapes  = 4
-	maxPulls    = 128
-	maxVerifies = 4
+	maxScrapes = 4
+	maxPulls   = 128
+	maxSweeps  = 4 // Of those that go through the whole cache.
 )
 
 const scrapeWait = 5 * time.Second
@@ -36,7 +36,7 @@ type Server struct {
 	service *service.Service
 
 	// Both listeners share these handlers, and so their turns.
-	scrape, pull, verify http.Handler
+	scrape, pull, verify, prune, drain http.Handler
 }
 
 // New returns a server.
@@ -49,7 +49,9 @@ func New(calls *service.Service, guard *access.Guard, figures *metrics.Node) *Se
 		scrape.ServeHTTP(w, r)
 	}))
 	s.pull = access.AtOnce(maxPulls, "pulls", http.HandlerFunc(s.servePull))
-	s.verify = access.AtOnce(maxVerifies, "verifications", post(calls.Verify))
+	s.verify = access.AtOnce(maxSweeps, "verifications", post(calls.Verify))
+	s.prune = access.AtOnce(maxSweeps, "prunings", post(calls.Prune))
+	s.drain = access.AtOnce(maxSweeps, "drains", post(calls.Drain))
 	return s
 }
 
@@ -64,6 +66,7 @@ func (s *Server) Public() *http.ServeMux {
 		"GET /v1/status":   get(s.status),
 		"GET /v1/models":   get(s.models),
 		"GET /v1/contents": get(s.contents),
+		"GET /v1/starts":   get(s.starts),
 		"GET /v1/files":    get(s.files),
 		"GET /v1/fetches":  get(s.fetches),
 		"GET /v1/gpu":      get(s.residents),
@@ -74,6 +77,9 @@ func (s *Server) Public() *http.ServeMux {
 		"POST /v1/pin":        post(s.service.Pin),
 		"POST /v1/unpin":      post(s.service.Unpin),
 		"POST /v1/evict":      post(s.service.Evict),
+		"POST /v1/use":        post(s.service.Use),
+		"POST /v1/prune":      s.prune,
+		"POST /v1/drain":      s.drain,
 		"POST /v1/verify":     s.verify,
 		"POST /v1/drop-pages": post(s.service.DropPages),
 		"POST /v1/gpu/load":   post(s.service.Load),

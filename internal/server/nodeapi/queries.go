@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/url"
 	"slices"
+	"strconv"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/internal/engine/tenant"
@@ -47,6 +48,15 @@ func (s *Server) contents(ctx context.Context, caller tenant.Caller, _ url.Value
 		OtherBytes int64 `json:"other_bytes"`
 	}{all.OtherBytes}
 	return httpjson.Object(head, list("models", slices.Values(all.Models)), list("start_caches", slices.Values(all.StartCaches))), err
+}
+
+// starts answers with an api.Starts.
+func (s *Server) starts(ctx context.Context, caller tenant.Caller, query url.Values) (httpjson.Stream, error) {
+	rows, err := s.service.Starts(ctx, caller, query.Get("model"))
+	if most, _ := strconv.Atoi(query.Get("limit")); most > 0 {
+		rows = rows[:min(len(rows), most)]
+	}
+	return httpjson.Object(struct{}{}, list("starts", slices.Values(rows))), err
 }
 
 // files answers with an api.Files.

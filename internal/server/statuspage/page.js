@@ -41,13 +41,59 @@ async function get(route) {
 }
 
 const maxRows = 200;
+const maxStarts = 12;
+
+const revision = (m) => Object.assign(el("code", "", (m.revision ?? "").slice(0, 12)), { title: m.revision ?? "" });
+const nameCell = (m) => el("div", "", named(m.model), el("div", "dim", named(m.checkpoint ?? "")));
 
 function modelRow(m) {
   const map = el("div", `map ${m.tier}`, ...[...(m.blocks ?? "")].map((digit) => filled(el("i"), digit / 9)));
   map.setAttribute("role", "img");
   map.ariaLabel = `${percent(m.cached_bytes, m.total_bytes)} cached`;
-  const notes = [m.tenant, m.pinned && "pinned", m.outdated && "outdated", m.open_files && `${m.open_files} open`];
-  return [named(m.model), badge(m.tier), map, percent(m.cached_bytes, m.total_bytes), size(m.total_bytes), dim(notes.filter(Boolean).join(", "))];
+  const notes = [m.tenant, m.pinned && "pinned", m.chosen && "chosen", m.outdated && "outdated", m.open_files && `${m.open_files} open`];
+  return [
+    nameCell(m), revision(m), badge(m.tier), map, percent(m.cached_bytes, m.total_bytes), size(m.total_bytes), dim(notes.filter(Boolean).join(", ")),
+  ];
+}
+
+const causes = { source: "source", retries: "throttling and retries", peers: "peers", disk: "disk", loader: "loader" };
+const seconds = (s) => (s < 1 ? `${Math.round(s * 1000)} ms` : `${s.toFixed(1)} s`);
+const clock = (time) => new Date(time).toLocaleString([], { dateStyle: "short", timeStyle: "medium" });
+
+function whyEvicted(e) {
+  if (e.reason === "room") return `for ${e.for ?? "another tenant's model"}`;
+  return e.reason === "limit" ? "to keep within a limit" : `by stoke ${e.reason}`;
+}
+
+function startedFrom(s) {
+  const rest = s.peer_bytes > s.origin_bytes ? "peers" : "source";
+  return { none: rest, partial: `disk + ${rest}` }[s.tier] ?? s.tier;
+}
+
+// startRow draws every timeline to the scale of the longest.
+function startRow(s, longest) {
+  const phase = (p) => Object.assign(filled(el("i", `cause-${p.cause}`), p.seconds / longest), { title: `${causes[p.cause]}: ${seconds(p.seconds)}` });
+  const timeline = el("div", "timeline", ...s.timeline.map(phase));
+  timeline.setAttribute("role", "img");
+  timeline.ariaLabel = Object.entries(causes).map(([cause, text]) => `${text} ${seconds(s.spent[cause])}`).join(", ");
+  const who = s.readers.map((r) => r.namespace || r.process || `user ${r.user}`);
+  const notes = [
+    s.running && "running", s.failed_reads && `${s.failed_reads} reads failed`,
+    s.evicted && `evicted ${clock(s.evicted.at)} ${whyEvicted(s.evicted)}`,
+  ];
+  return [
+    nameCell(s), revision(s), el("div", "", clock(s.began), el("div", "dim", named([...new Set(who)].join(", ")))), startedFrom(s),
+    seconds(s.seconds), el("div", "", timeline, el("div", "dim note", named(notes.filter(Boolean).join("; ")))),
+    `${causes[s.largest]} ${percent(s.spent[s.largest], s.seconds)}`,
+  ];
+}
+
+function startsSection(starts) {
+  const longest = Math.max(...starts.map((s) => s.seconds), 0.001);
+  const [title, table] = section("Recent starts", ["Model", "Revision", "Began", "From", "Took", "Timeline", "Largest"],
+    starts.map((s) => startRow(s, longest)), "None is recorded.");
+  const legend = el("div", "legend", ...Object.entries(causes).map(([cause, text]) => el("span", "", el("i", `cause-${cause}`), text)));
+  return starts.length ? [title, legend, table] : [title, table];
 }
 
 function gpuRow(g) {
@@ -70,7 +116,7 @@ function speed(bytes) {
 }
 
 async function nodeView() {
-  const [s, { models }] = await Promise.all([get("v1/status"), get("v1/models?blocks=true")]);
+  const [s, { models }, { starts }] = await Promise.all([get("v1/status"), get("v1/models?blocks=true"), get("v1/starts?limit=100")]);
   const shown = models.filter((m) => m.model.includes($("model").value));
   const busy = s.origin.in_flight > 0;
   const fetching = speed(s.origin.bytes + s.peers.bytes);
@@ -87,8 +133,9 @@ async function nodeView() {
         card("From peers", size(s.peers.bytes), `${size(s.peers.served_bytes)} served`),
         card("Readers waited", `${s.activity.blocked_seconds.toFixed(1)} s`, `${s.activity.read_errors} failed`)),
       ...section(shown.length > maxRows ? `Models: the first ${maxRows} of ${shown.length}` : "Models",
-        ["Model", "Tier", "Blocks", "Cached", "Size", ""], shown.slice(0, maxRows).map(modelRow),
+        ["Model", "Revision", "Tier", "Blocks", "Cached", "Size", ""], shown.slice(0, maxRows).map(modelRow),
         models.length ? "No model matches." : "Nothing is cached. Read a model under the mount, or run stoke pull."),
+      ...startsSection(starts.filter((start) => start.model.includes($("model").value)).slice(0, maxStarts)),
       ...section("Transfers", ["Model", "Progress", "Fetched", "Left"], s.transfers.map((m) => [
         named(m.model), filled(el("div", "bar partial"), m.cached_bytes / m.total_bytes), size(m.cached_bytes), size(m.total_bytes - m.cached_bytes),
       ]), "None."),
