@@ -23,7 +23,7 @@ import (
 )
 
 // limitedDisk gives an ext4 filesystem that the processes of a cgroup can read and write at only this speed.
-func limitedDisk(b *testing.B, cgroup string, isV2 bool, speed int64) string {
+func limitedDisk(b testing.TB, cgroup string, isV2 bool, speed int64) string {
 	dir, image := scratch(b), scratch(b)+"/image"
 	device := strings.TrimSpace(shell(b, `fallocate -l 3G "$1"; losetup --find --show --direct-io=on "$1"`, image))
 	b.Cleanup(func() { _ = exec.Command("losetup", "--detach", device).Run() })

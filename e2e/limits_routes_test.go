@@ -48,6 +48,8 @@ var limitedRoutes = map[string]limitedRoute{
 	"GET /v1/usage":    {},
 	"GET /v1/contents": {},
 	"GET /v1/models":   {target: "/v1/models?model=NAME", name: "org/m"},
+	"GET /v1/starts":   {target: "/v1/starts?model=NAME", name: "org/m"},
+	"GET /v1/manifest": {target: "/v1/manifest?model=org/m&revision=0", tcp: true},
 	"GET /v1/files":    {target: "/v1/files?model=NAME", name: "org/m"},
 	"GET /v1/blocks":   {target: "/v1/blocks?model=org/m&size=1&offset=0&bytes=1", tcp: true},
 
@@ -55,6 +57,9 @@ var limitedRoutes = map[string]limitedRoute{
 	"POST /v1/pin":                 modelRoute(""),
 	"POST /v1/unpin":               modelRoute(""),
 	"POST /v1/evict":               modelRoute(""),
+	"POST /v1/use":                 modelRoute(`,"latest":true`),
+	"POST /v1/prune":               {body: `{"dry_run":true}`, maxBody: 64 << 10},
+	"POST /v1/drain":               {body: `{"undo":true}`, maxBody: 64 << 10},
 	"POST /v1/verify":              modelRoute(""),
 	"POST /v1/drop-pages":          modelRoute(""),
 	"POST /v1/gpu/load":            modelRoute(`,"device":"cpu"`),
@@ -124,7 +129,7 @@ func requestTo(route, name string) rawRequest {
 		method, _, _ := strings.Cut(route, " ")
 		r.line = method + " " + strings.Replace(how.target, "NAME", strings.ReplaceAll(name, "/", "%2F"), 1)
 	}
-	if route == "GET /v1/blocks" {
+	if slices.Contains([]string{"GET /v1/blocks", "GET /v1/manifest", "POST /v1/drain"}, route) {
 		r.token = token
 	}
 	return r

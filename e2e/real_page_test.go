@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"stoke.dev/stoke/api"
+	"stoke.dev/stoke/internal/sim/s3stub"
 	"stoke.dev/stoke/internal/sim/synth"
 	"stoke.dev/stoke/internal/util/child"
 )
@@ -131,6 +132,13 @@ func TestRealBrowserShowsTheStatusPage(t *testing.T) {
 	n.start().run("pull", hostile, "--pin")
 	n.run("pull", "llama/3.1-8b", "--to", "gpu")
 	other.run("pull", "llama/3.1-8b")
+	files := synth.Llama(synth.Spec{Size: 24 * MiB, Shards: 2})
+	origin.PutModel("mistral/7b", files)
+	n.run("pull", "mistral/7b")
+	n.run("evict", "mistral/7b")
+	origin.SetShape(s3stub.Shape{Total: 40e6})
+	n.loadInShell("mistral/7b", "0.3")
+	origin.SetShape(s3stub.Shape{})
 	other.run("pull", "whisper/large", "--to", "memory")
 
 	b.do("/url", map[string]any{"url": url})
@@ -142,6 +150,9 @@ func TestRealBrowserShowsTheStatusPage(t *testing.T) {
 	go func() { _, _ = n.Pull(t.Context(), api.ModelRequest{Model: "qwen/72b"}, nil) }()
 	const full = `[...document.querySelectorAll(".map.partial i")].filter(i => i.style.getPropertyValue("--full") == 1).length`
 	b.await(full + " == 88")
+	b.await(fmt.Sprintf("document.body.innerText.includes(%q)", n.model("llama/3.1-8b").Revision[:12]))
+	b.await(`!!document.querySelector(".timeline .cause-source") && !!document.querySelector(".timeline .cause-loader") && ` +
+		`/evicted .* by stoke evict/.test(document.body.innerText) && document.body.innerText.includes("w.safetensors")`)
 	b.inBothSchemes("node")
 	// With no NVML here, the node lists no GPU.
 	rows := b.eval(`[{uuid: "u", kind: "mig", total_bytes: 4096, free_bytes: 1024}, {uuid: "v", kind: "whole", utilization: 0}]` +

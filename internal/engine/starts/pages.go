@@ -31,6 +31,7 @@ func (p *pageWatch) look(node Node, added []revision.File, now time.Time) (since
 	}
 	for f, before := range p.resident {
 		bytes, err := node.Resident(f)
+		bytes = min(bytes, f.Size) // The last page counts whole.
 		grew = grew || bytes > before
 		p.resident[f] = bytes
 		if err != nil || bytes >= f.Size {

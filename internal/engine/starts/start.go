@@ -47,7 +47,7 @@ func (s *start) touch(now time.Time) {
 // spend gives a span to a cause, and any gap before it to the loader.
 func (s *start) spend(cause api.Cause, from, to time.Time) {
 	bookTo := func(cause api.Cause, end time.Time) {
-		s.timeline.extend(cause, max(0, end.Sub(s.row.Began)-s.timeline.length))
+		s.timeline.extend(cause, max(end.Sub(s.row.Began), s.timeline.length)-s.timeline.length)
 	}
 	bookTo(api.CauseLoader, from)
 	bookTo(cause, to)
