@@ -129,4 +129,8 @@ func TestWithModel(t *testing.T) {
 	if want := []string{"/models/m", "--model=/models/m/w", "serve /models/m", `{"a": {}}`}; !slices.Equal(got, want) {
 		t.Errorf("got %q", got)
 	}
+	got = WithModel([]string{"--model={}", `--overrides={"a": {}, "b": "c=d"}`, `{"a": "b=", "c": {}}`}, "/models/m")
+	if want := []string{"--model=/models/m", `--overrides={"a": {}, "b": "c=d"}`, `{"a": "b=", "c": {}}`}; !slices.Equal(got, want) {
+		t.Errorf("got %q", got)
+	}
 }

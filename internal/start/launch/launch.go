@@ -154,11 +154,19 @@ func (l *launch) commandLine() []string {
 func WithModel(command []string, path string) []string {
 	line := slices.Clone(command)
 	for i, arg := range line {
-		if arg == "{}" || !json.Valid([]byte(arg)) {
+		if !isJSON(arg) {
 			line[i] = strings.ReplaceAll(arg, "{}", path)
 		}
 	}
 	return line
+}
+
+// isJSON judges an argument, or the value of one like --flag=VALUE. A bare {} does not count.
+func isJSON(arg string) bool {
+	if _, value, hasValue := strings.Cut(arg, "="); hasValue && strings.HasPrefix(arg, "-") {
+		arg = value
+	}
+	return arg != "{}" && json.Valid([]byte(arg))
 }
 
 // environment also passes on how to reach the daemon, for the Python client.
