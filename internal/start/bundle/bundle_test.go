@@ -166,6 +166,19 @@ func TestWhatCannotBePackedIsLeftOut(t *testing.T) {
 	}
 }
 
+func TestALinkThatStaysInsideIsKeptHoweverItIsSpelt(t *testing.T) {
+	for spelt, want := range map[string]string{
+		"./k.so": "k.so", "lib/": "lib", "./../a//./k.so": "../a/k.so", "./../../x": "", "other/../k.so": "",
+	} {
+		dir := t.TempDir()
+		check(t, errors.Join(os.Mkdir(dir+"/a", 0o700), os.Symlink(spelt, dir+"/a/l")))
+		entries := list(t, dir).Entries
+		if got := entries[len(entries)-1].Link; got != want {
+			t.Errorf("%s is kept as %q, not %q", spelt, got, want)
+		}
+	}
+}
+
 func TestAFileThatChangesIsNotPacked(t *testing.T) {
 	for name, change := range map[string]func(string) error{
 		"grown":   func(path string) error { return os.WriteFile(path, []byte("longer"), 0o600) },

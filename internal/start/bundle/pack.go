@@ -2,11 +2,14 @@ package bundle
 
 import (
 	"archive/tar"
+	"cmp"
 	"errors"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 )
@@ -87,7 +90,14 @@ func entryOf(dir, rel string, found fs.DirEntry) (Entry, error) {
 	if err == nil && filepath.IsAbs(e.Link) {
 		e.Link, err = filepath.Rel(filepath.Dir(full), e.Link)
 	}
+	e.Link = plainLink(e.Link)
 	return e, err
+}
+
+// plainLink drops each "." and spare slash. Unlike path.Clean it leaves "..", whose meaning depends on the links before it.
+func plainLink(relative string) string {
+	names := slices.DeleteFunc(strings.Split(relative, "/"), func(name string) bool { return name == "" || name == "." })
+	return cmp.Or(strings.Join(names, "/"), ".")
 }
 
 // Pack writes the entries of a folder as a bundle. The same entries give the same bytes.
