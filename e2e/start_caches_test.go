@@ -305,6 +305,20 @@ func TestWithNoTokenStartCachesStayOnTheirNode(t *testing.T) {
 	e.on(nodes[1]).says("", "miss", "needs a --token-file")
 }
 
+// Each user's folder has a path of its own, and engines write that path into their caches.
+func TestPodsThatRunAsDifferentUsersShareNoStartCache(t *testing.T) {
+	t.Parallel()
+	k := newKubelet(t, oneModel(t))
+	k.startCache, k.namespace = "true", "ours"
+	check(t, k.publish("volume", "m"))
+	defer k.unpublish("volume")
+	e := k.engine().with(func(e *engine) { e.model = k.pods + "/volume" })
+	as := func(user uint32) *engine { return e.with(func(e *engine) { e.user = user }) }
+	as(4001).says("WORD=first", "miss", "saved")
+	as(4002).says("WORD=second", "miss", "saved")
+	as(4001).says("", "found first")
+}
+
 func TestAContainerWithNoStokeGetsAStartCacheFromItsVolume(t *testing.T) {
 	t.Parallel()
 	k := newKubelet(t, oneModel(t))

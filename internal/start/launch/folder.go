@@ -99,10 +99,14 @@ func (f *folder) enter(fill func(*folder) error) (err error) {
 	return marker.Close()
 }
 
+func userFolder(tempDir string) string {
+	return filepath.Join(tempDir, fmt.Sprint("stoke-", os.Geteuid()))
+}
+
 // privateFolder gives this user's folder, which nobody else can have put code in.
 func privateFolder(tempDir string) (string, error) {
 	const fix = "choose another --temp-dir"
-	base := filepath.Join(tempDir, fmt.Sprint("stoke-", os.Geteuid()))
+	base := userFolder(tempDir)
 	if err := os.Mkdir(base, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return "", fmt.Errorf("%w; %s", err, fix)
 	}

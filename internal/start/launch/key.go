@@ -20,7 +20,8 @@ import (
 
 // keyOf digests all that this side knows of. The daemon adds the revision and the caller.
 func keyOf(opts *Options, found software, variables []variable) string {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q %q %q", withoutAddress(opts.Command), opts.key, opts.tempDir, variables, found.facts))
+	base := userFolder(opts.tempDir) // Engines write it into their caches, and the pods of one namespace may differ in it.
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q %q %q", withoutAddress(opts.Command), opts.key, base, variables, found.facts))
 	return hex.EncodeToString(sum[:])
 }
 
