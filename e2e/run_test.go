@@ -35,6 +35,10 @@ func TestRunRestoresWhatTheLastStartCompiled(t *testing.T) {
 		t.Errorf("got %+v", got)
 	}
 	expectWords(t, n.run("ls", "--all"), "start cache of sh", "1 hit")
+	for _, name := range []string{"m", n.path("m"), "m@" + n.model("m").Revision} {
+		expectWords(t, n.run("ls", "--all", name), "start cache of sh")
+	}
+	n.fails(1, []string{"ls", "--all", "typo"}, `no model "typo"`)
 	if left, _ := filepath.Glob(e.tempDir + "/*/*"); len(left) > 0 || len(n.status().Transfers) > 0 || n.status().Cache.Models != 1 {
 		t.Errorf("left %q, with the status %+v", left, n.status())
 	}

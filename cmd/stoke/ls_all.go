@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"path"
 	"slices"
 	"strings"
 	"time"
@@ -20,12 +21,38 @@ func listContents(ctx context.Context, r *remote, name string) error {
 	if err != nil {
 		return err
 	}
-	if folder := strings.Trim(name, "/"); folder != "" {
-		all.Models = slices.DeleteFunc(all.Models, func(m api.StoredModel) bool { return !model.Inside(m.Model.Model, folder) })
-		all.StartCaches = slices.DeleteFunc(all.StartCaches, func(c api.StoredStartCache) bool { return !model.Inside(c.Model, folder) })
-		all.OtherBytes = 0
+	if name != "" {
+		all, err = contentsUnder(ctx, r, all, name)
+		if err != nil {
+			return err
+		}
 	}
 	return r.print(all, func(w io.Writer) { printContents(w, all) })
+}
+
+// contentsUnder takes a model or a folder, by its name or its path in the mount, with a revision or not.
+func contentsUnder(ctx context.Context, r *remote, all api.Contents, name string) (api.Contents, error) {
+	folder := name
+	if path.IsAbs(name) {
+		status, err := r.node().Status(ctx)
+		if err != nil {
+			return all, err
+		}
+		folder = strings.TrimPrefix(name+"/", status.Mount.Path+"/")
+	}
+	folder = strings.Trim(folder, "/")
+	if folder == "" {
+		return all, nil
+	}
+	isOther := func(m, revision string) bool { return !model.Inside(m, folder) && folder != m+"@"+revision }
+	all.Models = slices.DeleteFunc(all.Models, func(m api.StoredModel) bool { return isOther(m.Model.Model, m.Revision) })
+	all.StartCaches = slices.DeleteFunc(all.StartCaches, func(c api.StoredStartCache) bool { return isOther(c.Model, c.Revision) })
+	all.OtherBytes = 0
+	if len(all.Models)+len(all.StartCaches) > 0 {
+		return all, nil
+	}
+	_, err := r.node().Models(ctx, name) // It refuses a name that means nothing.
+	return all, err
 }
 
 func printContents(w io.Writer, all api.Contents) {
