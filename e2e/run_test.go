@@ -161,6 +161,19 @@ func TestRunSavesAServerWhenItIsReady(t *testing.T) {
 	e.says("", "hit", "found served")
 }
 
+func TestAServerThatIsKilledBeforeItsFolderIsStillSavesNothing(t *testing.T) {
+	t.Parallel()
+	n, h := serve(t, oneModel(t)), newHealth(t)
+	events := scratch(t) + "/events"
+	p := n.engine("--ready", h.url, "--events", events).spawn(
+		`THEN=echo serves; until grep -q '"ready"' ` + events + `; do sleep 0.02; done; kill -KILL $$`)
+	awaitWords(t, p, "serves")
+	h.isReady.Store(true)
+	<-p.Done()
+	expectWords(t, p.Log(), "not saved: the engine died")
+	n.expectStartCaches(0)
+}
+
 func TestReplicasOnOneHostShareAFolder(t *testing.T) {
 	t.Parallel()
 	n := serve(t, oneModel(t))

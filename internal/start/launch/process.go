@@ -72,7 +72,10 @@ func (s *signals) stopStatus() (status int, isStopped bool) {
 type process struct {
 	*os.Process
 	running context.Context
-	status  int // It is set when running ends.
+
+	// These are set when running ends.
+	status  int
+	hasDied bool // It has failed or been killed, and was not asked to stop.
 }
 
 // pass leaves out what a terminal has sent to both processes, since many servers take a second Ctrl-C as an order to quit at once.
@@ -109,6 +112,8 @@ func startProcess(line, env []string, signals *signals) (*process, error) {
 		started <- err
 		if err == nil {
 			p.status = awaitExit(cmd.Process.Pid)
+			_, wasStopped := signals.stopStatus()
+			p.hasDied = p.status != 0 && !wasStopped
 		}
 	}()
 	if err := <-started; err != nil {

@@ -44,7 +44,7 @@ func (c *startCache) saveWhileRunning(ctx context.Context, engine *process) {
 	}
 }
 
-// listWhenStill lists the folder until it is twice the same. An engine's end cuts the wait short.
+// listWhenStill lists the folder until it is twice the same. An engine's orderly end cuts the wait short.
 func (c *startCache) listWhenStill(engine *process) (bundle.Listing, error) {
 	before, err := c.list()
 	for range mostWaits {
@@ -52,6 +52,9 @@ func (c *startCache) listWhenStill(engine *process) (bundle.Listing, error) {
 			return before, nil
 		}
 		isRunning := backoff.Sleep(engine.running, stillFor)
+		if !isRunning && engine.hasDied {
+			return bundle.Listing{}, errors.New("the engine died, and may have left a file half written")
+		}
 		after, afterErr := c.list()
 		isSame := err == nil && fingerprint(before.Entries) == fingerprint(after.Entries)
 		if !errors.Is(afterErr, bundle.ErrChanged) && (isSame || afterErr != nil) {
