@@ -112,7 +112,7 @@ func (r *Report) writeTimelines(w io.Writer) {
 			fmt.Fprintf(w, "\t%s\n", strings.Repeat("~", max(1, column(s.Fetched))))
 		}
 	}
-	fmt.Fprintf(w, "\n> stoke run   - imports   # weights and compiling   * first request   ~ download; a column is %.1f s\n", longest/width)
+	fmt.Fprintf(w, "\n> stoke run   - imports   # weights and compiling   * first request   ~ download; a column is %.2f s\n", longest/width)
 }
 
 // DownloadShare gives how much of its own time a download added to a start, against the same start without it.
