@@ -20,12 +20,13 @@ func TestRealInstalls(t *testing.T) {
 	for name, script := range map[string]string{
 		"the .deb": `mkdir -p root/var/lib/dpkg/updates root/var/lib/dpkg/info; : >root/var/lib/dpkg/status
 			dpkg --root "$PWD/root" --log /dev/null --force-depends --force-not-root --force-script-chrootless -i "$1"/*.deb
-			test -f root/etc/stoke/stoke.yaml; ln -s root/usr/bin/stoke stoke
+			test -f root/etc/stoke/stoke.yaml; test -x root/usr/bin/stoke-launcher; ln -s root/usr/bin/stoke stoke
 			sed "s|/usr/bin/stoke|$PWD/stoke|g" root/lib/systemd/system/stoke.service >stoke.service
 			sed "s|/usr/bin/stoke|$PWD/stoke|g" root/lib/systemd/system/stoke-keeper.service >stoke-keeper.service
 			test -z "$(systemd-analyze verify ./stoke.service ./stoke-keeper.service 2>&1 | grep stoke | tee /dev/stderr)"`,
-		"the archive":        `tar -xzf "$(ls "$1"/*.tar.gz | grep -v static)" --strip-components 1; grep -q bbolt THIRD-PARTY-LICENSES`,
-		"the static archive": `tar -xzf "$1"/*_static.tar.gz --strip-components 1`,
+		"the archive": `tar -xzf "$(ls "$1"/*.tar.gz | grep -v static)" --strip-components 1; grep -q bbolt THIRD-PARTY-LICENSES
+			./stoke-launcher run m --socket none -- true; test "$(grep -ac GLIBC_2 stoke-launcher)" = 0`,
+		"the static archive": `tar -xzf "$1"/*_static.tar.gz --strip-components 1; test -x stoke-launcher`,
 		"a git URL":          `git clone -q "file://$2" source; make -s -C source install PREFIX="$PWD"; rm -rf source; ln -s bin/stoke stoke`,
 	} {
 		t.Run(name, func(t *testing.T) {
