@@ -35,6 +35,10 @@ func TestRunRestoresWhatTheLastStartCompiled(t *testing.T) {
 		t.Errorf("got %+v", got)
 	}
 	expectWords(t, n.run("ls", "--all"), "start cache of sh", "1 hit")
+	for _, name := range []string{"m", n.path("m"), "m@" + n.model("m").Revision} {
+		expectWords(t, n.run("ls", "--all", name), "start cache of sh")
+	}
+	n.fails(1, []string{"ls", "--all", "typo"}, `no model "typo"`)
 	if left, _ := filepath.Glob(e.tempDir + "/*/*"); len(left) > 0 || len(n.status().Transfers) > 0 || n.status().Cache.Models != 1 {
 		t.Errorf("left %q, with the status %+v", left, n.status())
 	}
@@ -155,6 +159,19 @@ func TestRunSavesAServerWhenItIsReady(t *testing.T) {
 	awaitWords(t, p, "start cache: saved")
 	p.Kill()
 	e.says("", "hit", "found served")
+}
+
+func TestAServerThatIsKilledBeforeItsFolderIsStillSavesNothing(t *testing.T) {
+	t.Parallel()
+	n, h := serve(t, oneModel(t)), newHealth(t)
+	events := scratch(t) + "/events"
+	p := n.engine("--ready", h.url, "--events", events).spawn(
+		`THEN=echo serves; until grep -q '"ready"' ` + events + `; do sleep 0.02; done; kill -KILL $$`)
+	awaitWords(t, p, "serves")
+	h.isReady.Store(true)
+	<-p.Done()
+	expectWords(t, p.Log(), "not saved: the engine died")
+	n.expectStartCaches(0)
 }
 
 func TestReplicasOnOneHostShareAFolder(t *testing.T) {
