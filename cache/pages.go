@@ -4,16 +4,25 @@ import (
 	"context"
 	"io/fs"
 	"os"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
 // Resident gives how many of a blob's bytes [off, off+n) are in the page cache.
 // It needs Linux 6.5.
-func (c *Cache) Resident(id ID, off, n int64) (int64, error) {
+func (c *Cache) Resident(id ID, off, n int64) (bytes int64, err error) {
+	err = c.withFile(id, func(fd int) (err error) {
+		bytes, err = cachedBytes(fd, off, n)
+		return err
+	})
+	return bytes, err
+}
+
+func (c *Cache) withFile(id ID, use func(fd int) error) error {
 	b := c.find(id)
 	if b == nil {
-		return 0, fs.ErrNotExist
+		return fs.ErrNotExist
 	}
 	b.fileMu.Lock() // Or this open could be taken for a reader's.
 	defer b.fileMu.Unlock()
@@ -21,14 +30,56 @@ func (c *Cache) Resident(id ID, off, n int64) (int64, error) {
 	if f == nil {
 		opened, err := os.Open(b.path())
 		if err != nil {
-			return 0, err
+			return err
 		}
 		defer opened.Close()
 		f = opened
 	}
+	return use(int(f.Fd()))
+}
+
+// cachedBytes also counts the pages that are still being read.
+func cachedBytes(fd int, off, n int64) (int64, error) {
 	var stat unix.Cachestat_t
-	err := unix.Cachestat(uint(f.Fd()), &unix.CachestatRange{Off: uint64(off), Len: uint64(n)}, &stat, 0)
+	err := unix.Cachestat(uint(fd), &unix.CachestatRange{Off: uint64(off), Len: uint64(n)}, &stat, 0)
 	return int64(stat.Cache) * int64(unix.Getpagesize()), err
+}
+
+// Paged is Resident for all of a whole blob, and also reports whether the disk is reading some of it now. That goes by
+// samples, and so does the finding that all is there, since counting every page of a hot file takes milliseconds.
+func (c *Cache) Paged(id ID, size int64) (bytes int64, isReading bool, err error) {
+	const samples = 128
+	page := int64(unix.Getpagesize())
+	err = c.withFile(id, func(fd int) error {
+		mapping, err := unix.Mmap(fd, 0, int(size), unix.PROT_NONE, unix.MAP_SHARED)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = unix.Munmap(mapping) }() // It fails only for a bad address.
+
+		hasAll := true
+		for i := range int64(samples) {
+			off := (size - 1) * i / (samples - 1) / page * page
+			if !isRead(&mapping[off]) {
+				hasAll = false
+				allotted, _ := cachedBytes(fd, off, 1)
+				isReading = isReading || allotted > 0
+			}
+		}
+		bytes = size
+		if !hasAll {
+			bytes, err = cachedBytes(fd, 0, size)
+		}
+		return err
+	})
+	return min(bytes, size), isReading, err
+}
+
+// isRead reports whether the page that starts there has its bytes.
+func isRead(page *byte) bool {
+	var answer byte
+	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(page)), 1, uintptr(unsafe.Pointer(&answer)))
+	return errno == 0 && answer&1 != 0
 }
 
 // LoadPages reads bytes [off, off+n) of a sealed blob into the page cache, with no

@@ -275,6 +275,10 @@ func TestAllOfTheDiskCanBeSeenAndPruned(t *testing.T) {
 		t.Errorf("%d bytes are listed of %d: %+v", got, used, n.contents())
 	}
 
+	if got := n.run("ls", "--all", "m@"+old["m"]); strings.Count(got, "\nm ") != 1 || !strings.Contains(got, "outdated") {
+		t.Errorf("one revision is listed as:\n%s", got)
+	}
+
 	var planned, pruned api.Pruned
 	n.runJSON(&planned, "prune", "--dry-run")
 	if n.status().Cache.UsedBytes != used {

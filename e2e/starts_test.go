@@ -114,7 +114,13 @@ func TestASlowStartIsBlamedOnItsCause(t *testing.T) {
 		hints.join(origin, "a", "--listen", address, "--advertise", narrow.URL)[0].run("pull", "m")
 		n := hints.join(origin, "b")[0]
 		hints.await("m", "a=disk b=none")
-		origin.SetShape(s3stub.Shape{Total: 1e6}) // So that a hedge does not win.
+		origin.SetFault(func(_ http.ResponseWriter, r *http.Request, _ http.Handler) bool { // So that no hedge wins.
+			isRange := r.Header.Get("Range") != ""
+			if isRange {
+				<-r.Context().Done()
+			}
+			return isRange
+		})
 		n.loadInShell("m", "0")
 		if s := n.expectBlame(api.CausePeers, api.TierNone); s.PeerBytes < s.OriginBytes {
 			t.Errorf("the start is %+v", s)

@@ -44,7 +44,10 @@ func contentsUnder(ctx context.Context, r *remote, all api.Contents, name string
 	if folder == "" {
 		return all, nil
 	}
-	isOther := func(m, revision string) bool { return !model.Inside(m, folder) && folder != m+"@"+revision }
+	isOther := func(m, revision string) bool {
+		digits, hasRevision := strings.CutPrefix(folder, m+"@")
+		return !model.Inside(m, folder) && !model.Inside(folder, m) && (!hasRevision || !strings.HasPrefix(revision, digits))
+	}
 	all.Models = slices.DeleteFunc(all.Models, func(m api.StoredModel) bool { return isOther(m.Model.Model, m.Revision) })
 	all.StartCaches = slices.DeleteFunc(all.StartCaches, func(c api.StoredStartCache) bool { return isOther(c.Model, c.Revision) })
 	all.OtherBytes = 0

@@ -31,12 +31,12 @@ func (g Glimpse) blame(now time.Time, hadAll bool) api.Cause {
 		return api.CauseDisk
 	case isIdle && now.Sub(g.Failed) < retryingFor:
 		return api.CauseRetries
+	case !isIdle && most == g.AtPeers: // A tie is a peer that is so slow that the source races it.
+		return api.CausePeers
 	case most == g.AtSource && now.Sub(g.Throttled) < throttledFor:
 		return api.CauseRetries
 	case most == g.AtSource: // Or its ranges are in line behind another model's.
 		return api.CauseSource
-	case most == g.AtPeers:
-		return api.CausePeers
 	}
 	return api.CauseDisk
 }

@@ -3,6 +3,7 @@ package starts
 // A loader's reads of a whole file do not come to the daemon. Their only sign is that the file's pages arrive.
 
 import (
+	"cmp"
 	"time"
 
 	"stoke.dev/stoke/internal/engine/revision"
@@ -18,8 +19,8 @@ type pageWatch struct {
 	next      time.Time
 }
 
-// look reports whether pages have arrived, and since when. It adds the shards that have been opened meanwhile.
-func (p *pageWatch) look(node Node, added []revision.File, now time.Time) (since time.Time, grew bool) {
+// look reports whether the disk has been at work on them, and since when. It adds the shards that have been opened meanwhile.
+func (p *pageWatch) look(node Node, added []revision.File, now time.Time) (since time.Time, isAtDisk bool) {
 	if p.resident == nil {
 		p.resident = map[revision.File]int64{}
 	}
@@ -30,16 +31,18 @@ func (p *pageWatch) look(node Node, added []revision.File, now time.Time) (since
 		p.resident[f] = f.Size // Its first count is no growth.
 	}
 	for f, before := range p.resident {
-		bytes, err := node.Resident(f)
-		bytes = min(bytes, f.Size) // The last page counts whole.
-		grew = grew || bytes > before
+		bytes, isReading, err := node.Paged(f)
+		isAtDisk = isAtDisk || isReading || bytes > before
 		p.resident[f] = bytes
-		if err != nil || bytes >= f.Size {
+		if err != nil || bytes == f.Size && !isReading {
 			delete(p.resident, f)
 		}
 	}
-	since = p.countedAt
-	p.countedAt = now
+	since = cmp.Or(p.countedAt, now)
+	p.countedAt = time.Time{}
+	if len(p.resident) > 0 {
+		p.countedAt = now
+	}
 	p.next = now.Add(pageCountShare * time.Since(now))
-	return since, grew
+	return since, isAtDisk
 }

@@ -57,11 +57,11 @@ func (rec *Recorder) sample(s *running) (isQuiet bool) {
 
 	now := time.Now()
 	glimpse := rec.node.Glimpse(s.revision)
-	since, pagesArrived := s.pages.look(rec.node, opened, now)
+	since, isAtDisk := s.pages.look(rec.node, opened, now)
 
 	rec.mu.Lock()
 	defer rec.mu.Unlock()
-	if pagesArrived && !glimpse.Waiting {
+	if isAtDisk && !glimpse.Waiting {
 		s.spend(api.CauseDisk, since, now)
 	}
 	s.observe(glimpse, s.sampledAt, now)

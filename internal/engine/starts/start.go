@@ -12,6 +12,8 @@ const (
 	quietFor = 3 * time.Second
 	// patientFor ends one that has files open, or shards to come.
 	patientFor = time.Minute
+	// expectedFor ends one whose engine says nothing more, and has not reached the weights.
+	expectedFor = 2 * time.Minute
 	// declaredFor ends one whose engine has neither got ready nor ended.
 	declaredFor = 10 * time.Minute
 	maxReaders  = 4
@@ -24,11 +26,12 @@ type start struct {
 	// lastActive is its end so far. What passes after that is the loader's only if more is to come.
 	lastActive time.Time
 
-	isLoad    bool // It has reached the weights. Reading a config is no start.
-	opened    map[string]bool
-	awaited   map[string]bool // The shards that are still to be opened.
-	openFiles int
-	engines   int // Those of `stoke run` that are starting.
+	isLoad     bool // It has reached the weights. Reading a config is no start.
+	opened     map[string]bool
+	awaited    map[string]bool // The shards that are still to be opened.
+	openFiles  int
+	engines    int // Those of `stoke run` that are starting.
+	isDeclared bool
 }
 
 func newStart(model, revision string, now time.Time) *start {
@@ -109,11 +112,21 @@ func (s *start) isFollowedBy(by *api.Reader, file string, now time.Time) bool {
 	return isAnother && (isFinished || s.isQuiet(now))
 }
 
+// takesEngine reports whether an engine that starts now overlaps with this start.
+func (s *start) takesEngine(now time.Time) bool {
+	if s.engines > 0 {
+		return !s.isLoad || !s.isQuiet(now)
+	}
+	return !s.isLoad && !s.isQuiet(now)
+}
+
 func (s *start) isOver(now time.Time) bool {
 	limit := quietFor
 	switch {
 	case s.engines > 0:
 		limit = declaredFor
+	case s.isDeclared && !s.isLoad:
+		limit = expectedFor
 	case s.isLoad && s.openFiles+len(s.awaited) > 0:
 		limit = patientFor
 	}

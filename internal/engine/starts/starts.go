@@ -21,8 +21,9 @@ const MaxRunning = 256
 // A Node is what the recorder needs of the store. It is called with no lock held.
 type Node interface {
 	Glimpse(*revision.Revision) Glimpse
-	Cached(revision.File) int64            // Its bytes on the disk.
-	Resident(revision.File) (int64, error) // And in the page cache.
+	Cached(revision.File) int64 // Its bytes on the disk.
+	// Paged gives a whole file's bytes in the page cache, and whether the disk is reading some.
+	Paged(revision.File) (bytes int64, isReading bool, err error)
 }
 
 // A Recorder is safe for concurrent use.
@@ -214,18 +215,19 @@ func (f OpenFile) Close() {
 	}
 }
 
-// Declare begins a start with its engine, which is to load these weights. Call end once: when that is ready, or has ended.
+// Declare begins a start with its engine, which is to load these weights. Call end once: when that is ready, or will say no more.
 func (rec *Recorder) Declare(r *revision.Revision, weights []model.File) (end func(isReady bool)) {
 	tier := rec.tierOf(r, weights)
 	defer rec.wakeSampler()
 	rec.mu.Lock()
 	defer rec.mu.Unlock()
 	now := time.Now()
-	if last := rec.running[r]; last != nil && (last.engines == 0 || last.isLoad && last.isQuiet(now)) {
+	if last := rec.running[r]; last != nil && !last.takesEngine(now) {
 		rec.endLocked(last)
 	}
 	s := rec.joinLocked(r, now)
 	s.engines++
+	s.isDeclared = true
 	if len(weights) > 0 {
 		rec.setTierLocked(s, tier)
 	}
@@ -236,7 +238,7 @@ func (rec *Recorder) Declare(r *revision.Revision, weights []model.File) (end fu
 		if isReady {
 			s.touch(time.Now())
 		}
-		if s.engines == 0 && (isReady || s.openFiles == 0) {
+		if s.engines == 0 && isReady {
 			rec.endLocked(s)
 		}
 	}

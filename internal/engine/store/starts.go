@@ -33,9 +33,7 @@ type startsView struct{ s *Store }
 
 func (v startsView) Cached(f revision.File) int64 { return v.s.cache.Info(f.ID).CachedBytes }
 
-func (v startsView) Resident(f revision.File) (int64, error) {
-	return v.s.cache.Resident(f.ID, 0, f.Size)
-}
+func (v startsView) Paged(f revision.File) (int64, bool, error) { return v.s.cache.Paged(f.ID, f.Size) }
 
 func (v startsView) Glimpse(r *revision.Revision) starts.Glimpse {
 	t := &r.Traffic
