@@ -100,6 +100,40 @@ paths:
       responses:
         "200": {description: It is gone., content: {application/json: {schema: {$ref: "#/components/schemas/Evicted"}}}}
         default: {$ref: "#/components/responses/Error"}
+  /v1/use:
+    post:
+      tags: [node, listen, hints]
+      summary: Make a plain name mean one revision. A daemon answers once it has it. The hint service answers at once, or with 412 if no node has all of it.
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/UseRequest"}}}}
+      responses:
+        "200": {description: A daemon's is a Model., content: {application/json: {schema: {anyOf: [{$ref: "#/components/schemas/Model"}, {$ref: "#/components/schemas/Choice"}]}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/prune:
+    post:
+      tags: [node, listen]
+      summary: Evict outdated revisions, and what has lain unused.
+      requestBody: {content: {application/json: {schema: {properties: {unused_seconds: {type: number}, dry_run: {type: boolean}}}}}}
+      responses:
+        "200": {description: What went., content: {application/json: {schema: {$ref: "#/components/schemas/Pruned"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/drain:
+    post:
+      tags: [node, listen]
+      summary: Leave placement, and have others copy what only this node has.
+      requestBody: {content: {application/json: {schema: {properties: {undo: {type: boolean}}}}}}
+      responses:
+        "200": {description: Look at `safe`., content: {application/json: {schema: {$ref: "#/components/schemas/Drained"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/starts:
+    get:
+      tags: [node, listen]
+      summary: Recent starts, and where their time went.
+      parameters:
+        - {name: model, in: query, schema: {type: string}}
+        - {name: limit, in: query, schema: {type: integer}}
+      responses:
+        "200": {description: The latest first., content: {application/json: {schema: {properties: {starts: {type: array, items: {$ref: "#/components/schemas/Start"}}}}}}}
+        default: {$ref: "#/components/responses/Error"}
   /v1/verify:
     post:
       tags: [node, listen]
@@ -198,6 +232,16 @@ paths:
       responses:
         "200": {description: "For each block the byte 1, its xxhash (8 bytes, little-endian) and its bytes. A byte 0 between them means wait."}
         default: {$ref: "#/components/responses/Error"}
+  /v1/manifest:
+    get:
+      tags: [listen]
+      summary: A revision's files, for a peer.
+      parameters:
+        - {name: model, in: query, required: true, schema: {type: string}}
+        - {name: revision, in: query, required: true, schema: {type: string}}
+      responses:
+        "200": {description: The manifest., content: {application/json: {schema: {properties: {name: {type: string}, revision: {type: string}, dir: {type: string}, files: {type: array}}}}}}
+        default: {$ref: "#/components/responses/Error"}
   /api/models/{repo}/revision/{revision}:
     parameters:
       - &id {name: repo, in: path, required: true, description: NAME or ORG/NAME., schema: {type: string}}
@@ -248,7 +292,11 @@ paths:
     get:
       tags: [hints]
       summary: The 100 most widely held models on the first 100 nodes, of those whose names hold these texts.
-      parameters: [{name: model, in: query, schema: {type: string}}, {name: node, in: query, schema: {type: string}}]
+      parameters:
+        - {name: model, in: query, schema: {type: string}}
+        - {name: node, in: query, schema: {type: string}}
+        - {name: offset, in: query, description: The models to pass over., schema: {type: integer}}
+        - {name: revisions, in: query, description: Also give each revision's holders., schema: {type: boolean}}
       responses:
         "200": {description: Their tiers., content: {application/json: {schema: {$ref: "#/components/schemas/Fleet"}}}}
   /v1/locality:
@@ -273,6 +321,22 @@ paths:
       summary: Have nodes start to pull a model. The answer names them, and has fewer if too few have room.
       requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/PrewarmRequest"}}}}
       responses: {"200": {$ref: "#/components/responses/Locality"}, default: {$ref: "#/components/responses/Error"}}
+  /v1/tasks:
+    get:
+      tags: [hints]
+      summary: How each live node has fared with a task.
+      parameters:
+        - {name: id, in: query, schema: {type: string}}
+      responses:
+        "200": {description: One that has not heard of it has no state., content: {application/json: {schema: {properties: {nodes: {type: array, items: {$ref: "#/components/schemas/NodeTask"}}}}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/choices:
+    get:
+      tags: [hints]
+      summary: What `stoke use` has chosen for the fleet.
+      responses:
+        "200": {description: The oldest first., content: {application/json: {schema: {properties: {choices: {type: array, items: {$ref: "#/components/schemas/Choice"}}}}}}}
+        default: {$ref: "#/components/responses/Error"}
   /v1/report:
     post:
       tags: [hints]
@@ -375,6 +439,7 @@ components:
         open_files: {type: integer}
         fetching: {type: boolean}
         outdated: {type: boolean}
+        chosen: {type: boolean, description: "`stoke use` has made the plain name mean this revision."}
         last_used: {type: string, format: date-time}
         weights_opened: {type: string, format: date-time, description: "When a reader last opened any, since the daemon started."}
     Contents:
@@ -468,6 +533,7 @@ components:
               error: {type: string}
     Status:
       properties:
+        draining: {type: boolean}
         node: {type: string}
         version: {type: string}
         pid: {type: integer}
@@ -555,6 +621,7 @@ components:
     Fleet:
       properties:
         nodes: {type: array, items: {type: string}}
+        draining: {type: array, items: {type: string}}
         total_nodes: {type: integer}
         total_models: {type: integer}
         models:
@@ -565,6 +632,15 @@ components:
               revision: {type: string}
               total_bytes: {type: integer}
               holders: {type: integer}
+              chosen: {type: boolean}
+              revisions:
+                type: array
+                items:
+                  properties:
+                    revision: {type: string}
+                    total_bytes: {type: integer}
+                    holders: {type: integer}
+                    nodes: {type: array, items: {properties: {node: {type: string}, tier: {type: string}, cached_bytes: {type: integer}}}}
               tiers: {type: array, description: On each of `nodes`., items: {$ref: "#/components/schemas/Tier"}}
     NodeScore:
       properties:
@@ -597,7 +673,82 @@ components:
           type: array
           items: {$ref: "#/components/schemas/NodeScore", properties: {devices: {type: array, items: {type: string}}}}
         unplaced: {type: integer}
+    UseRequest:
+      properties: {model: {type: string, description: MODEL@REVISION}, latest: {type: boolean, description: Follow the source again.}}
+    Choice:
+      properties:
+        model: {type: string}
+        revision: {type: string, description: Absent if it follows the source again.}
+        at: {type: integer, description: The later of two wins.}
+        task: {type: string, description: "In the answer to /v1/use: the id for /v1/tasks."}
+    Task:
+      properties:
+        id: {type: string}
+        state: {enum: [taken, fetching, done, failed]}
+        exact: {type: string}
+        revision: {type: string}
+        error: {type: string}
+    NodeTask:
+      $ref: "#/components/schemas/Task"
+      properties: {node: {type: string}, draining: {type: boolean}, too_old: {type: boolean}}
+    Removal:
+      properties:
+        model: {type: string}
+        revision: {type: string}
+        start_cache: {type: string}
+        bytes: {type: integer}
+        reason: {enum: [outdated, unused, orphaned, pinned, in use]}
+    Pruned:
+      properties:
+        removed: {type: array, items: {$ref: "#/components/schemas/Removal"}}
+        kept: {type: array, items: {$ref: "#/components/schemas/Removal"}}
+        freed_bytes: {type: integer}
+    Drained:
+      properties:
+        draining: {type: boolean}
+        safe: {type: boolean, description: Other nodes have all that this one has whole.}
+        copies:
+          type: array
+          items:
+            properties:
+              model: {type: string}
+              revision: {type: string}
+              checkpoint: {type: string}
+              start_cache: {type: string}
+              bytes: {type: integer}
+              node: {type: string}
+              error: {type: string}
+    Cause: {enum: [source, retries, peers, disk, loader]}
+    Start:
+      properties:
+        model: {type: string}
+        revision: {type: string}
+        checkpoint: {type: string}
+        began: {type: string, format: date-time}
+        readers:
+          type: array
+          items: {properties: {user: {type: integer}, pid: {type: integer}, process: {type: string}, namespace: {type: string}}}
+        running: {type: boolean}
+        tier: {$ref: "#/components/schemas/Tier"}
+        origin_bytes: {type: integer}
+        peer_bytes: {type: integer}
+        failed_reads: {type: integer}
+        seconds: {type: number}
+        spent: {description: The seconds of each cause., additionalProperties: {type: number}}
+        largest: {$ref: "#/components/schemas/Cause"}
+        timeline: {type: array, items: {properties: {cause: {$ref: "#/components/schemas/Cause"}, seconds: {type: number}}}}
+        evicted:
+          properties: {at: {type: string, format: date-time}, reason: {enum: [room, limit, evict, prune]}, for: {type: string}}
+    PullOptions:
+      properties:
+        task: {type: string, description: Any new text. Nodes report under it to /v1/tasks. The other options need one.}
+        pin: {type: boolean}
+        all: {type: boolean}
+        to: {$ref: "#/components/schemas/Tier"}
+        from_peers: {type: boolean, description: Never race a slow peer with the source.}
+        start_cache: {type: string, description: "Fetch this start cache of the model, and no weights."}
     PrewarmRequest:
+      $ref: "#/components/schemas/PullOptions"
       required: [model]
       properties:
         model: {type: string}
@@ -621,6 +772,10 @@ components:
         mount: {type: string}
         peer_url: {type: string, description: An empty host stands for the sender's address.}
         leaving: {type: boolean}
+        draining: {type: boolean}
+        choices_digest: {type: string}
+        choices: {type: array, items: {$ref: "#/components/schemas/Choice"}}
+        tasks: {type: array, items: {$ref: "#/components/schemas/Task"}}
         digest: {type: string, description: "Stands for `models`, which a heartbeat leaves out."}
         models: {type: array, items: {$ref: "#/components/schemas/Holding"}}
         checkpoints:
@@ -644,9 +799,11 @@ components:
     ReportAnswer:
       properties:
         need_models: {type: boolean}
+        choices: {type: array, description: "The fleet's, if the node's differ.", items: {$ref: "#/components/schemas/Choice"}}
         orders:
           type: array
           items:
+            $ref: "#/components/schemas/PullOptions"
             properties:
               id: {type: integer}
               model: {type: string, description: Pull it.}
