@@ -98,7 +98,8 @@ func (f *Fleet) expand(given string) string {
 	if !isShort || f.models[name] == nil {
 		return given
 	}
-	matches := slices.DeleteFunc(slices.Clone(f.models[name].revisions), func(rev *revision) bool { return !strings.HasPrefix(rev.id, digits) })
+	isOther := func(rev *revision) bool { return !strings.HasPrefix(rev.id, digits) }
+	matches := slices.DeleteFunc(slices.Clone(f.models[name].revisions), isOther)
 	if len(matches) != 1 {
 		return given
 	}

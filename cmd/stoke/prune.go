@@ -49,7 +49,8 @@ func printPruned(w io.Writer, pruned api.Pruned, dryRun bool) {
 		if r.StartCache != "" {
 			what = "start cache"
 		}
-		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\n", plain(cmp.Or(r.Model, "-")), cmp.Or(shortRevision(r.Revision), "-"), what, units.Size(r.Bytes), why)
+		name, revision := cmp.Or(r.Model, "-"), cmp.Or(r.Revision, "-")
+		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\n", plain(name), shortRevision(revision), what, units.Size(r.Bytes), why)
 	}
 	for _, r := range pruned.Removed {
 		row(r, r.Reason)

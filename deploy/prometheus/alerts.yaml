@@ -1,4 +1,4 @@
-# Add this file to rule_files. docs/operations.md says what each fault looks like.
+# Add this file to rule_files. docs/failures.md says what each fault looks like.
 groups:
   - name: stoke
     rules:

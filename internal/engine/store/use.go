@@ -34,7 +34,8 @@ func (s *Store) Use(ctx context.Context, name string) (Model, error) {
 		return Model{}, refusal.New(refusal.Invalid, "%s names no revision; write it like MODEL@REVISION, where %s", name, fix)
 	}
 	if len(s.ChosenModels()) >= choice.Max && s.choices.now.Load().revisionOf(r.Name) == "" {
-		return Model{}, refusal.New(refusal.Conflict, "%d models are held at a revision, which is the limit; release one with --latest", choice.Max)
+		const text = "%d models are held at a revision, which is the limit; release one with --latest"
+		return Model{}, refusal.New(refusal.Conflict, text, choice.Max)
 	}
 	t, err := s.targetToUse(ctx, place)
 	if err == nil && t.files != nil {
