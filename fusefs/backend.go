@@ -43,6 +43,9 @@ type Attr struct {
 	Version string
 	Whole   bool // A sealed open is expected to succeed.
 	Epoch   int  // When it changes, the kernel's copy of the bytes is not used again.
+	// SameAs makes a file a hard link to that version of another path. The two are one node, with
+	// one copy in memory, and Open gets the other path. A keeper of the first release ignores it.
+	SameAs string
 }
 
 // An OpenRequest names one version of a file.

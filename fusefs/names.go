@@ -86,7 +86,7 @@ func (k *kernel) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name string, 
 	if err != nil {
 		return k.errno("lookup", p, err)
 	}
-	k.fillEntry(k.lookUpNode(p, attr), out)
+	k.fillEntry(k.lookUpNode(cmp.Or(attr.SameAs, p), attr), out)
 	return fuse.OK
 }
 

@@ -10,6 +10,8 @@ import (
 	"stoke.dev/stoke/fusefs"
 	"stoke.dev/stoke/internal/engine/model"
 	"stoke.dev/stoke/internal/engine/readin"
+	"stoke.dev/stoke/internal/server/hfcache"
+	"stoke.dev/stoke/internal/server/hubserver"
 	"stoke.dev/stoke/internal/server/keeper"
 	"stoke.dev/stoke/internal/util/pagecache"
 )
@@ -34,7 +36,9 @@ func (d *daemon) startMount() error {
 	if d.NoMount {
 		return nil
 	}
-	plain, shared := backend{store: d.store, cache: d.cache}, backend{store: d.store, cache: d.cache, shared: true}
+	repos := hubserver.Repos{Store: d.store, Aliases: d.HubAliases}
+	plain := hfcache.New(backend{store: d.store, cache: d.cache}, repos, d.Log)
+	shared := hfcache.New(backend{store: d.store, cache: d.cache, shared: true}, repos, d.Log)
 	if d.link != nil {
 		d.onStop(d.link.Close) // Again, so that it stops before the store would fail its calls.
 		d.store.SetMount(readInThrough(d.link.OpenView, func() bool { return d.link.Status().NoPassthrough == "" }))

@@ -4,6 +4,7 @@ package kube
 //
 //	..data        the revision, as a plain volume shows it
 //	NAME          a link to ..data/NAME, for each of its entries
+//	.hf-cache     a link to ..data/.hf-cache, which is there though it is not listed
 //	.stoke.sock   the socket
 //	.stoke        with startCache, the program that has `stoke run`
 //
@@ -28,6 +29,7 @@ const (
 	dataFolder   = "..data"
 	socketName   = ".stoke.sock"
 	launcherName = ".stoke"
+	hubCacheName = ".hf-cache"
 
 	// attachSource is how the Python client and `stoke run` find these volumes among a pod's mounts.
 	attachSource = "stoke-attach"
@@ -60,9 +62,9 @@ func isOn(attribute, text string) (bool, error) {
 // mountLinks mounts the tmpfs on target, with a link to each entry of the source. A pod's root user can
 // write there, so it has room for little else.
 func mountLinks(source, target string, isFile, withLauncher bool) (err error) {
-	var entries []os.DirEntry
+	var entries []string
 	if !isFile {
-		entries, err = os.ReadDir(source)
+		entries, err = entriesOf(source)
 		if err != nil {
 			return err
 		}
@@ -86,8 +88,7 @@ func mountLinks(source, target string, isFile, withLauncher bool) (err error) {
 	if err := unix.Mount(attachSource, target, "tmpfs", flags, options); err != nil {
 		return fmt.Errorf("mount %s: %w; the driver must be privileged", target, err)
 	}
-	for _, entry := range entries {
-		name := entry.Name()
+	for _, name := range entries {
 		if name == dataFolder || name == socketName || withLauncher && name == launcherName {
 			continue
 		}
@@ -99,6 +100,18 @@ func mountLinks(source, target string, isFile, withLauncher bool) (err error) {
 		return nil
 	}
 	return copyProgram(launcher, filepath.Join(target, launcherName))
+}
+
+// entriesOf gives the names in a revision's folder.
+func entriesOf(revision string) ([]string, error) {
+	listed, err := os.ReadDir(revision)
+	names := []string{hubCacheName}
+	for _, entry := range listed {
+		if entry.Name() != hubCacheName {
+			names = append(names, entry.Name())
+		}
+	}
+	return names, err
 }
 
 // openLauncher gives the small, static program that is installed beside the daemon. Without

@@ -27,10 +27,10 @@ import (
 
 // A Server is safe for concurrent use.
 type Server struct {
-	store   *store.Store
-	guard   *access.Guard
-	aliases []Alias
-	log     *slog.Logger
+	store *store.Store
+	guard *access.Guard
+	repos Repos
+	log   *slog.Logger
 
 	memos     memos
 	lookUps   chan struct{} // Has a value for each look-up of an id that is under way.
@@ -40,7 +40,7 @@ type Server struct {
 
 // New returns a server.
 func New(models *store.Store, guard *access.Guard, aliases []Alias, log *slog.Logger) *Server {
-	return &Server{store: models, guard: guard, aliases: aliases, log: log, lookUps: make(chan struct{}, lookUpsInAll)}
+	return &Server{store: models, guard: guard, repos: Repos{models, aliases}, log: log, lookUps: make(chan struct{}, lookUpsInAll)}
 }
 
 // Before serves the Hub's routes, and leaves all others to next.

@@ -1,7 +1,6 @@
 package hubserver
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"strings"
@@ -20,38 +19,55 @@ type repo struct {
 	server *Server
 }
 
-func (m repo) commit() string { return cmp.Or(m.Commit(), m.Revision) }
+func (m repo) commit() string { return m.HubCommit() }
 
 // find gives the repo that a call names, if its caller may read that.
 func (s *Server) find(ctx context.Context, c call) (repo, error) {
-	name := s.place(c.repo)
-	notFound := missing(origin.RepoNotFound, "there is no model %s that this token may read", name)
+	name := s.repos.Place(c.repo)
 	if !access.Caller(ctx).May(tenant.Reader, name) {
-		return repo{}, notFound
+		return repo{}, noSuchRepo(name)
 	}
-	lookUp := func(name string) (m repo, absent bool, err error) {
-		snapshot, err := s.store.Snapshot(ctx, name)
+	snapshot, err := s.repos.Find(ctx, c.repo, c.revision)
+	return repo{snapshot, c.repo, s}, err
+}
+
+func noSuchRepo(name string) error {
+	return missing(origin.RepoNotFound, "there is no model %s that this token may read", name)
+}
+
+// Repos says what a Hub's ids and revisions mean. The mount's Hub cache asks it too, since
+// a client that is told two commits for one branch tries to write to its cache.
+type Repos struct {
+	Store   *store.Store
+	Aliases []Alias
+}
+
+// Find gives a repo at a branch, a tag or a commit, or an fs.ErrNotExist. It checks no rights.
+func (r Repos) Find(ctx context.Context, id, revision string) (store.Snapshot, error) {
+	name := r.Place(id)
+	lookUp := func(name string) (found store.Snapshot, absent bool, err error) {
+		found, err = r.Store.Shown(ctx, name)
 		_, absent = errors.AsType[*refusal.Error](err)
-		return repo{snapshot, c.repo, s}, absent, err
+		return found, absent, err
 	}
-	onMain := c.revision == "main"
-	atRevision := name + "@" + strings.ReplaceAll(c.revision, "/", "%2F")
+	onMain := revision == "main"
+	atRevision := name + "@" + strings.ReplaceAll(revision, "/", "%2F")
 	if !onMain {
-		m, absent, err := lookUp(atRevision)
+		found, absent, err := lookUp(atRevision)
 		if !absent {
-			return m, err
+			return found, err
 		}
 	}
-	m, absent, err := lookUp(name)
+	found, absent, err := lookUp(name)
 	switch {
-	case absent && onMain && !strings.Contains(c.repo, "/"): // On a Hub, one with no organisation.
-		m, absent, err = lookUp(atRevision)
-	case err == nil && !onMain && c.revision != m.commit(): // An alias may name a revision itself.
-		return m, missing(origin.RevisionNotFound,
-			"%s has no revision %.100s here; it is neither current at the source, nor cached", name, c.revision)
+	case absent && onMain && !strings.Contains(id, "/"): // On a Hub, one with no organisation.
+		found, absent, err = lookUp(atRevision)
+	case err == nil && !onMain && revision != found.HubCommit(): // An alias may name a revision itself.
+		return found, missing(origin.RevisionNotFound,
+			"%s has no revision %.100s here; it is neither current at the source, nor cached", name, revision)
 	}
 	if absent {
-		return m, notFound
+		return found, noSuchRepo(name)
 	}
-	return m, err
+	return found, err
 }

@@ -132,6 +132,7 @@ type attr struct {
 	Version string    `json:"v,omitempty"`
 	Whole   bool      `json:"w,omitempty"`
 	Epoch   int       `json:"e,omitempty"`
+	SameAs  string    `json:"l,omitempty"`
 }
 
 var kinds = map[string]error{"not-exist": fs.ErrNotExist, "stale": fusefs.ErrStale}
