@@ -28,6 +28,7 @@ type stroke struct {
 type (
 	section struct {
 		Title  string
+		Scale  string // The time that a full bar stands for.
 		Charts []chart
 	}
 	chart struct {
@@ -77,7 +78,7 @@ func (r *Report) WriteHTML(w io.Writer) error {
 		group, title := rest[:n], stateTitles[rest[0].State]
 		rest = rest[n:]
 		if len(sections) == 0 || sections[len(sections)-1].Title != title {
-			sections = append(sections, section{Title: title})
+			sections = append(sections, section{Title: title, Scale: duration(r.scale(group[0].State))})
 		}
 		last := &sections[len(sections)-1]
 		last.Charts = append(last.Charts, r.chart(group))
@@ -93,21 +94,38 @@ func (r *Report) WriteHTML(w io.Writer) error {
 	})
 }
 
+// limit gives what bounds a load from a state, if anything does, and its time.
+func (r *Report) limit(state string) (name string, seconds float64) {
+	switch state {
+	case Cold:
+		return "wire", r.Limits.WireSeconds
+	case Disk:
+		return "disk", r.Limits.DiskSeconds
+	}
+	return "", 0
+}
+
+// scale gives the seconds of a full bar in a state. The report of a running mount compares its
+// states, so they share a scale. A comparison is of tools, whose warm bars would vanish beside the cold.
+func (r *Report) scale(state string) (longest float64) {
+	isComparison := r.Setup != nil
+	for _, result := range r.Results {
+		if isComparison && result.State != state {
+			continue
+		}
+		_, limit := r.limit(result.State)
+		longest = max(longest, limit, result.Seconds.Max)
+	}
+	return longest
+}
+
 func (r *Report) chart(group []*Result) chart {
 	pattern, _ := loader.Find(group[0].Pattern)
 	others := map[string]string{execPattern: "your own command", attachPattern: "attach to the daemon's copy"}
 	c := chart{Pattern: group[0].Pattern, Does: cmp.Or(pattern.Does, others[group[0].Pattern])}
 	var limit float64
-	switch group[0].State {
-	case Cold:
-		c.LimitName, limit = "wire", r.Limits.WireSeconds
-	case Disk:
-		c.LimitName, limit = "disk", r.Limits.DiskSeconds
-	}
-	longest := limit
-	for _, result := range group {
-		longest = max(longest, result.Seconds.Max)
-	}
+	c.LimitName, limit = r.limit(group[0].State)
+	longest := r.scale(group[0].State)
 	share := func(seconds float64) float64 { return math.Round(1000*seconds/max(longest, 1e-9)) / 10 }
 	c.Limit = share(limit)
 	for _, result := range group {
