@@ -9,6 +9,7 @@ import (
 	"io"
 	"math"
 	"math/rand/v2"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -58,7 +59,7 @@ func ReadCSV(text []byte) ([]Request, error) {
 		return nil, err
 	}
 	var trace []Request
-	var first time.Time
+	var times clock
 	sizes := map[string]int64{}
 	for {
 		record, err := in.Read()
@@ -77,7 +78,10 @@ func ReadCSV(text []byte) ([]Request, error) {
 		if strings.TrimSpace(strings.Join(record, "")) == "" || strings.HasPrefix(record[0], "# ") {
 			continue
 		}
-		r, replicas, err := parseRow(cell, &first)
+		r, replicas, err := parseRow(cell, &times)
+		if err == nil && in.Comma == ';' {
+			err = checkPoints(cell)
+		}
 		if size, seen := sizes[r.Model]; err == nil && seen && size != r.Bytes {
 			err = fmt.Errorf("%s had the size %d before; give each model one size", r.Model, size)
 		} else if err == nil && len(trace)+replicas > maxRequests {
@@ -90,6 +94,9 @@ func ReadCSV(text []byte) ([]Request, error) {
 	}
 	if len(trace) == 0 {
 		return nil, errors.New("it has no requests under its header")
+	}
+	if err := times.checkUnit(); err != nil {
+		return nil, err
 	}
 	slices.SortStableFunc(trace, func(a, b Request) int { return cmp.Compare(a.At, b.At) })
 	for i := len(trace) - 1; i >= 0; i-- {
@@ -132,23 +139,14 @@ func findHeader(text string) (*csv.Reader, map[string]int, error) {
 	return nil, nil, errors.New("it has no header line with time, model, size and duration")
 }
 
-func parseRow(cell func(string) string, first *time.Time) (r Request, replicas int, err error) {
+func parseRow(cell func(string) string, times *clock) (r Request, replicas int, err error) {
 	r.Model = cell("model")
 	if r.Model == "" {
 		return r, 0, errors.New("the model is empty")
 	}
-	r.At, err = seconds(cell("time"))
+	r.At, err = times.read(cell("time"))
 	if err != nil {
-		stamp := strings.Replace(cell("time"), " ", "T", 1)
-		when, err := time.Parse(time.RFC3339, stamp)
-		if err != nil {
-			when, err = time.Parse(time.RFC3339, stamp+"Z")
-		}
-		if err != nil {
-			return r, 0, fmt.Errorf("the time %q is neither seconds nor like 2026-01-31T12:00:00Z", cell("time"))
-		}
-		*first = cmp.Or(*first, when)
-		r.At = when.Sub(*first)
+		return r, 0, err
 	}
 	r.Bytes, err = units.ParseSize(cell("size"))
 	if err != nil {
@@ -167,9 +165,21 @@ func parseRow(cell func(string) string, first *time.Time) (r Request, replicas i
 	return r, int(count), nil
 }
 
+var withThousands = regexp.MustCompile(`^[1-9]\d{0,2}\.\d{3}$`)
+
+// checkPoints is for a file with semicolons, which comes from where a point may mark thousands.
+func checkPoints(cell func(string) string) error {
+	for _, column := range []string{"duration", "replicas"} {
+		if text := cell(column); withThousands.MatchString(text) {
+			return fmt.Errorf("the point in the %s %q may mark thousands; leave it out, or write a unit after a fraction", column, text)
+		}
+	}
+	return nil
+}
+
 // seconds reads a duration, in which a bare number is seconds.
 func seconds(text string) (time.Duration, error) {
-	if n, err := strconv.ParseFloat(text, 64); err == nil && n >= 0 && n < 4e9 {
+	if n, err := strconv.ParseFloat(text, 64); err == nil && n >= 0 && n < maxSeconds {
 		return time.Duration(n * float64(time.Second)), nil
 	}
 	return units.ParseDuration(text)
