@@ -102,12 +102,15 @@ func TestTheMountIsAHubCache(t *testing.T) {
 
 		repo := repoIn(t, n.mount, "org/m")
 		commit := repo.ref("main")
-		shell(t, `diff -r "$1" "$2"; mkdir -p "$3/blobs" "$3/refs"`, repo.file(commit, ""), n.path("org/m"), repo.dir)
+		shell(t, `diff -r "$1" "$2"`, repo.file(commit, ""), n.path("org/m"))
+		shell(t, `cd "$1"; mkdir -p blobs refs ../.locks/models--org--m`, repo.dir)
+		mustBeOneFile(t, repo.dir+"/.no_exist/"+commit+"/a", repo.dir+"/.no_exist/"+commit+"/custom_generate/generate.py")
 		shell(t, `cd "$1"; test -f nope.json; test -f sub/nope.json; test -z "$(cat nope.json)"`, repo.dir+"/.no_exist/"+commit)
 		mustLack(t, repo.dir+"/.no_exist/"+commit+"/config.json", repo.file(commit, "nope"), repo.file("main", shard1),
 			repo.file(strings.Repeat("0", 40), shard1), repo.dir+"/refs/v2", repo.dir+"/refs/"+commit,
 			repoIn(t, n.mount, "org/nope").dir, repoIn(t, n.mount, "org").dir, repoIn(t, n.mount, "prod/llama/8b").dir,
-			repoIn(t, n.mount, "org/..").dir, n.path(".hf-cache/datasets--org--m"), n.path(".hf-cache/stray"), n.path("org/m/.hf-cache"))
+			repoIn(t, n.mount, "org/..").dir, n.path(".hf-cache/datasets--org--m"), n.path(".hf-cache/stray"), n.path("org/m/.hf-cache"),
+			n.path(".hf-cache/.locks/models--org--nope"), n.path(".hf-cache/.locks/.locks"))
 		eventually(t, "the log names the fix", func() bool {
 			mustLack(t, repoIn(t, n.mount, "org/nope").dir)
 			return n.logged("--hub-alias") > 0

@@ -25,6 +25,14 @@ var realLayouts = []realLayout{
 	{"models--org--name", nil, false},
 }
 
+// loadLayouts takes pairs of a layout and a path or an id, and gives a digest of each one's output.
+func loadLayouts(t *testing.T, jobs [][2]string) (outputs []string) {
+	list, err := json.Marshal(jobs)
+	check(t, err)
+	check(t, json.Unmarshal([]byte(program(t, "python-libraries", "testdata/layouts.py", "load", string(list))), &outputs))
+	return outputs
+}
+
 func TestRealLoadersOpenEachLayoutWithoutItsSource(t *testing.T) {
 	server, local, picture := startSeaweed(t), scratch(t), scratch(t)+"/picture.ppm"
 	models := local + "/org"
@@ -69,10 +77,7 @@ func TestRealLoadersOpenEachLayoutWithoutItsSource(t *testing.T) {
 				jobs = append(jobs, [2]string{l.name, name})
 			}
 		}
-		list, err := json.Marshal(jobs)
-		check(t, err)
-		var outputs []string
-		check(t, json.Unmarshal([]byte(program(t, "python-libraries", "testdata/layouts.py", "load", string(list))), &outputs))
+		outputs := loadLayouts(t, jobs)
 		fromLocalFiles := map[string]string{}
 		for i, job := range jobs {
 			if strings.HasPrefix(job[1], models) {
@@ -80,6 +85,9 @@ func TestRealLoadersOpenEachLayoutWithoutItsSource(t *testing.T) {
 			} else if outputs[i] != fromLocalFiles[job[0]] {
 				t.Errorf("%s gives another output than its local files", job[1])
 			}
+		}
+		for name, endpoint := range map[string]string{"offline": "", "with the Hub API": os.Getenv("HF_ENDPOINT")} {
+			t.Run("by id from the mount, "+name, func(t *testing.T) { loadEachLayoutByID(t, n, endpoint, fromLocalFiles) })
 		}
 	})
 	t.Run("llama.cpp with a projector", func(t *testing.T) {

@@ -6,6 +6,7 @@
 //		snapshots/COMMIT/FILE    a hard link to that revision of the file
 //		.no_exist/COMMIT/FILE    an empty file, for any name that the revision lacks
 //		blobs/                   empty, but some clients make it before they look for a file
+//	.hf-cache/.locks/models--ORG--NAME/    empty, for the same reason
 //
 // The one at the top has every model. Each MODEL@REVISION has one too, with only itself, and
 // that is what a volume shows.

@@ -24,7 +24,13 @@ const (
 	snapshotsFolder = "snapshots"
 )
 
-const mainBranch = "main"
+const (
+	locksFolder = ".locks"
+	mainBranch  = "main"
+
+	// optionalFolder is one that transformers looks in, and few models have.
+	optionalFolder = "custom_generate"
+)
 
 // refFolders hold the branches that a Hub makes itself, such as refs/pr/4.
 var refFolders = []string{"refs", "refs/pr", "refs/convert"}
@@ -54,6 +60,9 @@ func (c *withCaches) find(ctx context.Context, at *location) (entry, error) {
 	if len(at.parts) == 0 {
 		return folder(nil), nil // To list the repos would be to walk every source.
 	}
+	if at.parts[0] == locksFolder {
+		return c.findLocks(ctx, at)
+	}
 	id, isRepo := idOf(at.parts[0])
 	if !isRepo {
 		return entry{}, fs.ErrNotExist
@@ -79,6 +88,16 @@ func (c *withCaches) find(ctx context.Context, at *location) (entry, error) {
 		return findAbsence(ctx, r, rest[0], path.Join(rest[1:]...))
 	}
 	return entry{}, fs.ErrNotExist
+}
+
+// findLocks has an empty folder for each repo.
+func (c *withCaches) findLocks(ctx context.Context, at *location) (entry, error) {
+	rest := at.parts[1:]
+	if len(rest) > 1 || slices.Contains(rest, locksFolder) {
+		return entry{}, fs.ErrNotExist
+	}
+	_, err := c.find(ctx, &location{at.only, rest})
+	return folder(nil), err
 }
 
 // idOf reads models--ORG--NAME. No id has two dashes in a row.
@@ -177,10 +196,12 @@ func findAbsence(ctx context.Context, r repo, commit, name string) (entry, error
 	switch {
 	case isFile || snapshot.Partial:
 		return entry{}, fs.ErrNotExist
-	case has(snapshot, name):
+	case has(snapshot, name) || name == optionalFolder:
 		return folder(nil), nil
 	}
-	return entry{Attr: textFile("")}, nil
+	mark := textFile("")
+	mark.SameAs = path.Join(cacheFolder, absencesFolder) // There is no end to these names, so they share a node.
+	return entry{Attr: mark}, nil
 }
 
 // has reports whether a name is a snapshot's root, or a file or folder in it.
