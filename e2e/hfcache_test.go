@@ -172,6 +172,27 @@ func TestALoadByIdKeepsItsRevision(t *testing.T) {
 	})
 }
 
+func TestStokeRunKeepsMainUntilItsEngineIsReady(t *testing.T) {
+	t.Parallel()
+	origin, dir := newOrigin(t), scratch(t)
+	origin.PutModel("org/m", twoShards(2*MiB, 0))
+	n := serve(t, origin, "--metadata-ttl", "0")
+	repo := repoIn(t, n.mount, "org/m")
+	first := repo.ref("main")
+	neverReady := fmt.Sprint("tcp://127.0.0.1:", freePort(t))
+	engine := n.command(t.Context(), "run", "org/m", "--temp-dir", dir, "--ready", neverReady, "--", "sh", "-c", "touch $0; cat", dir+"/began")
+	stdin, err := engine.StdinPipe()
+	check(t, err)
+	check(t, engine.Start())
+	eventually(t, "the engine has begun", func() bool { _, err := os.Stat(dir + "/began"); return err == nil })
+	origin.PutModel("org/m", twoShards(2*MiB, 1))
+	if latest, shown := n.pull("org/m").Revision, repo.ref("main"); latest == first || shown != first {
+		t.Errorf("main went from %s to %s, and the source is at %s", first, shown, latest)
+	}
+	check(t, errors.Join(stdin.Close(), engine.Wait()))
+	eventually(t, "main moves on", func() bool { return repo.ref("main") != first })
+}
+
 func TestASnapshotThatIsLostGivesNoOtherBytes(t *testing.T) {
 	t.Parallel()
 	origin, old := newOrigin(t), twoShards(4*MiB, 0)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, pipeline
 
 PROMPT = torch.arange(1, 17).unsqueeze(0)
 
@@ -36,7 +36,7 @@ def check_logits(model, local):
 
 def share(repo, path, local):
     loaded = [AutoModelForCausalLM.from_pretrained(name) for name in (repo, path)]
-    assert AutoTokenizer.from_pretrained(repo)("old")["input_ids"] == [1]
+    assert pipeline(model=repo).tokenizer("old")["input_ids"] == [1]
     maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(".safetensors")]
     for model in loaded:
         check_logits(model, local)
