@@ -46,6 +46,18 @@ func TestAFileKeepsItsNodeWhenItCompletes(t *testing.T) {
 	})
 }
 
+func TestALinkIsTheNodeOfOneVersion(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.daemon.attrs["link"] = Attr{Size: fileSize, Version: "1", SameAs: "w"}
+		first := r.lookup("w")
+		r.daemon.attrs["w"] = Attr{Size: 5, Version: "2"}
+		second := r.lookup("w")
+		if link := r.lookup("link"); link.NodeId != first.NodeId {
+			t.Errorf("the link is node %d, and the two versions are %d and %d", link.NodeId, first.NodeId, second.NodeId)
+		}
+	})
+}
+
 func TestTheKernelRemembersOnlyTheNamesOfFolders(t *testing.T) {
 	withRig(t, func(r *rig) {
 		r.daemon.attrs["d"] = Attr{Dir: true}
