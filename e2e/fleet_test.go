@@ -141,6 +141,11 @@ func TestUseHoldsOneNodeAcrossRestarts(t *testing.T) {
 	n.fails(1, []string{"use", "m@" + old, "--latest"}, "one of the two")
 	n.run("use", "m@"+old[:12])
 	n.mustReadModel("m", upload(1))
+	if byID := repoIn(t, n.mount, "m"); byID.ref("main") == old {
+		byID.mustHave(old, upload(1))
+	} else {
+		t.Errorf("the Hub id means %s", byID.ref("main"))
+	}
 	n.fails(1, []string{"evict", "m"}, "stoke use m --latest")
 	n.run("prune", "--unused-for", "0s")
 

@@ -20,7 +20,7 @@ func whereCommand() *cobra.Command {
 		Short: "Rank nodes by how soon they could have a model ready",
 		Example: `  stoke where llama/3.1-8b --hints http://hints:7070
   stoke where qwen/gguf/qwen-Q4_K_M.gguf --hints http://hints:7070
-  sbatch --nodelist "$(stoke where llama/3.1-8b --nodelist --limit 2)" job.sh`,
+  sbatch --nodelist "$(stoke where llama/3.1-8b --nodelist --limit 1)" job.sh`,
 		Args: takes("MODEL"),
 	}
 	a := newAsker(cmd)
