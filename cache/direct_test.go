@@ -447,6 +447,7 @@ func TestALoadWithNoFollowerWritesThroughThePageCacheWhenTheDiskIsBehind(t *test
 	c, b, want, resume := directRig(t, blocks)
 	other := must(c.Blob("other", want.Size))
 	defer other.Close()
+	other.staging.pace.paged = time.Hour // Or a flusher that starts late would hurry too, and shorten the backlog.
 	mustStage(t, other, want, 0, hurryBacklog)
 	mustStage(t, b, want, 0, 1)
 	if err := b.Flush(t.Context()); err != nil || !b.blocks.get(0).paged {

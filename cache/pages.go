@@ -45,9 +45,9 @@ func cachedBytes(fd int, off, n int64) (int64, error) {
 	return int64(stat.Cache) * int64(unix.Getpagesize()), err
 }
 
-// Paged is Resident for all of a whole blob, and also reports whether the disk is reading some of it now. That goes by
+// Residency is Resident for all of a whole blob, and also reports whether the disk is reading some of it now. That goes by
 // samples, and so does the finding that all is there, since counting every page of a hot file takes milliseconds.
-func (c *Cache) Paged(id ID, size int64) (bytes int64, isReading bool, err error) {
+func (c *Cache) Residency(id ID, size int64) (bytes int64, isReading bool, err error) {
 	const samples = 128
 	page := int64(unix.Getpagesize())
 	err = c.withFile(id, func(fd int) error {

@@ -31,7 +31,7 @@ func (p *pageWatch) look(node Node, added []revision.File, now time.Time) (since
 		p.resident[f] = f.Size // Its first count is no growth.
 	}
 	for f, before := range p.resident {
-		bytes, isReading, err := node.Paged(f)
+		bytes, isReading, err := node.Residency(f)
 		isAtDisk = isAtDisk || isReading || bytes > before
 		p.resident[f] = bytes
 		if err != nil || bytes == f.Size && !isReading {

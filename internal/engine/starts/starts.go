@@ -22,8 +22,8 @@ const MaxRunning = 256
 type Node interface {
 	Glimpse(*revision.Revision) Glimpse
 	Cached(revision.File) int64 // Its bytes on the disk.
-	// Paged gives a whole file's bytes in the page cache, and whether the disk is reading some.
-	Paged(revision.File) (bytes int64, isReading bool, err error)
+	// Residency gives a whole file's bytes in the page cache, and whether the disk is reading some.
+	Residency(revision.File) (bytes int64, isReading bool, err error)
 }
 
 // A Recorder is safe for concurrent use.
