@@ -195,7 +195,7 @@ func TestWrongSettingsNameTheCauseAndTheFix(t *testing.T) {
 		"no keys": {
 			env: "AWS_ACCESS_KEY_ID= AWS_SECRET_ACCESS_KEY=", code: 1, words: []string{"no usable AWS credentials", "--s3-anonymous"},
 		},
-		"region":       {fault: wrongRegion, code: 1, words: []string{"--s3-region eu-west-3"}},
+		"region":       {fault: wrongRegion, code: 1, words: []string{"refuses the region eu-west-3", "--s3-region"}},
 		"endpoint":     {flags: "--s3-endpoint " + closed.URL, code: 1, words: []string{"connection refused", "--s3-endpoint"}},
 		"no scheme":    {flags: "--s3-endpoint 127.0.0.1:9", code: 1, words: []string{"https://"}},
 		"not S3":       {fault: webPage, code: 1, words: []string{"not S3", "--s3-endpoint"}},
@@ -206,7 +206,7 @@ func TestWrongSettingsNameTheCauseAndTheFix(t *testing.T) {
 		"newer cache":  {flags: "--cache-dir " + full, code: 1, words: []string{"format 99", "upgrade"}},
 		"busy socket":  {flags: "--socket " + running.socket, code: 1, words: []string{"another daemon", "--socket"}},
 		"no source":    {env: "STOKE_SOURCE=", code: 2, words: []string{"--source"}},
-		"bad source":   {flags: "--source gs://b", code: 2, words: []string{"s3://"}},
+		"bad source":   {flags: "--source ftp://b", code: 2, words: []string{"s3://"}},
 		"two unnamed":  {flags: "--source s3://a --source s3://b", code: 2, words: []string{"NAME="}},
 		"size":         {flags: "--cache-size 500", code: 2, words: []string{"500GiB"}},
 		"env duration": {env: "STOKE_METADATA_TTL=soon", code: 2, words: []string{"STOKE_METADATA_TTL", "60s"}},

@@ -33,10 +33,12 @@ func serveCommand() *cobra.Command {
 Each flag is also STOKE_<NAME> in the environment, and a key in the --config file.
 A flag beats the environment, which beats the file.`,
 		Example: `  stoke serve --source s3://my-bucket/models
-  stoke serve --source prod=s3://weights --source lab=file:///mnt/nfs/models --cache-size 500GiB`,
+  stoke serve --source prod=s3://weights --source lab=file:///mnt/nfs/models --cache-size 500GiB
+  stoke serve --source prod=gs://weights --source 'lab=s3://models?endpoint=https://minio.lab:9000&profile=lab'`,
 		Args: takes(),
 	}
 	logger := serveFlags(cmd.Flags(), &cfg)
+	cmd.SetFlagErrorFunc(withoutSource)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if err := node.CheckSources(cfg.Sources); err != nil {
 			return usageError{err}
@@ -63,16 +65,44 @@ A flag beats the environment, which beats the file.`,
 		hangups := make(chan os.Signal, 1)
 		signal.Notify(hangups, syscall.SIGHUP)
 		cfg.Version, cfg.Log, cfg.MountGiven, cfg.Reload, cfg.Reread = version(), logger(), cmd.Flags().Changed("mount"), hangups, reread
+		if cmd.Flags().Lookup("s3-endpoint").Value.(*countedString).times > 1 {
+			cfg.Log.Warn("--s3-endpoint is given more than once, and only the last counts; " +
+				"give each source its own, like --source 'NAME=s3://bucket/prefix?endpoint=URL'")
+		}
 		return node.Run(cmd.Context(), cfg)
 	}
 	return cmd
 }
 
+// withoutSource keeps the flag parser from quoting a source that it refuses, which may hold a secret.
+func withoutSource(_ *cobra.Command, err error) error {
+	if invalid, ok := errors.AsType[*pflag.InvalidValueError](err); ok && invalid.GetFlag().Name == "source" {
+		return fmt.Errorf("--source: %w", invalid.Unwrap())
+	}
+	return err
+}
+
+// A countedString is a string flag that knows how often it was given.
+type countedString struct {
+	value *string
+	times int
+}
+
+func (s *countedString) Type() string   { return "string" }
+func (s *countedString) String() string { return *s.value }
+
+func (s *countedString) Set(text string) error {
+	*s.value = text
+	s.times++
+	return nil
+}
+
 func serveFlags(flags *pflag.FlagSet, cfg *node.Config) (logger func() *slog.Logger) {
 	flags.SortFlags = false
 	host, _ := os.Hostname()
-	config.ListVar(flags, &cfg.Sources, "source", "[NAME=]URL", node.ParseSource,
-		"s3://bucket/prefix, hf://, hf://ORG or file:///folder; named sources repeat, each a folder NAME")
+	config.URLsVar(flags, &cfg.Sources, "source", "[NAME=]URL", node.ParseSource,
+		"s3://bucket/prefix, gs://bucket/prefix, az://account/container/prefix, hf://, hf://ORG or file:///folder, "+
+			"with its own settings after a ?; named sources repeat, each a folder NAME, and SIGHUP reloads them")
 	flags.StringVar(&cfg.Mount, "mount", defaultMount, "where to show the models; made if missing")
 	flags.StringVar(&cfg.CacheDir, "cache-dir", defaultCacheDir(), "where to keep the records, and the bytes unless there is a --cache-disk")
 	config.ListVar(flags, &cfg.CacheDisks, "cache-disk", "DIR", parseCacheDisk, "a folder for the bytes on one disk; it repeats")
@@ -83,8 +113,9 @@ func serveFlags(flags *pflag.FlagSet, cfg *node.Config) (logger func() *slog.Log
 	flags.StringVar(&cfg.Socket, "socket", defaultSocket(), "the control socket")
 	config.Var(flags, &cfg.SocketGroup, "socket-group", "NAME", "", node.ParseGroup,
 		"the group whose members may use the socket (default: the daemon's own)")
-	flags.StringVar(&cfg.S3.Endpoint, "s3-endpoint", "", "URL of an S3-compatible server (default: the AWS SDK's setting)")
-	flags.StringVar(&cfg.S3.Region, "s3-region", "", "the bucket's region (default: the AWS SDK's setting, else us-east-1)")
+	flags.Var(&countedString{value: &cfg.S3.Endpoint}, "s3-endpoint",
+		"URL of an S3-compatible server, for sources with no endpoint of their own (default: the AWS SDK's setting)")
+	flags.StringVar(&cfg.S3.Region, "s3-region", "", "the region to try first (default: the AWS SDK's setting, else us-east-1)")
 	flags.BoolVar(&cfg.S3.Anonymous, "s3-anonymous", false, "send no credentials, for a public bucket")
 	flags.BoolVar(&cfg.S3.VirtualHost, "s3-virtual-host", false, "address a custom endpoint as bucket.host, not host/bucket")
 	flags.StringVar(&cfg.HFEndpoint, "hf-endpoint", "", "the Hugging Face Hub, or a mirror (default: HF_ENDPOINT, else the public Hub)")

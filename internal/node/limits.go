@@ -19,11 +19,15 @@ const (
 
 func (cfg Config) checkLists() error {
 	return cmp.Or(
-		checkList("--source", len(cfg.Sources), maxSources, "name a prefix above several of them"),
+		checkSourceCount(cfg.Sources),
 		checkList("--hints", len(cfg.Hints), maxHints, "give one host name that has the addresses of all"),
 		checkList("--hub-alias", len(cfg.HubAliases), maxAliases, "give an organisation, or *, one alias"),
 		checkModels(cfg.Models),
 	)
+}
+
+func checkSourceCount(sources []Source) error {
+	return checkList("--source", len(sources), maxSources, "name a prefix above several of them")
 }
 
 func checkModels(models []string) error {

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
@@ -21,7 +22,6 @@ import (
 	"stoke.dev/stoke/internal/engine/service"
 	"stoke.dev/stoke/internal/engine/store"
 	"stoke.dev/stoke/internal/engine/usage"
-	"stoke.dev/stoke/internal/origin/s3"
 	"stoke.dev/stoke/internal/server/access"
 	"stoke.dev/stoke/internal/server/hubserver"
 	"stoke.dev/stoke/internal/server/keeper"
@@ -36,8 +36,6 @@ import (
 // Config is a daemon's settings. docs/configuration.md explains each.
 type Config struct {
 	Name, Version         string
-	Sources               []Source
-	S3                    s3.Options
 	Mount                 string
 	CacheDir              string
 	CacheDisks            []string
@@ -63,7 +61,6 @@ type Config struct {
 	Keeper                string
 	KeeperTimeout         time.Duration
 	MountGiven            bool // Mount is not merely the default.
-	HFEndpoint            string
 	HubAliases            []hubserver.Alias
 	ReaderTokenFile       string
 	Scrub                 store.Scrub
@@ -78,6 +75,8 @@ type daemon struct {
 	Config
 	cluster
 	started time.Time
+	sources atomic.Pointer[sourceSet]
+	catalog *catalog.Catalog
 	cache   *cache.Cache
 	queue   *prefetch.Queue
 	store   *store.Store
@@ -216,12 +215,7 @@ func (d *daemon) checkApart(mount string) error {
 			return fmt.Errorf("the cache folder %s is inside the mount %s; choose a --cache-disk outside it", disk, mount)
 		}
 	}
-	for _, s := range d.Sources {
-		if s.scheme == "file" && (inside(s.path, mount) || inside(mount, s.path)) {
-			return fmt.Errorf("the mount %s and the source %s are inside one another; choose a --mount outside the source", mount, s.path)
-		}
-	}
-	return nil
+	return checkSharesApart(d.Sources, mount)
 }
 
 func (d *daemon) openCache(ctx context.Context) (err error) {
@@ -244,17 +238,19 @@ func (d *daemon) openCache(ctx context.Context) (err error) {
 }
 
 func (d *daemon) startStore(ctx context.Context) error {
-	roots, err := openSources(ctx, d.Config)
+	sources, err := d.openSources(ctx, d.SourceConfig)
 	if err != nil {
 		return err
 	}
 	names, err := catalog.Open(catalog.Options{
-		Roots: roots, TTL: d.MetadataTTL, Patience: d.ReadTimeout, File: filepath.Join(d.CacheDir, "catalog.db"), Log: d.Log,
+		Roots: sources.roots, TTL: d.MetadataTTL, Patience: d.ReadTimeout, File: filepath.Join(d.CacheDir, "catalog.db"), Log: d.Log,
 	})
 	if err != nil {
 		return err
 	}
 	d.onStop(names.Close)
+	d.catalog = names
+	d.sources.Store(sources)
 	if err := names.Check(ctx); err != nil {
 		return err
 	}

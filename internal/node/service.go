@@ -80,9 +80,7 @@ func (s surroundings) Status() api.Status {
 			Dir: disk.Dir, UsedBytes: disk.Used, FreeBytes: disk.Free, Direct: disk.NoDirect == "", Reason: disk.NoDirect, SetAside: disk.SetAside,
 		})
 	}
-	for _, source := range d.Sources {
-		status.Sources = append(status.Sources, api.Source{Name: source.Name, URL: source.URL})
-	}
+	status.Sources = d.sources.Load().status()
 	return status
 }
 

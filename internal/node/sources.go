@@ -1,8 +1,6 @@
 package node
 
 import (
-	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -12,54 +10,92 @@ import (
 	"regexp"
 	"strings"
 
-	"stoke.dev/stoke/internal/engine/catalog"
-	"stoke.dev/stoke/internal/origin/file"
 	"stoke.dev/stoke/internal/origin/hf"
-	"stoke.dev/stoke/internal/origin/s3"
 )
 
 // A Source is one --source.
 type Source struct {
 	Name, URL          string
 	scheme, host, path string
+	settings           settings
 }
 
 var (
-	sourcePattern = regexp.MustCompile(`^(?:([^=:]*)=)?\s*((\w+)://([^/]*)(.*))$`)
+	sourcePattern = regexp.MustCompile(`^(?:([^=:]*)=)?\s*((\w+)://(.*))$`)
 	bucketName    = regexp.MustCompile(`^[\w.-]+$`)
+	accountName   = regexp.MustCompile(`^[a-z0-9]+$`)
+	containerName = regexp.MustCompile(`^\$?[a-z0-9-]+$`)
 )
 
-// ParseSource reads [NAME=]URL.
+const sourceForms = "s3://bucket/prefix, gs://bucket/prefix, az://account/container/prefix, hf:// or file:///folder"
+
+// ParseSource reads [NAME=]URL, whose query is the source's own settings.
 func ParseSource(text string) (Source, error) {
 	m := sourcePattern.FindStringSubmatch(strings.TrimSpace(text))
 	if m == nil {
-		return Source{}, fmt.Errorf("%q is not a source; write s3://bucket/prefix, hf:// or file:///folder, "+
-			"with NAME= before it if there are several", text)
+		const advice = "%q is not a source; write %s, with NAME= before it if there are several"
+		return Source{}, fmt.Errorf(advice, quotable(text), sourceForms)
 	}
-	s := Source{Name: strings.TrimSpace(m[1]), URL: m[2], scheme: strings.ToLower(m[3]), host: m[4], path: m[5]}
-	slashInPassword := strings.Contains(s.host, ":") && strings.Contains(s.path, "@")
-	if strings.Contains(s.host, "@") || slashInPassword { // The URL is not quoted, since it holds a secret.
-		return s, errors.New("a source's URL may not hold credentials; give them as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or HF_TOKEN")
+	s := Source{Name: strings.TrimSpace(m[1]), URL: m[2], scheme: strings.ToLower(m[3])}
+	place, query := cutQuery(s.scheme, m[4])
+	s.host, _, _ = strings.Cut(place, "/")
+	s.path = place[len(s.host):]
+	delimiterInPassword := strings.Contains(s.host, ":") && strings.Contains(m[4], "@")
+	if strings.Contains(s.host, "@") || delimiterInPassword {
+		return s, errSecretInURL(s.scheme)
 	}
 	isOneFolder := s.Name != "." && s.Name != ".." && !strings.Contains(s.Name, "/")
 	if !isOneFolder || len(s.Name) > 255 {
 		return s, fmt.Errorf("%q cannot name a source; it must be the name of one folder", s.Name)
 	}
 	err := s.checkPlace()
+	if err == nil {
+		s.settings, err = parseSettings(s.scheme, query)
+	}
 	return s, err
+}
+
+// quotable cuts off a query, or the rest of a connection string, since those may hold a secret.
+func quotable(text string) string {
+	if end := strings.IndexAny(text, "?;"); end >= 0 {
+		return text[:end]
+	}
+	return text
+}
+
+// cutQuery splits a URL at its first ?. A folder has no settings, and nor has a URL that ends in
+// a ?, so that the prefix before that may hold others.
+func cutQuery(scheme, rest string) (place, query string) {
+	if scheme == "file" {
+		return rest, ""
+	}
+	if place, ok := strings.CutSuffix(rest, "?"); ok && !strings.Contains(place, "=") {
+		return place, ""
+	}
+	place, query, _ = strings.Cut(rest, "?")
+	return place, query
 }
 
 // checkPlace checks the host and the path by the rules of the scheme, and cleans a file's path.
 func (s *Source) checkPlace() error {
+	place := quotable(s.URL)
 	switch s.scheme {
 	case "hf":
 		badOrganisation := s.host != "" && !hf.ValidName(s.host)
 		if badOrganisation || strings.Trim(s.path, "/") != "" {
-			return fmt.Errorf("%q is neither hf:// nor hf://ORG; repos are named under the mount, like /models/org/name", s.URL)
+			return fmt.Errorf("%q is neither hf:// nor hf://ORG; repos are named under the mount, like /models/org/name", place)
 		}
 	case "s3":
 		if !bucketName.MatchString(s.host) {
-			return fmt.Errorf("%q names no bucket; write s3://bucket/prefix, and give a server with --s3-endpoint", s.URL)
+			return fmt.Errorf("%q names no bucket; write s3://bucket/prefix, and give a server with --s3-endpoint", place)
+		}
+	case "gs":
+		if !bucketName.MatchString(s.host) {
+			return fmt.Errorf("%q names no bucket; write gs://bucket/prefix, and give a server with ?endpoint=URL", place)
+		}
+	case "az":
+		if container, _ := s.container(); !accountName.MatchString(s.host) || !containerName.MatchString(container) {
+			return fmt.Errorf("%q names no account and container; write az://account/container/prefix, in lower case and with no domain", place)
 		}
 	case "file":
 		isRemote := s.host != "" && s.host != "localhost"
@@ -72,8 +108,7 @@ func (s *Source) checkPlace() error {
 		}
 		s.path = filepath.Clean(s.path)
 	default:
-		return fmt.Errorf("%s:// is not a kind of source; use s3://bucket/prefix (with --s3-endpoint for a server of your own), "+
-			"hf:// or file:///folder", s.scheme)
+		return fmt.Errorf("%s:// is not a kind of source; use %s, with ?endpoint=URL for a server of your own", s.scheme, sourceForms)
 	}
 	return nil
 }
@@ -99,33 +134,6 @@ func CheckSources(sources []Source) error {
 		seen[s.Name] = true
 	}
 	return nil
-}
-
-func openSources(ctx context.Context, cfg Config) ([]catalog.Root, error) {
-	roots := make([]catalog.Root, len(cfg.Sources))
-	for i, s := range cfg.Sources {
-		roots[i].Name = s.Name
-		var err error
-		switch s.scheme {
-		case "file":
-			roots[i].Source = file.New(s.path, cfg.Log)
-		case "hf":
-			endpoint := cmp.Or(cfg.HFEndpoint, os.Getenv("HF_ENDPOINT"), hf.DefaultEndpoint)
-			roots[i].Source, err = hf.New(endpoint, s.host, cfg.ReadTimeout)
-			if err == nil && isSelf(endpoint, cfg.Listen) {
-				err = fmt.Errorf("the Hub's endpoint %s is this daemon itself; HF_ENDPOINT is for its clients, so pass it --hf-endpoint %s",
-					endpoint, hf.DefaultEndpoint)
-			}
-		default:
-			opts := cfg.S3
-			opts.Patience = cfg.ReadTimeout
-			roots[i].Source, err = s3.New(ctx, s.host, s.path, opts)
-		}
-		if err != nil {
-			return nil, err
-		}
-	}
-	return roots, nil
 }
 
 // isSelf reports whether an endpoint is the address that this daemon listens on.

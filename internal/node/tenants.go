@@ -19,6 +19,7 @@ import (
 
 // Reloadable is the settings that can change while a daemon runs.
 type Reloadable struct {
+	SourceConfig
 	Models  []string
 	Tenants *tenant.Table // May be nil.
 }
@@ -80,6 +81,10 @@ func (d *daemon) reload() {
 	if err == nil {
 		_, err = d.service.Paths(next.Models)
 	}
+	var sources *sourceSet
+	if err == nil {
+		sources, err = d.reopenSources(next.SourceConfig)
+	}
 	if err == nil {
 		err = d.setTenants(next.Tenants)
 	}
@@ -87,14 +92,15 @@ func (d *daemon) reload() {
 		d.Log.Error("did not reload the config; the last good one stands", "cause", err)
 		return
 	}
+	d.useSources(sources)
 	err = errors.Join(os.Chmod(d.Socket, d.socketMode()), d.mirror(next.Models))
 	if err != nil {
 		d.Log.Error("reloaded the config only in part", "cause", err)
 		return
 	}
 	status = "serving"
-	d.Log.Info("reloaded the models and tenants; other settings need a restart",
-		"models", len(next.Models), "tenants", len(d.guard.Tenants().Tenants))
+	d.Log.Info("reloaded the sources, models and tenants; other settings need a restart",
+		"sources", len(next.Sources), "models", len(next.Models), "tenants", len(d.guard.Tenants().Tenants))
 }
 
 // observer charges what the store does to each model's tenant.

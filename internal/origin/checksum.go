@@ -1,6 +1,7 @@
 package origin
 
 import (
+	"crypto/md5"
 	"crypto/sha1"
 	"crypto/sha256"
 	"encoding/hex"
@@ -14,6 +15,7 @@ import (
 const (
 	SHA256    = "sha256"
 	SHA1      = "sha1"
+	MD5       = "md5"
 	GitBlob   = "git"
 	CRC32     = "crc32"
 	CRC32C    = "crc32c"
@@ -34,6 +36,8 @@ func (c Checksum) New(size int64) hash.Hash {
 		return sha256.New()
 	case SHA1:
 		return sha1.New()
+	case MD5:
+		return md5.New()
 	case GitBlob:
 		h := sha1.New()
 		fmt.Fprintf(h, "blob %d\x00", size)

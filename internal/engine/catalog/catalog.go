@@ -11,8 +11,8 @@ import (
 	"io/fs"
 	"log/slog"
 	"path"
-	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"stoke.dev/stoke/internal/origin"
@@ -39,8 +39,7 @@ type Options struct {
 // mount, and "" at the top.
 type Catalog struct {
 	opts    Options
-	sources map[string]*source // By the name of the root.
-	top     *Listing           // The named roots, or nil.
+	roots   atomic.Pointer[rootSet] // Replaced only with mu held.
 	saved   *kvfile.Lazy
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -61,6 +60,7 @@ type source struct {
 	Root
 	names namespace
 	top   *folder
+	moved bool // Its name has shown another place.
 	hung  bool // It is not worth waiting for while there is an old listing.
 }
 
@@ -85,29 +85,14 @@ func Open(opts Options) (*Catalog, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Catalog{opts: opts, saved: saved, sources: map[string]*source{}, shrinkAt: maxWeight}
+	c := &Catalog{opts: opts, saved: saved, shrinkAt: maxWeight}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
-	var names []origin.Entry
+	c.roots.Store(&rootSet{byName: map[string]*source{}})
+	c.replaceRoots(opts.Roots)
 	for _, root := range opts.Roots {
-		c.addSource(root)
 		c.restore(root, records)
-		names = append(names, origin.Entry{Name: root.Name, Dir: true})
-	}
-	if opts.Roots[0].Name != "" {
-		c.top, _ = newListing(names)
 	}
 	return c, nil
-}
-
-func (c *Catalog) addSource(root Root) {
-	src := &source{Root: root}
-	src.top = &folder{src: src, dir: root.Name}
-	if hub, ok := root.Source.(origin.Hub); ok {
-		src.names = resolvedSource{c, src, hub}
-	} else {
-		src.names = listedSource{c, src}
-	}
-	c.sources[root.Name] = src
 }
 
 // Close ends the refreshes under way and saves the listings.
@@ -122,20 +107,8 @@ func (c *Catalog) Close() error {
 // Flush saves the listings now.
 func (c *Catalog) Flush() error { return c.saved.Flush() }
 
-// Check asks each source for its first entry, so that a wrong setting fails at
-// start. A source that has worked before only gets a warning: it may be down,
-// and its cached models must still be served.
-func (c *Catalog) Check(ctx context.Context) error {
-	for _, root := range c.opts.Roots {
-		if err := c.sources[root.Name].names.check(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // Locate gives the source of a path, and its key there. The source is nil if no
-// root has the path.
+// root has had the path.
 func (c *Catalog) Locate(p string) (origin.Source, string) {
 	src, key := c.locate(p)
 	if src == nil {
@@ -144,20 +117,12 @@ func (c *Catalog) Locate(p string) (origin.Source, string) {
 	return src.Source, key
 }
 
-func (c *Catalog) locate(p string) (src *source, key string) {
-	if whole := c.sources[""]; whole != nil {
-		return whole, p
-	}
-	name, key, _ := strings.Cut(p, "/")
-	return c.sources[name], key
-}
-
 // List gives a folder's children.
 func (c *Catalog) List(ctx context.Context, dir string) (*Listing, error) {
-	if c.top != nil && dir == "" {
-		return c.top, nil
+	if top := c.roots.Load().top; top != nil && dir == "" {
+		return top, nil
 	}
-	src, _ := c.locate(dir)
+	src, _ := c.locateShown(dir)
 	if src == nil {
 		return nil, notFound(dir)
 	}
@@ -166,7 +131,7 @@ func (c *Catalog) List(ctx context.Context, dir string) (*Listing, error) {
 
 // Lookup gives the entry at p, or fs.ErrNotExist.
 func (c *Catalog) Lookup(ctx context.Context, p string) (origin.Entry, error) {
-	src, key := c.locate(p)
+	src, key := c.locateShown(p)
 	if p == "" || src != nil && key == "" {
 		return folderEntry(p), nil
 	}

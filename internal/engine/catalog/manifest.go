@@ -56,11 +56,16 @@ const (
 
 // Model gives the model that p belongs to, and p relative to its Dir.
 func (c *Catalog) Model(ctx context.Context, p string, purpose Purpose) (*Manifest, string, error) {
-	src, key := c.locate(p)
-	if src == nil || key == "" {
-		return nil, "", notFound(p)
+	for {
+		src, key := c.locateShown(p)
+		if src == nil || key == "" {
+			return nil, "", notFound(p)
+		}
+		m, rel, err := src.names.model(ctx, p, purpose)
+		if now, _ := c.locate(p); now == src { // Or else it may have listings of two sources.
+			return m, rel, err
+		}
 	}
-	return src.names.model(ctx, p, purpose)
 }
 
 // manifestOf gives the model of a tree. Unchanged listings give the same Manifest.
@@ -78,8 +83,10 @@ func (c *Catalog) manifestOf(src *source, t *tree) *Manifest {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.folderLocked(root).manifest = m
-	t.manifest = m
+	if f := c.folderLocked(root); f.src == src { // SetRoots may have replaced it.
+		f.manifest = m
+		t.manifest = m
+	}
 	return m
 }
 

@@ -75,7 +75,7 @@ type lastUse struct {
 func (c *Catalog) oldestFirst() []lastUse {
 	var uses []lastUse
 	c.mu.Lock()
-	for _, src := range c.sources {
+	for _, src := range c.roots.Load().byName {
 		src.top.walkLocked(func(f *folder) { uses = append(uses, lastUse{f, f.used}) })
 	}
 	c.mu.Unlock()

@@ -36,6 +36,11 @@ func (s *Store) Lookup(ctx context.Context, p string) (Attr, error) {
 	if err != nil || found.Dir {
 		return Attr{Entry: found}, err
 	}
+	if s.catalog.HasMoved(p) {
+		if place, ok := s.revisions.RecordedVersion(p, found.Version); ok {
+			return s.lookupIn(place, path.Base(p))
+		}
+	}
 	src, key := s.catalog.Locate(p)
 	return s.attr(p, found, revision.BlobID(src.ID(), key, found.Version, found.Size, model.Digest(found.Digest))), nil
 }

@@ -18,7 +18,10 @@ import (
 func (s *Source) Checksum(ctx context.Context, obj origin.Object) (*origin.Checksum, error) {
 	key := s.prefix + obj.Key
 	in := &s3.HeadObjectInput{Bucket: &s.bucket, Key: &key, ChecksumMode: types.ChecksumModeEnabled}
-	out, err := signed(ctx, s.keys, func() (*s3.HeadObjectOutput, error) { return s.client.HeadObject(ctx, in) })
+	if id := s.old.ID(obj); id != "" {
+		in.VersionId = &id
+	}
+	out, err := send(ctx, s, s.client.HeadObject, in)
 	switch refusalOf(err).status {
 	case http.StatusNotFound, http.StatusMethodNotAllowed, http.StatusNotImplemented: // There will never be one.
 		return nil, nil

@@ -25,11 +25,16 @@ import (
 
 // Options override the AWS SDK's own settings. The zero value overrides none.
 type Options struct {
-	Endpoint    string
-	Region      string
-	Anonymous   bool
-	VirtualHost bool          // Address a custom endpoint as bucket.host, not host/bucket.
-	Patience    time.Duration // How long a server may take to answer. Zero is no limit.
+	Endpoint      string
+	Region        string // The one that is tried first.
+	Profile       string // Its keys beat those of the environment.
+	RequesterPays bool
+	Anonymous     bool
+	VirtualHost   bool          // Address a custom endpoint as bucket.host, not host/bucket.
+	Patience      time.Duration // How long a server may take to answer. Zero is no limit.
+
+	// The source has these as its own settings, so advice must not name the flags.
+	OwnEndpoint, OwnAnonymous bool
 }
 
 // Source serves the objects under one prefix of one bucket. It makes no request
@@ -39,7 +44,9 @@ type Source struct {
 	keys           *keyring // Nil when anonymous.
 	bucket, prefix string   // The prefix is empty or ends in a slash.
 	endpoint       string   // Empty for AWS.
-	region         string
+	settings       settingNames
+	region         atomic.Pointer[string]
+	old            origin.OldVersions
 	noIfMatch      atomic.Bool // The server has refused a correct one.
 }
 
@@ -48,13 +55,10 @@ func New(ctx context.Context, bucket, prefix string, opts Options) (*Source, err
 	load := func(ctx context.Context) (aws.Config, error) { return loadConfig(ctx, opts) }
 	cfg, err := load(ctx)
 	if err != nil {
-		return nil, fmt.Errorf("load the AWS settings: %w; check AWS_PROFILE and ~/.aws/config", err)
+		return nil, fmt.Errorf("load the AWS settings: %w; check %s and ~/.aws/config", err, namesOf(opts).profile)
 	}
-	s := &Source{bucket: bucket, region: cfg.Region}
-	prefix = strings.Trim(prefix, "/")
-	if prefix != "" {
-		s.prefix = prefix + "/"
-	}
+	s := &Source{bucket: bucket, prefix: origin.Prefix(prefix), settings: namesOf(opts)}
+	s.region.Store(&cfg.Region)
 	s.client = s3.NewFromConfig(cfg, func(o *s3.Options) {
 		if opts.Endpoint != "" {
 			o.BaseEndpoint = &opts.Endpoint
@@ -67,6 +71,9 @@ func New(ctx context.Context, bucket, prefix string, opts Options) (*Source, err
 		o.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
 		o.DisableLogOutputChecksumValidationSkipped = true
 		o.APIOptions = append(o.APIOptions, leaveEncodingUnsigned)
+		if opts.RequesterPays {
+			o.APIOptions = append(o.APIOptions, smithyhttp.SetHeaderValue("X-Amz-Request-Payer", "requester"))
+		}
 		o.Credentials = aws.AnonymousCredentials{}
 		if !opts.Anonymous {
 			s.keys = &keyring{provider: cfg.Credentials, load: load}
@@ -91,6 +98,7 @@ func loadConfig(ctx context.Context, opts Options) (aws.Config, error) {
 	client := awshttp.NewBuildableClient().WithTransportOptions(tune).WithTimeout(opts.Patience)
 	return config.LoadDefaultConfig(ctx,
 		config.WithRegion(opts.Region),
+		config.WithSharedConfigProfile(opts.Profile),
 		config.WithDefaultRegion("us-east-1"),
 		config.WithLogger(logging.Nop{}),
 		config.WithHTTPClient(client),

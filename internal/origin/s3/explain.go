@@ -4,14 +4,12 @@ package s3
 // tokens, so they go through keyring.quote.
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
 	"net/http"
 	"os/exec"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -27,11 +25,33 @@ import (
 const (
 	listAction = "s3:ListBucket"
 	getAction  = "s3:GetObject"
+
+	listVersionsAction = "s3:ListBucketVersions" // Only for old revisions.
 )
 
 const maxPause = 5 * time.Minute
 
-var expectedRegion = regexp.MustCompile(`expecting '([a-z0-9-]+)'`)
+// settingNames are what advice calls the settings of one source.
+type settingNames struct{ endpoint, anonymous, profile, accessKey, secretKey string }
+
+func namesOf(opts Options) settingNames {
+	names := settingNames{
+		endpoint: "--s3-endpoint", anonymous: "--s3-anonymous", profile: "AWS_PROFILE",
+		accessKey: "AWS_ACCESS_KEY_ID or the profile", secretKey: "AWS_SECRET_ACCESS_KEY or the profile",
+	}
+	if opts.OwnEndpoint {
+		names.endpoint = "the source's endpoint"
+	}
+	if opts.OwnAnonymous {
+		names.anonymous = "the source's anonymous"
+	}
+	if opts.Profile != "" {
+		names.profile = fmt.Sprintf("the profile %q", opts.Profile)
+		names.accessKey = "aws_access_key_id in " + names.profile
+		names.secretKey = "aws_secret_access_key in " + names.profile
+	}
+	return names
+}
 
 // A refusal is what a server answered. Its status is zero if none did.
 type refusal struct {
@@ -54,6 +74,10 @@ func refusalOf(err error) (r refusal) {
 
 func (r refusal) denied() bool {
 	return r.status == http.StatusForbidden || r.status == http.StatusUnauthorized
+}
+
+func (r refusal) gone() bool {
+	return r.code == "NoSuchKey" || r.code == "NoSuchVersion" || r.status == http.StatusRequestedRangeNotSatisfiable
 }
 
 func (r refusal) expired() bool {
@@ -112,12 +136,12 @@ func (s *Source) explain(ctx context.Context, err error, action, key string) err
 	case keyless:
 		e = passing("%s", s.explainKeys(noKeys.error))
 	case unfollowed:
-		e = final("%s; check --s3-endpoint", redirect.Cause)
+		e = final("%s; check %s", redirect.Cause, s.settings.endpoint)
 	case insecure:
-		e = final("%v; check --s3-endpoint, or name its authority in AWS_CA_BUNDLE", untrusted)
+		e = final("%v; check %s, or name its authority in AWS_CA_BUNDLE", untrusted, s.settings.endpoint)
 	case r.status == 0:
-		e = passing("cannot reach the server (%v); check --s3-endpoint, --s3-region and the network", origin.WithoutURL(err))
-	case action == getAction && (r.code == "NoSuchKey" || r.status == http.StatusRequestedRangeNotSatisfiable):
+		e = passing("cannot reach the server (%v); check %s, the region and the network", origin.WithoutURL(err), s.settings.endpoint)
+	case action == getAction && r.gone():
 		return origin.ErrChanged
 	default:
 		e = s.explainRefusal(r, action)
@@ -135,35 +159,30 @@ func passing(format string, args ...any) *origin.Error {
 }
 
 func (s *Source) explainRefusal(r refusal, action string) *origin.Error {
-	region := r.response.Header.Get("X-Amz-Bucket-Region")
-	if m := expectedRegion.FindStringSubmatch(r.message); m != nil {
-		region = cmp.Or(region, m[1])
-	}
 	answer := strings.TrimSpace(fmt.Sprintf("HTTP %d %.64s", r.status, r.code))
 	if r.explains() {
 		answer += ": " + s.keys.quote(r.message)
 	}
-	otherRegion := region != "" && region != s.region
 	switch {
 	case r.code == "NoSuchBucket":
 		return final("there is no bucket %q; check its name in --source", s.bucket)
-	case r.pointsTo() != "" && !otherRegion:
-		return final("the endpoint points to %s (%s); make that the --s3-endpoint", r.pointsTo(), answer)
-	case r.status == http.StatusMovedPermanently, r.pointsTo() != "",
-		r.code == "AuthorizationHeaderMalformed", r.code == "IllegalLocationConstraintException":
-		return final("the bucket is not in region %s; pass --s3-region %s", s.region, cmp.Or(region, "with the bucket's region"))
+	case r.pointsTo() != "":
+		return final("the endpoint points to %s (%s); give that as %s", r.pointsTo(), answer, s.settings.endpoint)
+	case r.status == http.StatusMovedPermanently, r.code == "AuthorizationHeaderMalformed", r.code == "IllegalLocationConstraintException":
+		return final("the server refuses the region %s (%s); check %s, and give the bucket's region as the source's region or --s3-region",
+			*s.region.Load(), answer, s.settings.endpoint)
 	case r.code == "InvalidObjectState":
 		return final("the object is archived and needs restoring; restore it (aws s3api restore-object) and read it again")
 	case r.expired():
 		return passing("the credentials have expired; renew them, and Stoke will pick them up")
 	case r.code == "InvalidAccessKeyId" || r.code == "InvalidToken":
-		return final("the server does not know the access key (%s); check AWS_ACCESS_KEY_ID or the profile", r.code)
+		return final("the server does not know the access key (%s); check %s", r.code, s.settings.accessKey)
 	case r.code == "SignatureDoesNotMatch":
-		return final("the secret key is wrong (%s); check AWS_SECRET_ACCESS_KEY or the profile", r.code)
+		return final("the secret key is wrong (%s); check %s", r.code, s.settings.secretKey)
 	case r.code == "RequestTimeTooSkewed":
 		return passing("this machine's clock is too far from the server's; set the time")
 	case r.denied() && s.keys == nil:
-		return final("access denied (%s); drop --s3-anonymous, or grant everyone %s on it", answer, action)
+		return final("access denied (%s); drop %s, or grant everyone %s on it", answer, s.settings.anonymous, action)
 	case r.denied() && r.explains():
 		return final("access denied (%s); change the credentials, or the policy that refuses them", answer)
 	case r.denied():
@@ -182,11 +201,11 @@ func (s *Source) explainRefusal(r refusal, action string) *origin.Error {
 	case r.status >= 500 || r.status == http.StatusRequestTimeout || r.code == "RequestTimeout":
 		return passing("the server failed (%s); check its health", answer)
 	case r.status < 300: // A listing that was cut off in mid-body.
-		return passing("the answer (%s) is not S3's; check that --s3-endpoint names the S3 API", answer)
+		return passing("the answer (%s) is not S3's; check that %s names the S3 API", answer, s.settings.endpoint)
 	case r.explains():
 		return final("the server refuses the request (%s); put that right at the server", answer)
 	default:
-		return final("the answer (%s) is not S3's; check that --s3-endpoint names the S3 API", answer)
+		return final("the answer (%s) is not S3's; check that %s names the S3 API", answer, s.settings.endpoint)
 	}
 }
 

@@ -2,6 +2,7 @@ package s3
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -16,23 +17,44 @@ import (
 	"stoke.dev/stoke/internal/origin"
 )
 
-// Read implements origin.Source. The SDK checks neither the version nor the range of
-// a reply, and servers exist that ignore If-Match or Range, or refuse every If-Match.
+// Read implements origin.Source.
 func (s *Source) Read(ctx context.Context, obj origin.Object, off, n int64) (io.ReadCloser, error) {
+	body, err := s.read(ctx, obj, s.old.ID(obj), off, n)
+	if !errors.Is(err, origin.ErrChanged) {
+		return body, err
+	}
+	id, err := s.findVersion(ctx, obj)
+	if err == nil {
+		body, err = s.read(ctx, obj, id, off, n)
+	}
+	if err != nil {
+		id = "" // The same bytes may be written again, and be the current version.
+	}
+	s.old.Set(obj, id)
+	return body, err
+}
+
+// read reads the version with this ID, or else the current one. The SDK checks neither the version nor
+// the range of a reply, and servers exist that ignore If-Match or Range, or refuse every If-Match.
+func (s *Source) read(ctx context.Context, obj origin.Object, id string, off, n int64) (io.ReadCloser, error) {
 	key := s.prefix + obj.Key
 	in := &s3.GetObjectInput{Bucket: &s.bucket, Key: &key, Range: aws.String(fmt.Sprintf("bytes=%d-%d", off, off+n-1))}
-	if strings.HasPrefix(obj.Version, `"`) && !s.noIfMatch.Load() {
+	if id != "" {
+		in.VersionId = &id
+	} else if strings.HasPrefix(obj.Version, `"`) && !s.noIfMatch.Load() {
 		in.IfMatch = &obj.Version
 	}
-	get := func() (*s3.GetObjectOutput, error) { return s.client.GetObject(ctx, in) }
-	out, err := signed(ctx, s.keys, get)
+	out, err := send(ctx, s, s.client.GetObject, in)
 	refused := refusalOf(err).status == http.StatusPreconditionFailed
 	if refused {
 		if !s.stillListed(ctx, obj) {
 			return nil, origin.ErrChanged
 		}
 		in.IfMatch = nil
-		out, err = signed(ctx, s.keys, get)
+		out, err = send(ctx, s, s.client.GetObject, in)
+	}
+	if id != "" && refusalOf(err).denied() {
+		return nil, errOldDenied
 	}
 	if err != nil {
 		return nil, s.explain(ctx, err, getAction, key)
@@ -56,7 +78,7 @@ func (s *Source) Read(ctx context.Context, obj origin.Object, off, n int64) (io.
 func (s *Source) stillListed(ctx context.Context, obj origin.Object) bool {
 	key := s.prefix + obj.Key
 	in := &s3.ListObjectsV2Input{Bucket: &s.bucket, Prefix: &key, Delimiter: aws.String("/"), EncodingType: types.EncodingTypeUrl}
-	page, err := s.client.ListObjectsV2(ctx, in)
+	page, err := send(ctx, s, s.client.ListObjectsV2, in)
 	if err != nil {
 		return false
 	}

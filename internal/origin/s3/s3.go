@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io/fs"
 	"iter"
-	"net/url"
 	"strings"
 	"time"
 
@@ -37,13 +36,13 @@ func (s *Source) list(ctx context.Context, dir string, delimiter *string) iter.S
 		in := &s3.ListObjectsV2Input{Bucket: &s.bucket, Prefix: &prefix, Delimiter: delimiter, EncodingType: types.EncodingTypeUrl}
 		exists := prefix == ""
 		for {
-			page, err := signed(ctx, s.keys, func() (*s3.ListObjectsV2Output, error) { return s.client.ListObjectsV2(ctx, in) })
+			page, err := send(ctx, s, s.client.ListObjectsV2, in)
 			if err != nil {
 				yield(origin.Entry{}, s.explain(ctx, err, listAction, prefix))
 				return
 			}
 			if isBlank(page) {
-				yield(origin.Entry{}, &origin.Error{Cause: s.where(prefix) + ": the answer is not S3's; check that --s3-endpoint names the S3 API"})
+				yield(origin.Entry{}, passing("%s: the answer is not S3's; check that %s names the S3 API", s.where(prefix), s.settings.endpoint))
 				return
 			}
 			exists = exists || len(page.Contents)+len(page.CommonPrefixes) > 0
@@ -71,13 +70,7 @@ func (s *Source) list(ctx context.Context, dir string, delimiter *string) iter.S
 // entries gives the children of prefix on one page, without its folder marker.
 func entries(page *s3.ListObjectsV2Output, prefix string) []origin.Entry {
 	child := func(key *string) (string, bool) {
-		k := aws.ToString(key)
-		if page.EncodingType == types.EncodingTypeUrl { // Some servers ignore the request to encode.
-			if decoded, err := url.QueryUnescape(k); err == nil {
-				k = decoded
-			}
-		}
-		name, ok := strings.CutPrefix(k, prefix)
+		name, ok := strings.CutPrefix(decodeKey(key, page.EncodingType), prefix)
 		return name, ok && name != ""
 	}
 	list := make([]origin.Entry, 0, len(page.CommonPrefixes)+len(page.Contents))

@@ -100,8 +100,11 @@ func applyFile(flags *pflag.FlagSet, path string) error {
 
 // valuesOf reads one value or, for a flag that takes them, also a map from NAME to value.
 func valuesOf(n Node, flag *pflag.Flag) (values []string, err error) {
+	_, takesURLs := flag.Value.(interface{ takesURLs() })
 	switch list, _ := flag.Value.(interface{ takesPairs() bool }); {
 	case n.Tag == "!!null":
+	case takesURLs && n.Kind == yaml.MappingNode:
+		return urlsOf(n)
 	case list != nil && list.takesPairs() && n.Kind == yaml.MappingNode:
 		err = n.Each(nil, func(name string, value Node) error {
 			text, err := value.Text()

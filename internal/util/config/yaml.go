@@ -140,7 +140,7 @@ func (n Node) Each(known []string, f func(key string, value Node) error) error {
 		if known != nil {
 			key = strings.ToLower(strings.ReplaceAll(key, "_", "-"))
 			if !slices.Contains(known, key) {
-				return at.Errorf("unknown key %q; %s", at.Value, suggest(key, known))
+				return at.Errorf("unknown key %q; %s", at.Value, Suggest(key, known))
 			}
 		}
 		if line, twice := seen[key]; twice {
@@ -154,8 +154,8 @@ func (n Node) Each(known []string, f func(key string, value Node) error) error {
 	return nil
 }
 
-// suggest names the known key that is a few slips of the finger away, or them all.
-func suggest(key string, known []string) string {
+// Suggest names the known key that is a few slips of the finger away, or them all.
+func Suggest(key string, known []string) string {
 	best := slices.MinFunc(known, func(a, b string) int { return distance(key, a) - distance(key, b) })
 	if distance(key, best) <= 2 {
 		return fmt.Sprintf("did you mean %q?", best)
