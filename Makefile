@@ -9,7 +9,7 @@ export GOFLAGS += -trimpath
 # $(call with,GROUPS) puts those tools on PATH for one command, installing them first.
 with = tools=$$(scripts/tools $(1)) && PATH="$$tools:$$PATH"
 
-.PHONY: build install dist demo test test-real test-engine soak lint apidiff surface bench bench-cluster bench-disks bench-scale bench-start gpu-check clean
+.PHONY: build install dist demo test test-real test-engine soak lint apidiff surface bench bench-cluster bench-disks bench-scale bench-start bench-stores gpu-check clean
 
 build: ## Build bin/stoke, and the launcher that it gives to pods
 	go build -ldflags "-X main.release=$(VERSION)" -o bin/stoke ./cmd/stoke
@@ -38,7 +38,7 @@ test: ## Unit and mount tests, nearly all under the race detector
 
 test-real: dist ## The same product against real servers, loaders, a browser, a kubelet and systemd, and its packages
 	go mod download # The image is built with no network.
-	$(call with,s3 loaders libraries kube node cuda vllm) go test -count 1 -timeout 25m -tags real -run Real ./e2e ./gpuload
+	$(call with,s3 stores loaders libraries kube node cuda vllm) go test -count 1 -timeout 25m -tags real -run Real ./e2e ./gpuload
 
 test-engine: ## Real vLLM on a CPU: from the mount, from a peer's start cache, and attached
 	$(call with,vllm) go test -count 1 -timeout 1h -tags real -run '^TestEngine' ./e2e
@@ -62,7 +62,7 @@ bench: build ## Stoke beside its peers; see docs/performance.md
 	$(call with,s3) bin/stoke bench compare --html bin/bench.html
 
 bench-cluster: ## The hint service under 5,000 nodes, four nodes that start together, and 100 kills
-	go test -run '^$$' -bench . -skip 'Crowded|Disks|RunOverhead' -benchtime 1x ./e2e
+	go test -run '^$$' -bench . -skip 'Crowded|Disks|RunOverhead|Stores' -benchtime 1x ./e2e
 
 bench-disks: ## A slow cache disk, two disks, two replicas, and 20 GiB under a memory cap. It needs root, and 22 GiB of disk.
 	go test -run '^$$' -bench Disks -benchtime 1x -timeout 1h ./e2e
@@ -72,6 +72,9 @@ bench-scale: ## A cache of 10,000 models and 100,000 files. It takes 11 GiB of d
 
 bench-start: ## Real vLLM to its first token, from each state; and what `stoke run` adds
 	$(call with,vllm) go test -tags real -run '^$$' -bench 'EngineStart|RunOverhead' -benchtime 1x -timeout 2h ./e2e
+
+bench-stores: ## A cold load from gs:// and az:// against one from s3://, behind the same limits
+	go test -run '^$$' -bench Stores -benchtime 1x ./e2e
 
 gpu-check: ## Load, attach and time a model on a GPU. DEVICE=cpu does the same in RAM.
 	test -x bin/stoke || $(MAKE) build

@@ -36,12 +36,13 @@ func (e keysError) Unwrap() error { return e.error }
 
 func (s *Source) open() (*storage.Service, error) {
 	client := *s.http
+	client.Transport = asStored{client.Transport}
 	if !s.opts.Anonymous {
 		keys, err := s.findCredentials()
 		if err != nil {
 			return nil, keysError{err}
 		}
-		client.Transport = authorizer{keys, s.http.Transport}
+		client.Transport = authorizer{keys, client.Transport}
 	}
 	endpoint := cmp.Or(s.opts.Endpoint, defaultEndpoint) + apiPath + "/"
 	return storage.NewService(context.Background(), option.WithHTTPClient(&client), option.WithEndpoint(endpoint), option.WithLogger(silent))
@@ -64,6 +65,18 @@ func (s *Source) findCredentials() (*auth.Credentials, error) {
 		return nil, errors.New("the file is not JSON")
 	}
 	return credentials.NewCredentialsFromJSON(file.Type, text, opts)
+}
+
+// asStored accepts gzip for an object's bytes, which the SDK has no way to do. Otherwise
+// one that is stored so would be unpacked, and sent whole.
+type asStored struct{ next http.RoundTripper }
+
+func (a asStored) RoundTrip(r *http.Request) (*http.Response, error) {
+	if r.Header.Get("Range") != "" {
+		r = r.Clone(r.Context())
+		r.Header.Set("Accept-Encoding", "gzip")
+	}
+	return a.next.RoundTrip(r)
 }
 
 // An authorizer adds a token to each request. Unlike the SDK's, it marks a failure to get one.

@@ -185,7 +185,6 @@ func (s *Source) Read(ctx context.Context, obj origin.Object, off, n int64) (io.
 	var reply *http.Response
 	err := s.get(ctx, obj, func(call *storage.ObjectsGetCall) (err error) {
 		call.Header().Set("Range", fmt.Sprintf("bytes=%d-%d", off, off+n-1))
-		call.Header().Set("Accept-Encoding", "gzip") // Or an object that is stored so would be unpacked, and sent whole.
 		reply, err = call.Download()
 		return err
 	})

@@ -136,3 +136,38 @@ func read(t *testing.T, src origin.Source, obj origin.Object, off, n int64) ([]b
 	defer body.Close()
 	return io.ReadAll(body)
 }
+
+// FirstError gives why the root of a source cannot be listed, or nil.
+func FirstError(t *testing.T, src origin.Source) error {
+	for _, err := range src.List(t.Context(), "") {
+		return err
+	}
+	return nil
+}
+
+// RunHistory checks the contract of origin.Historian, on a store that keeps old versions.
+func RunHistory(t *testing.T, s Subject) {
+	s.Put("past/a b", []byte("first"))
+	s.Put("past/a b2", []byte("another"))
+	first := list(t, s.Source, "past")["a b"]
+	s.Put("past/a b", []byte("second"))
+	second := list(t, s.Source, "past")["a b"]
+	s.Delete("past/a b")
+	for want, e := range map[string]origin.Entry{"irst": first, "econd": second} {
+		for range 2 {
+			if got, err := read(t, s.Source, object("past", e), 1, e.Size-1); err != nil || string(got) != want {
+				t.Errorf("an old version gave %q, %v; want %q", got, err, want)
+			}
+		}
+	}
+	changes, err := s.Source.(origin.Historian).History(t.Context(), "past/")
+	var written []string
+	for _, c := range changes {
+		if c.Name == "past/a b" && !c.Ended {
+			written = append(written, c.Version)
+		}
+	}
+	if err != nil || !slices.Equal(written, []string{first.Version, second.Version}) {
+		t.Errorf("the history is %+v, %v", changes, err)
+	}
+}
