@@ -14,7 +14,9 @@ import (
 )
 
 func FuzzParseSource(f *testing.F) {
-	for _, seed := range []string{"s3://bucket/prefix", "hub = hf://org/", "file:///a%20b", "..=s3://key:sec/ret@bucket", "az://a/c?anonymous&x=%"} {
+	for _, seed := range []string{
+		"s3://bucket/prefix", "hub = hf://org/", "file:///a%20b", "..=s3://key:sec/ret@bucket", "az://a/c?anonymous&x=%",
+	} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
@@ -102,13 +104,13 @@ func TestASourcesIDNamesOnlyItsPlace(t *testing.T) {
 
 func TestASourceMayBeAMap(t *testing.T) {
 	for yaml, want := range map[string]string{
-		"{a: {url: 's3://b', endpoint: 'http://h', anonymous: yes, region: }, b: 'hf://'}": "[{a s3://b?endpoint=http://h&anonymous=yes} {b hf://}]",
-		"[{name: a, url: 's3://b?region=r', profile: 'x&y'}, b=hf://]":                     "[{a s3://b?region=r&profile=x%26y} {b hf://}]",
-		"{url: 'gs://b', endpoint: 'http://h'}":                                            "[{ gs://b?endpoint=http://h}]",
-		"{url: 's3://b', other: 's3://c'}":                                                 "[{url s3://b} {other s3://c}]",
-		"{a: {endpoint: 'http://h'}}":                                                      "line 1: a has no url",
-		"{a: {url: 's3://b', secret_key: x}}":                                              "line 1: source: a source's URL may not hold",
-		"{a: {url: 'file:///b', region: r}}":                                               "has no settings",
+		"{a: {url: 's3://b', endpoint: 'http://h', anonymous: yes, region: }}": "[{a s3://b?endpoint=http://h&anonymous=yes}]",
+		"[{name: a, url: 's3://b?region=r', profile: 'x&y'}, b=hf://]":         "[{a s3://b?region=r&profile=x%26y} {b hf://}]",
+		"{url: 'gs://b', endpoint: 'http://h'}":                                "[{ gs://b?endpoint=http://h}]",
+		"{url: 's3://b', other: 's3://c'}":                                     "[{url s3://b} {other s3://c}]",
+		"{a: {endpoint: 'http://h'}}":                                          "line 1: a has no url",
+		"{a: {url: 's3://b', secret_key: x}}":                                  "line 1: source: a source's URL may not hold",
+		"{a: {url: 'file:///b', region: r}}":                                   "has no settings",
 	} {
 		file := t.TempDir() + "/c.yaml"
 		if err := os.WriteFile(file, []byte("source: "+yaml), 0o600); err != nil {

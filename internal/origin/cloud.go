@@ -48,7 +48,8 @@ func Unanswered(err error) *Error {
 	if untrusted, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return &Error{Final: true, Cause: fmt.Sprintf("%v; check the source's endpoint, or name its authority in SSL_CERT_FILE", untrusted)}
 	}
-	return &Error{Cause: fmt.Sprintf("no usable answer from the server (%.300v); check the source's endpoint and the network", WithoutURL(err))}
+	const advice = "no usable answer from the server (%.300v); check the source's endpoint and the network"
+	return &Error{Cause: fmt.Sprintf(advice, WithoutURL(err))}
 }
 
 // Refused explains a status that means the same at every store. answer is the reply, fit to be quoted.
@@ -77,7 +78,8 @@ func CheckRange(where string, reply *http.Response, obj Object, off, n int64) er
 	cut := reply.ContentLength >= 0 && reply.ContentLength != last-first+1
 	switch {
 	case err != nil || first != off || cut:
-		return &Error{Cause: fmt.Sprintf("%s: asked for %d bytes at %d and got %.80q; check the server and any proxy before it", where, n, off, sent)}
+		const advice = "%s: asked for %d bytes at %d and got %.80q; check the server and any proxy before it"
+		return &Error{Cause: fmt.Sprintf(advice, where, n, off, sent)}
 	case size != obj.Size:
 		return ErrChanged
 	}

@@ -26,11 +26,11 @@ func (c *Catalog) FindPast(ctx context.Context, name, digits string) *Manifest {
 	if !ok {
 		return nil
 	}
-	m, err := c.searchPast(ctx, historian, key+"/", digits, func(file string) string { return strings.TrimPrefix(file, key+"/") })
+	m, err := c.searchPast(ctx, historian, key+"/", digits)
 	dir := name
 	if m == nil && err == nil && !strings.Contains(key, "/") { // A file at the top is a model by itself.
 		dir = src.Name
-		m, err = c.searchPast(ctx, historian, key, digits, func(file string) string { return onlyIf(file == key, file) })
+		m, err = c.searchPast(ctx, historian, key, digits)
 	}
 	if err != nil && ctx.Err() == nil {
 		c.opts.Log.Warn("cannot search a model's history for a revision", "model", name, "cause", err)
@@ -45,15 +45,19 @@ func (c *Catalog) FindPast(ctx context.Context, name, digits string) *Manifest {
 	return m
 }
 
-func onlyIf(wanted bool, text string) string {
-	if wanted {
-		return text
+// pathIn gives a key's path in the model that prefix stands for, or "".
+func pathIn(prefix, key string) string {
+	switch {
+	case strings.HasSuffix(prefix, "/"):
+		return strings.TrimPrefix(key, prefix)
+	case key == prefix:
+		return key
 	}
 	return ""
 }
 
-// searchPast gives a manifest's files and revision, or nil. pathOf gives a key's path in the model, or "".
-func (c *Catalog) searchPast(ctx context.Context, src origin.Historian, prefix, digits string, pathOf func(string) string) (*Manifest, error) {
+// searchPast gives a manifest's files and revision, or nil. prefix is a folder's key and a slash, or the key of one file.
+func (c *Catalog) searchPast(ctx context.Context, src origin.Historian, prefix, digits string) (*Manifest, error) {
 	var changes []origin.Change
 	err := c.retry(ctx, c.opts.Patience, func(error) {}, func(ctx context.Context, _ func()) (err error) {
 		changes, err = src.History(ctx, prefix)
@@ -65,7 +69,7 @@ func (c *Catalog) searchPast(ctx context.Context, src origin.Historian, prefix, 
 	slices.SortStableFunc(changes, func(a, b origin.Change) int { return a.At.Compare(b.At) })
 	var state pastTree
 	for _, change := range changes {
-		change.Name = pathOf(change.Name)
+		change.Name = pathIn(prefix, change.Name)
 		if !change.Dir && validPath(change.Name) {
 			state.apply(change)
 		}

@@ -138,9 +138,10 @@ func (s *Source) Read(ctx context.Context, obj origin.Object, off, n int64) (io.
 }
 
 func (s *Source) read(ctx context.Context, obj origin.Object, id string, off, n int64) (io.ReadCloser, error) {
+	sameVersion := &blob.ModifiedAccessConditions{IfMatch: new(azcore.ETag(obj.Version))}
 	in := &blob.DownloadStreamOptions{
 		Range:            blob.HTTPRange{Offset: off, Count: n},
-		AccessConditions: &blob.AccessConditions{ModifiedAccessConditions: &blob.ModifiedAccessConditions{IfMatch: new(azcore.ETag(obj.Version))}},
+		AccessConditions: &blob.AccessConditions{ModifiedAccessConditions: sameVersion},
 	}
 	var reply *http.Response
 	var out blob.DownloadStreamResponse

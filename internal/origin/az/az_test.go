@@ -147,12 +147,13 @@ func TestAnIdentitysTokenIsSent(t *testing.T) {
 		fmt.Fprint(w, versions)
 	}))
 	defer store.Close()
-	for _, name := range []string{keyVar, sasVar, connectionVar, "AZURE_TENANT_ID", "AZURE_CLIENT_ID"} {
+	for _, name := range []string{keyVar, sasVar, connectionVar, "AZURE_TENANT_ID"} {
 		t.Setenv(name, "")
 	}
+	t.Setenv("AZURE_CLIENT_ID", "test")
 	t.Setenv("IDENTITY_HEADER", "test")
 	t.Setenv("IDENTITY_ENDPOINT", serve(t, func(w http.ResponseWriter, _ *http.Request) {
-		fmt.Fprint(w, `{"access_token": "granted", "expires_on": "4102444800", "token_type": "Bearer"}`)
+		fmt.Fprint(w, `{"access_token": "granted", "expires_on": "4102444800", "resource": "https://storage.azure.com"}`)
 	}))
 	for link, want := range map[string]string{"ManagedIdentityCredential": "<nil>", "EnvironmentCredential": "no usable Azure credentials"} {
 		t.Setenv("AZURE_TOKEN_CREDENTIALS", link) // The chain has only this one.

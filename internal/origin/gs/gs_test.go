@@ -120,7 +120,8 @@ func TestARefusedKeyNamesItsSettingAndANewOneIsTaken(t *testing.T) {
 		source := New("b", "", Options{Endpoint: endpoint, CredentialsFile: own})
 		err := origintest.FirstError(t, source)
 		text := fmt.Sprint(err)
-		if !origin.IsPermanent(err) || !strings.Contains(text, "invalid_grant") || !strings.Contains(text, setting) || strings.Contains(text, "eyJ") {
+		explained := strings.Contains(text, "invalid_grant") && strings.Contains(text, setting)
+		if !origin.IsPermanent(err) || !explained || strings.Contains(text, "eyJ") {
 			t.Errorf("a revoked key gave %v", err)
 		}
 		origintest.WriteGoogleKey(t, file, tokens)

@@ -33,8 +33,11 @@ func (r refusal) region() string {
 	return region
 }
 
+// An operation is a method of the SDK's client.
+type operation[In, Out any] = func(context.Context, In, ...func(*s3.Options)) (Out, error)
+
 // send makes a request, and once more if the server names another region or there are newer keys.
-func send[In, Out any](ctx context.Context, s *Source, call func(context.Context, In, ...func(*s3.Options)) (Out, error), in In) (Out, error) {
+func send[In, Out any](ctx context.Context, s *Source, call operation[In, Out], in In) (Out, error) {
 	region := *s.region.Load()
 	request := func() (Out, error) { return call(ctx, in, func(o *s3.Options) { o.Region = region }) }
 	out, err := signed(ctx, s.keys, request)
