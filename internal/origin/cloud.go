@@ -9,14 +9,10 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
-	"sync"
 	"time"
 )
 
-const (
-	maxPause   = 5 * time.Minute
-	renewEvery = time.Second
-)
+const maxPause = 5 * time.Minute
 
 // Prefix gives what the keys under a folder begin with: nothing, or its path and a slash.
 func Prefix(dir string) string {
@@ -94,48 +90,4 @@ func checkWhole(where string, reply *http.Response, obj Object, n int64) error {
 		return NoRanges(where, obj)
 	}
 	return nil
-}
-
-// A Session is a store's client, made at its first use and again when its keys are refused.
-// So a start does not wait for credentials, and rotated ones need no restart.
-type Session[Client any] struct {
-	Open       func() (*Client, error)
-	BlamesKeys func(error) bool
-
-	mu     sync.Mutex // Held for a call of Open, and guards the fields below.
-	client *Client
-	opened time.Time
-}
-
-// Do makes a request, and once more with a new client if its keys are refused.
-func (s *Session[Client]) Do(request func(*Client) error) error {
-	client, err := s.otherThan(nil)
-	if err != nil {
-		return err
-	}
-	err = request(client)
-	if err == nil || !s.BlamesKeys(err) {
-		return err
-	}
-	renewed, openErr := s.otherThan(client)
-	if openErr != nil || renewed == client {
-		return err
-	}
-	return request(renewed)
-}
-
-// otherThan gives the client. It makes a new one in place of that refused, unless that is new itself.
-func (s *Session[Client]) otherThan(refused *Client) (*Client, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.client != refused || time.Since(s.opened) < renewEvery {
-		return s.client, nil
-	}
-	client, err := s.Open()
-	if err != nil {
-		return nil, err
-	}
-	s.client = client
-	s.opened = time.Now()
-	return client, nil
 }

@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent # With Always, each `helm upgrade` rolls the daemons.
   pullSecrets: []
 
-# Required: s3://bucket/prefix or hf://, or a map of folder names to such URLs.
+# Required: s3://bucket/prefix, gs://, az:// or hf://, or a map of folder names to such URLs.
 source: ""
 
 # A Secret with the key "token". Empty makes one, which upgrades keep.

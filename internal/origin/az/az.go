@@ -145,7 +145,7 @@ func (s *Source) read(ctx context.Context, obj origin.Object, id string, off, n 
 	}
 	var reply *http.Response
 	var out blob.DownloadStreamResponse
-	err := s.session.Do(func(c *container.Client) error {
+	err := s.session.Do(ctx, func(c *container.Client) error {
 		client, err := s.blob(c, obj.Key, id)
 		if err == nil {
 			out, err = client.DownloadStream(policy.WithCaptureResponse(ctx, &reply), in)
@@ -172,7 +172,7 @@ func (s *Source) read(ctx context.Context, obj origin.Object, id string, off, n 
 // Checksum implements origin.Source. A blob has an MD5 if it was written in one request, or its writer gave one.
 func (s *Source) Checksum(ctx context.Context, obj origin.Object) (*origin.Checksum, error) {
 	var out blob.GetPropertiesResponse
-	err := s.session.Do(func(c *container.Client) error {
+	err := s.session.Do(ctx, func(c *container.Client) error {
 		client, err := s.blob(c, obj.Key, s.old.ID(obj))
 		if err == nil {
 			out, err = client.GetProperties(ctx, nil)

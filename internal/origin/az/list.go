@@ -31,7 +31,7 @@ func (s *Source) items(ctx context.Context, q query) iter.Seq2[*container.BlobIt
 		var marker *string
 		for {
 			var got page
-			err := s.session.Do(func(c *container.Client) (err error) {
+			err := s.session.Do(ctx, func(c *container.Client) (err error) {
 				got, err = s.page(ctx, c, q, marker)
 				return err
 			})

@@ -115,7 +115,7 @@ func (s *Source) pages(ctx context.Context, prefix, delimiter string, versions b
 	return func(yield func(*storage.Objects, error) bool) {
 		for token := ""; ; {
 			var page *storage.Objects
-			err := s.session.Do(func(api *storage.Service) (err error) {
+			err := s.session.Do(ctx, func(api *storage.Service) (err error) {
 				call := api.Objects.List(s.bucket).Prefix(s.prefix + prefix).Delimiter(delimiter).Versions(versions)
 				page, err = call.PageToken(token).Fields(listedFields).Context(ctx).Do()
 				return err
@@ -168,7 +168,7 @@ func (s *Source) get(ctx context.Context, obj origin.Object, send func(*storage.
 	if err != nil {
 		return origin.ErrChanged // It is another store's version.
 	}
-	err = s.session.Do(func(api *storage.Service) error {
+	err = s.session.Do(ctx, func(api *storage.Service) error {
 		return send(api.Objects.Get(s.bucket, s.prefix+obj.Key).Generation(generation).Context(ctx))
 	})
 	switch status := statusOf(err); {
