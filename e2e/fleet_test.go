@@ -302,3 +302,16 @@ func TestAllOfTheDiskCanBeSeenAndPruned(t *testing.T) {
 	}
 	n.mustReadModel("kept@"+n.model("kept@"+old["kept"]).Revision, upload(10))
 }
+
+func TestPruneSparesALoadBetweenItsShards(t *testing.T) {
+	origin := newOrigin(t)
+	files := twoShards(2*MiB, 1)
+	origin.PutModel("m", files)
+	n := serve(t, origin)
+	n.run("pull", "m")
+	origin.PutModel("m", twoShards(2*MiB, 2))
+	n.mustRead("m/"+shard1, files[shard1])
+	n.run("pull", "m")
+	expectWords(t, n.run("prune"), "kept: in use")
+	n.mustRead("m/"+shard2, files[shard2])
+}

@@ -269,6 +269,15 @@ func (t *Tracker) IsRunning(r *revision.Revision) bool {
 	return s != nil && (s.Running(now) || s.isDeclared(now))
 }
 
+// IsUnfinished reports whether a loader is between two of the revision's shards, or an engine is starting with it.
+func (t *Tracker) IsUnfinished(r *revision.Revision) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	s := t.states[r]
+	now := time.Now()
+	return s != nil && (s.Running(now) && s.isBetweenShards() || s.isDeclared(now))
+}
+
 // Expire drops what is kept of the loads that are over, in memory and in the journal.
 func (t *Tracker) Expire() {
 	defer t.journal.flushAll()

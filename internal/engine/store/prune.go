@@ -132,7 +132,9 @@ func (s *Store) reasonToKeep(r *revision.Revision) string {
 	switch {
 	case len(activity.Pins) > 0 || r.IsChosen():
 		return "pinned"
-	case activity.OpenFiles > 0 || activity.Fetching || slices.ContainsFunc(slices.Collect(r.All()), isMapped):
+	case activity.OpenFiles > 0 || activity.Fetching || s.loads.IsUnfinished(r):
+		return "in use"
+	case slices.ContainsFunc(slices.Collect(r.All()), isMapped):
 		return "in use"
 	}
 	return ""
