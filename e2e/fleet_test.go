@@ -315,3 +315,21 @@ func TestPruneSparesALoadBetweenItsShards(t *testing.T) {
 	expectWords(t, n.run("prune"), "kept: in use")
 	n.mustRead("m/"+shard2, files[shard2])
 }
+
+func TestDrainIsNotContentWithAnotherCheckpoint(t *testing.T) {
+	t.Parallel()
+	origin, hints := newOrigin(t), startHints(t)
+	origin.PutModel("m", upload(1))
+	origin.Put("m/q8.gguf", precisions(1)["q8.gguf"])
+	nodes := hints.join(origin, "a b")
+	a, b := nodes[0], nodes[1]
+	a.run("pull", "m")
+	a.run("prewarm", "m/q8.gguf", "--nodes", "b", "--wait")
+	origin.Reset()
+	a.run("drain")
+	a.stop()
+	b.mustReadModel("m", upload(1))
+	if gets, _ := origin.Sent(""); gets > 0 {
+		t.Errorf("the source was asked for bytes %d times", gets)
+	}
+}

@@ -101,7 +101,7 @@ func checkCopy(ctx context.Context, fleet Fleet, order api.Order) (problem strin
 	case err != nil:
 		return err.Error()
 	case !hasCopy:
-		return "its copy has been evicted again; add a node, or make room on one"
+		return "its copy has been evicted, or that node drains too; drain again, or first add a node"
 	}
 	return ""
 }

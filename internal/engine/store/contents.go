@@ -93,7 +93,16 @@ func (s *Store) storedOf(r *revision.Revision, disk *tally) []Stored {
 }
 
 func (s *Store) stored(r *revision.Revision, summary *revision.Summary, disk *tally) Stored {
-	return Stored{s.describeBy(r, summary), disk.take(summary.Files()), r.ExactPath(summary.Choice.File), summary.Choice.All}
+	return Stored{s.describeBy(r, summary), disk.take(summary.Files()), r.ExactPath(fileOf(r, summary)), summary.Choice.All}
+}
+
+// fileOf gives a file that names a checkpoint, if its revision has others. On another node the bare name may mean one of those.
+func fileOf(r *revision.Revision, summary *revision.Summary) string {
+	choice := summary.Choice
+	if choice.File != "" || choice.All || summary.IsOnlyCheckpoint || len(r.Tree().Checkpoints) < 2 {
+		return choice.File
+	}
+	return r.Tree().FileOf(r.Select(choice).Checkpoint)
 }
 
 func (s *Store) otherCheckpoints(r *revision.Revision, disk *tally) (rows []Stored) {
