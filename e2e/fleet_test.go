@@ -333,3 +333,16 @@ func TestDrainIsNotContentWithAnotherCheckpoint(t *testing.T) {
 		t.Errorf("the source was asked for bytes %d times", gets)
 	}
 }
+
+func TestPrewarmOfAPartLooksAtAllOfItsModel(t *testing.T) {
+	t.Parallel()
+	origin, hints := newOrigin(t), startHints(t)
+	a := hints.join(origin, "a")[0]
+	origin.Put("pipe/model_index.json", text("{}"))
+	for seed := range uint64(2) {
+		origin.PutModel("pipe/unet", twoShards(2*MiB, seed))
+		origin.PutModel("pipe/vae", twoShards(2*MiB, seed+10))
+		a.run("prewarm", "pipe/unet", "--wait")
+	}
+	a.mustReadModel("pipe/vae", twoShards(2*MiB, 11))
+}

@@ -74,6 +74,9 @@ func (s *Store) find(ctx context.Context, name string, want freshness) (revision
 	if want != withinTTL {
 		s.catalog.Expire(name, want == forced)
 	}
+	if known, isKnown := s.revisions.Recorded(name); isKnown && want == forced && !known.Exact {
+		s.catalog.Expire(known.Revision.Name, true) // Else a new part and old listings of the rest would make a revision.
+	}
 	for try := 1; ; try++ {
 		place, err := s.resolver.FindWhole(ctx, name, catalog.ToTake, want == forced)
 		if err != nil || want != forced || try == tries || !isStale(place.Revision, place.Exact || place.Chosen, began) {
