@@ -53,7 +53,7 @@ func (f *Fleet) elect(m *model) {
 func (f *Fleet) Choices() (list []api.Choice, digest string) { return f.chosen.list, f.chosen.digest }
 
 // ErrNotHeld is Use's answer for a revision that no node has whole.
-var ErrNotHeld = errors.New("no node has all of that revision; prewarm it first")
+var ErrNotHeld = errors.New("no node has all of that revision; take one that `stoke ls --hints` lists, or prewarm it first")
 
 // Use changes the fleet by a choice. Nodes learn of it from the answers to their reports.
 func (f *Fleet) Use(req api.UseRequest, now time.Time) (api.Chosen, error) {
@@ -68,6 +68,8 @@ func (f *Fleet) Use(req api.UseRequest, now time.Time) (api.Chosen, error) {
 		return api.Chosen{}, fmt.Errorf("no node knows a model %q; `stoke ls --hints` lists them", name)
 	case !req.Latest && isShort:
 		return api.Chosen{}, ErrNotHeld
+	case !req.Latest && id == "" && isInRevision(given):
+		return api.Chosen{}, fmt.Errorf("%q is a part of a model; leave that out, and each node takes the checkpoint that it uses", name)
 	case !req.Latest && id == "":
 		return api.Chosen{}, fmt.Errorf("%q names no revision; write it like MODEL@REVISION, with 8 to 40 of its digits", name)
 	case !req.Latest && !f.isHeldWhole(f.find(f.models[name], id), now):
@@ -78,6 +80,16 @@ func (f *Fleet) Use(req api.UseRequest, now time.Time) (api.Chosen, error) {
 	c := api.Choice{Model: strings.Clone(name), Revision: strings.Clone(id), At: max(now.UnixMicro(), known.At+1)}
 	f.mergeChoices([]api.Choice{c})
 	return api.Chosen{Choice: c, Task: choice.Task(c)}, nil
+}
+
+// isInRevision reports whether a name is of a file or folder in a MODEL@REVISION.
+func isInRevision(name string) bool {
+	for dir := names.Parent(name); dir != ""; dir = names.Parent(dir) {
+		if _, id := names.CutRevision(dir); id != "" {
+			return true
+		}
+	}
+	return false
 }
 
 func (f *Fleet) isHeldWhole(rev *revision, now time.Time) bool {
@@ -106,6 +118,9 @@ func (f *Fleet) expand(given string) string {
 	return name + "@" + matches[0].id + rest
 }
 
+// isTooOld reports whether a node's daemon knows no tasks, choices, or options of a pull.
+func (n *node) isTooOld() bool { return n.ChoicesDigest == "" }
+
 // Tasks gives every live node by name, and how it has fared with a task.
 func (f *Fleet) Tasks(id string, now time.Time) []api.NodeTask {
 	list := []api.NodeTask{}
@@ -113,7 +128,7 @@ func (f *Fleet) Tasks(id string, now time.Time) []api.NodeTask {
 		if !n.live(now) {
 			continue
 		}
-		row := api.NodeTask{Node: n.Node, Draining: n.Draining, TooOld: n.ChoicesDigest == ""}
+		row := api.NodeTask{Node: n.Node, Draining: n.Draining, TooOld: n.isTooOld()}
 		if i := slices.IndexFunc(n.tasks, func(t api.Task) bool { return t.ID == id }); i >= 0 {
 			row.Task = n.tasks[i]
 		}

@@ -234,7 +234,8 @@ func (f *Fleet) Prewarm(req api.PrewarmRequest, now time.Time) (chosen api.Local
 	coming := func(got score) bool { return got.tier >= disk || got.fetching || got.claimed(s, now) }
 	nodes := f.among(req.Nodes)
 	if len(req.Nodes) == 0 { // A node that is draining still fetches for a pod that is bound to it.
-		nodes = slices.DeleteFunc(slices.Clone(nodes), func(n *node) bool { return n.Draining })
+		isPlain := req.PullOptions == api.PullOptions{Task: req.Task}
+		nodes = slices.DeleteFunc(slices.Clone(nodes), func(n *node) bool { return n.Draining || n.isTooOld() && !isPlain })
 	}
 	scores := best(nodes, s, count, now, coming)
 	if len(scores) < count {
