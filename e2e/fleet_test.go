@@ -247,6 +247,7 @@ func TestDrainingTheOnlyHolderLeavesACopy(t *testing.T) {
 	if tiers := hints.tiers("m"); tiers != "b=disk" || !a.status().Draining {
 		t.Errorf("after its restart, placement has %s", tiers)
 	}
+	expectWords(t, a.run("prewarm", "m", "--nodes", "a", "--wait"), "100%")
 	a.run("drain", "--undo")
 	hints.await("m", "a=disk b=disk")
 }

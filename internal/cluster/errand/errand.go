@@ -145,6 +145,20 @@ func listOf(nodes []string) string {
 	return strings.Join(nodes, ", ")
 }
 
+// liveNodes gives at least one. A service that has just restarted knows none.
+func liveNodes(ctx context.Context, service Service) ([]api.NodeTask, error) {
+	began := time.Now()
+	for poll := 1; ; poll++ {
+		live, err := Ask(service, func(h *client.Hints) ([]api.NodeTask, error) { return h.Tasks(ctx, "") })
+		if len(live) > 0 {
+			return live, nil
+		}
+		if time.Since(began) > patience || !backoff.Sleep(ctx, polls.Pause(poll)) {
+			return nil, cmp.Or(err, errors.New("no node answers, so none has the choice; check their daemons"))
+		}
+	}
+}
+
 // AwaitDraining returns once the service knows whether a node is draining.
 func AwaitDraining(ctx context.Context, service Service, node string, is bool) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)

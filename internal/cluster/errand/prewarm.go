@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 
 	"stoke.dev/stoke/api"
 	"stoke.dev/stoke/client"
@@ -50,7 +51,14 @@ func Prewarm(ctx context.Context, service Service, req api.PrewarmRequest, whole
 		return chosen, cmp.Or(failures(words, false), checkCount(req, chosen))
 	}
 	state, err := stateOf(ctx, service, req.Model, e.nodes)
-	return state, cmp.Or(failures(words, isPlain), err, checkRevisions(words, state.Revision), checkCount(req, chosen))
+	if err == nil {
+		state.Nodes = append(state.Nodes, drainingHolders(words, chosen, cmp.Or(req.To, api.TierDisk))...)
+	}
+	current := state.Revision
+	if strings.Contains(req.Model, "@"+current) { // The name fixes it, and may do so by a Hub's commit.
+		current = ""
+	}
+	return state, cmp.Or(failures(words, isPlain), err, checkRevisions(words, current), checkCount(req, chosen))
 }
 
 // stateOf gives what some nodes have of a model now. One that is draining is left out.
@@ -58,6 +66,22 @@ func stateOf(ctx context.Context, service Service, model string, nodes []string)
 	state, err := Ask(service, func(h *client.Hints) (api.Locality, error) { return h.Locality(ctx, model, 0) })
 	state.Nodes = slices.DeleteFunc(state.Nodes, func(n api.NodeScore) bool { return !slices.Contains(nodes, n.Node) })
 	return state, err
+}
+
+// drainingHolders gives the nodes that have done a pull, and that stateOf leaves out. words are in the order of chosen.
+func drainingHolders(words []api.NodeTask, chosen api.Locality, tier api.Tier) (holders []api.NodeScore) {
+	for i, n := range words {
+		if !n.Draining || !isDone(n) {
+			continue
+		}
+		holder := api.NodeScore{Node: n.Node, Tier: tier}
+		if n.Revision == chosen.Revision { // Of a newer one, the size is not known.
+			holder.TotalBytes = chosen.Nodes[i].TotalBytes
+			holder.CachedBytes = holder.TotalBytes
+		}
+		holders = append(holders, holder)
+	}
+	return holders
 }
 
 // checkRevisions finds a node whose plain name is not the fleet's.
@@ -94,14 +118,14 @@ func Use(ctx context.Context, service Service, req api.UseRequest) (api.Chosen, 
 	chosen, err := choose()
 	if hasStatus(err, http.StatusPreconditionFailed) { // No node has all of it, and its source may.
 		if _, err := Prewarm(ctx, service, api.PrewarmRequest{Model: req.Model}, true); err != nil {
-			return chosen, nil, fmt.Errorf("no node has all of it, and none can get it: %w", err)
+			return chosen, nil, fmt.Errorf("no node has all of it, as `stoke ls --hints` shows, and it cannot be fetched: %w", err)
 		}
 		chosen, err = choose()
 	}
 	if err != nil {
 		return chosen, nil, err
 	}
-	live, err := Ask(service, func(h *client.Hints) ([]api.NodeTask, error) { return h.Tasks(ctx, chosen.Task) })
+	live, err := liveNodes(ctx, service)
 	if err != nil {
 		return chosen, nil, err
 	}
@@ -114,5 +138,11 @@ func Use(ctx context.Context, service Service, req api.UseRequest) (api.Chosen, 
 		return again.Task, err
 	}
 	words, err := e.await(ctx)
+	for i, n := range words {
+		if chosen.Revision != "" && n.Revision != "" && n.Revision != chosen.Revision {
+			words[i].State = api.TaskFailed
+			words[i].Error = fmt.Sprintf("a later `stoke use` has made the name mean the revision %.12s", n.Revision)
+		}
+	}
 	return chosen, words, cmp.Or(err, failures(words, false))
 }
