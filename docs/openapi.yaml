@@ -103,7 +103,7 @@ paths:
   /v1/use:
     post:
       tags: [node, listen, hints]
-      summary: Make a plain name mean one revision. A daemon answers once it has it. The hint service answers at once, or with 412 if no node has all of it.
+      summary: Make a plain name mean one revision. A daemon answers once it has it, and no load keeps the name at another. The hint service answers at once, or with 412 if no node has all of it.
       requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/UseRequest"}}}}
       responses:
         "200": {description: A daemon's is a Model., content: {application/json: {schema: {anyOf: [{$ref: "#/components/schemas/Model"}, {$ref: "#/components/schemas/Choice"}]}}}}

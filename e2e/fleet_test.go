@@ -97,8 +97,13 @@ func TestAFleetRollsBackWithOneCommand(t *testing.T) {
 
 	stop := keepLoading(t, nodes)
 	origin.Reset()
-	a.run("use", "m@"+old[:8], "--hints", hints.url)
-	stop()
+	use := a.command(t.Context(), "use", "m@"+old[:8], "--hints", hints.url)
+	check(t, use.Start())
+	for _, n := range nodes {
+		eventually(t, "the choice has arrived", func() bool { return n.model("m").Chosen })
+	}
+	stop() // Loads that follow each other keep their revision for 30 s, and the command waits for that.
+	check(t, use.Wait())
 	nodes = append(nodes, hints.join(origin, "d")...)
 	nodes[3].mustReadModel("m", upload(1)) // Its very first load.
 	hints.process.Kill()
