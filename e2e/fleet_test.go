@@ -352,3 +352,45 @@ func TestPrewarmOfAPartLooksAtAllOfItsModel(t *testing.T) {
 	}
 	a.mustReadModel("pipe/vae", twoShards(2*MiB, 11))
 }
+
+func TestATenantSeesAndChangesOnlyItsOwn(t *testing.T) {
+	t.Parallel()
+	origin := newOrigin(t)
+	reads, operates := tokenFile(t, "reads-a"), tokenFile(t, "operates-a")
+	n := serve(t, origin, "--tenants", writeFile(t, fmt.Sprintf(`
+a: {prefixes: a, reads: shared, readers: {token-files: %s}, operators: {token-files: %s}}
+secret: {prefixes: secret}`, reads, operates)))
+	old := map[string]string{}
+	for i, name := range []string{"a/m", "shared/m", "secret/m"} {
+		origin.Put(name+"/w.safetensors", weightsFile(MiB, uint64(i)))
+		n.run("pull", name)
+		n.mustRead(name+"/w.safetensors", weightsFile(MiB, uint64(i)))
+		old[name] = name + "@" + n.model(name).Revision[:8]
+		origin.Put(name+"/w.safetensors", weightsFile(MiB, uint64(10+i)))
+		n.run("pull", name)
+	}
+
+	var seen api.Starts
+	n.runJSON(&seen, "starts", "--token-file", reads)
+	readers := map[string]int{}
+	for _, start := range seen.Starts {
+		readers[start.Model] += len(start.Readers)
+	}
+	if len(readers) != 2 || readers["a/m"] == 0 || readers["shared/m"] > 0 {
+		t.Errorf("the tenant sees these models, with so many readers: %v", readers)
+	}
+	expectWords(t, n.run("starts", "secret", "--token-file", reads), "No such start")
+
+	for _, args := range []string{"use " + old["shared/m"], "use " + old["secret/m"], "use secret/m --latest", "drain", "drain --undo"} {
+		n.fails(1, append(strings.Fields(args), "--token-file", operates), "may")
+	}
+	n.fails(1, []string{"use", old["a/m"], "--token-file", reads})
+	n.fails(1, []string{"prune", "--token-file", reads})
+	n.run("use", old["a/m"], "--token-file", operates)
+
+	var pruned api.Pruned
+	n.runJSON(&pruned, "prune", "--unused-for", "0s", "--token-file", operates)
+	if len(pruned.Removed) != 1 || len(pruned.Kept) != 1 || pruned.Removed[0].Model != "a/m" || pruned.Kept[0].Model != "a/m" {
+		t.Errorf("the tenant pruned %+v", pruned)
+	}
+}
