@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"stoke.dev/stoke/internal/sim/hubstub"
 	"stoke.dev/stoke/internal/sim/synth"
@@ -134,4 +135,22 @@ func TestAHubModelRollsBack(t *testing.T) {
 	expectWords(t, a.run("use", "org/m@"+commit[:8]), old[:12])
 	a.run("use", "org/m@"+old, "--hints", hints.url)
 	join("b").mustReadModel("org/m", twoShards(2*MiB, 1))
+}
+
+func TestALoadThatHasReadOnlyItsConfigKeepsItsRevision(t *testing.T) {
+	origin := newOrigin(t)
+	origin.PutModel("m", twoShards(2*MiB, 1))
+	n := serve(t, origin)
+	n.run("pull", "m")
+	use := n.command(t.Context(), "use", "m@"+n.model("m").Revision)
+	latest := twoShards(2*MiB, 2)
+	origin.PutModel("m", latest)
+	n.run("pull", "m")
+
+	n.mustRead("m/config.json", latest["config.json"])
+	check(t, use.Start())
+	eventually(t, "the choice is in force", func() bool { return n.model("m").Chosen })
+	time.Sleep(100 * time.Millisecond) // The loader builds its layers.
+	n.mustRead("m/"+shard1, latest[shard1])
+	check(t, use.Wait())
 }

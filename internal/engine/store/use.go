@@ -19,8 +19,8 @@ import (
 	"stoke.dev/stoke/internal/util/backoff"
 )
 
-// showEvery is how often a choice looks whether a load has ended. Most end by time alone, which is no event.
-const showEvery = 50 * time.Millisecond
+// awaitNameEvery is how often a choice looks whether a load has ended. Most end by time alone, which is no event.
+const awaitNameEvery = 50 * time.Millisecond
 
 // Expand gives a name with its revision in full.
 func (s *Store) Expand(ctx context.Context, name string) (string, error) {
@@ -58,7 +58,7 @@ func (s *Store) Use(ctx context.Context, name string) (Model, error) {
 	if err := errors.Join(err, s.dropStaleUsePins(r.Name)); err != nil {
 		return Model{}, err
 	}
-	return s.describe(r, targets[0].choice), s.show(ctx, r)
+	return s.describe(r, targets[0].choice), s.awaitName(ctx, r)
 }
 
 func errNoRevision(name string, found *revision.Revision) error {
@@ -70,16 +70,15 @@ func errNoRevision(name string, found *revision.Revision) error {
 	return refusal.New(refusal.Invalid, "%s names no revision; write it like MODEL@REVISION, where %s", name, fix)
 }
 
-// show returns once no load keeps the plain name at a revision that is not the current one. A replica that
-// began sooner would join that load.
-func (s *Store) show(ctx context.Context, r *revision.Revision) error {
-	s.loads.ShowLatest(r)
+// awaitName returns once no load keeps the plain name at a revision that is not the current one. A replica that
+// began sooner would join that load. Unlike a pull, it cuts no load short: one may have read only its config so far.
+func (s *Store) awaitName(ctx context.Context, r *revision.Revision) error {
 	for {
 		held, _ := s.loads.Held(r.Name)
 		if other := held.Revision; other == nil || other.Name != r.Name || other == s.revisions.Current(r.Name) {
 			return nil
 		}
-		if !backoff.Sleep(ctx, showEvery) {
+		if !backoff.Sleep(ctx, awaitNameEvery) {
 			return context.Cause(ctx)
 		}
 	}
@@ -195,7 +194,7 @@ func (s *Store) UseLatest(ctx context.Context, name string) (Model, error) {
 	if place.Chosen {
 		return Model{}, refusal.New(refusal.Conflict, "%s is a part of %s; run `stoke use %[2]s --latest`", name, place.Revision.Name)
 	}
-	return s.describeSelected(place.Revision), s.show(ctx, place.Revision)
+	return s.describeSelected(place.Revision), s.awaitName(ctx, place.Revision)
 }
 
 // Honour finishes what a choice that is in force began: it finds the revision, and pins it. It fetches it only
@@ -215,12 +214,11 @@ func (s *Store) Honour(ctx context.Context, name string) (Named, error) {
 	if err != nil {
 		return Named{}, err
 	}
-	s.loads.ShowLatest(place.Revision)
 	defer func() { _ = s.dropStaleUsePins(name) }() // In case another was chosen meanwhile.
 	if err := s.keepChosen(ctx, place.Revision, isHeld); err != nil {
 		return namedOf(place), err
 	}
-	return namedOf(place), s.show(ctx, place.Revision)
+	return namedOf(place), s.awaitName(ctx, place.Revision)
 }
 
 func (s *Store) keepChosen(ctx context.Context, r *revision.Revision, toFetch bool) error {
@@ -249,7 +247,7 @@ func (s *Store) showSource(ctx context.Context, name string, isHeld bool) (Named
 	if err != nil {
 		return Named{}, err
 	}
-	return namedOf(place), s.show(ctx, place.Revision)
+	return namedOf(place), s.awaitName(ctx, place.Revision)
 }
 
 func errUsed(p space.Pin) error {
