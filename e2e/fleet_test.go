@@ -97,8 +97,13 @@ func TestAFleetRollsBackWithOneCommand(t *testing.T) {
 
 	stop := keepLoading(t, nodes)
 	origin.Reset()
-	a.run("use", "m@"+old[:8], "--hints", hints.url)
-	stop()
+	use := a.command(t.Context(), "use", "m@"+old[:8], "--hints", hints.url)
+	check(t, use.Start())
+	for _, n := range nodes {
+		eventually(t, "the choice has arrived", func() bool { return n.model("m").Chosen })
+	}
+	stop() // Loads that follow each other keep their revision for 30 s, and the command waits for that.
+	check(t, use.Wait())
 	nodes = append(nodes, hints.join(origin, "d")...)
 	nodes[3].mustReadModel("m", upload(1)) // Its very first load.
 	hints.process.Kill()
@@ -252,6 +257,7 @@ func TestDrainingTheOnlyHolderLeavesACopy(t *testing.T) {
 	if tiers := hints.tiers("m"); tiers != "b=disk" || !a.status().Draining {
 		t.Errorf("after its restart, placement has %s", tiers)
 	}
+	expectWords(t, a.run("prewarm", "m", "--nodes", "a", "--wait"), "100%")
 	a.run("drain", "--undo")
 	hints.await("m", "a=disk b=disk")
 }
@@ -306,4 +312,90 @@ func TestAllOfTheDiskCanBeSeenAndPruned(t *testing.T) {
 		t.Errorf("what is left is %+v", n.contents())
 	}
 	n.mustReadModel("kept@"+n.model("kept@"+old["kept"]).Revision, upload(10))
+}
+
+func TestPruneSparesALoadBetweenItsShards(t *testing.T) {
+	origin := newOrigin(t)
+	files := twoShards(2*MiB, 1)
+	origin.PutModel("m", files)
+	n := serve(t, origin)
+	n.run("pull", "m")
+	origin.PutModel("m", twoShards(2*MiB, 2))
+	n.mustRead("m/"+shard1, files[shard1])
+	n.run("pull", "m")
+	expectWords(t, n.run("prune"), "kept: in use")
+	n.mustRead("m/"+shard2, files[shard2])
+}
+
+func TestDrainIsNotContentWithAnotherCheckpoint(t *testing.T) {
+	t.Parallel()
+	origin, hints := newOrigin(t), startHints(t)
+	origin.PutModel("m", upload(1))
+	origin.Put("m/q8.gguf", precisions(1)["q8.gguf"])
+	nodes := hints.join(origin, "a b")
+	a, b := nodes[0], nodes[1]
+	a.run("pull", "m")
+	a.run("prewarm", "m/q8.gguf", "--nodes", "b", "--wait")
+	origin.Reset()
+	a.run("drain")
+	a.stop()
+	b.mustReadModel("m", upload(1))
+	if gets, _ := origin.Sent(""); gets > 0 {
+		t.Errorf("the source was asked for bytes %d times", gets)
+	}
+}
+
+func TestPrewarmOfAPartLooksAtAllOfItsModel(t *testing.T) {
+	t.Parallel()
+	origin, hints := newOrigin(t), startHints(t)
+	a := hints.join(origin, "a")[0]
+	origin.Put("pipe/model_index.json", text("{}"))
+	for seed := range uint64(2) {
+		origin.PutModel("pipe/unet", twoShards(2*MiB, seed))
+		origin.PutModel("pipe/vae", twoShards(2*MiB, seed+10))
+		a.run("prewarm", "pipe/unet", "--wait")
+	}
+	a.mustReadModel("pipe/vae", twoShards(2*MiB, 11))
+}
+
+func TestATenantSeesAndChangesOnlyItsOwn(t *testing.T) {
+	t.Parallel()
+	origin := newOrigin(t)
+	reads, operates := tokenFile(t, "reads-a"), tokenFile(t, "operates-a")
+	n := serve(t, origin, "--tenants", writeFile(t, fmt.Sprintf(`
+a: {prefixes: a, reads: shared, readers: {token-files: %s}, operators: {token-files: %s}}
+secret: {prefixes: secret}`, reads, operates)))
+	old := map[string]string{}
+	for i, name := range []string{"a/m", "shared/m", "secret/m"} {
+		origin.Put(name+"/w.safetensors", weightsFile(MiB, uint64(i)))
+		n.run("pull", name)
+		n.mustRead(name+"/w.safetensors", weightsFile(MiB, uint64(i)))
+		old[name] = name + "@" + n.model(name).Revision[:8]
+		origin.Put(name+"/w.safetensors", weightsFile(MiB, uint64(10+i)))
+		n.run("pull", name)
+	}
+
+	var seen api.Starts
+	n.runJSON(&seen, "starts", "--token-file", reads)
+	readers := map[string]int{}
+	for _, start := range seen.Starts {
+		readers[start.Model] += len(start.Readers)
+	}
+	if len(readers) != 2 || readers["a/m"] == 0 || readers["shared/m"] > 0 {
+		t.Errorf("the tenant sees these models, with so many readers: %v", readers)
+	}
+	expectWords(t, n.run("starts", "secret", "--token-file", reads), "No such start")
+
+	for _, args := range []string{"use " + old["shared/m"], "use " + old["secret/m"], "use secret/m --latest", "drain", "drain --undo"} {
+		n.fails(1, append(strings.Fields(args), "--token-file", operates), "may")
+	}
+	n.fails(1, []string{"use", old["a/m"], "--token-file", reads})
+	n.fails(1, []string{"prune", "--token-file", reads})
+	n.run("use", old["a/m"], "--token-file", operates)
+
+	var pruned api.Pruned
+	n.runJSON(&pruned, "prune", "--unused-for", "0s", "--token-file", operates)
+	if len(pruned.Removed) != 1 || len(pruned.Kept) != 1 || pruned.Removed[0].Model != "a/m" || pruned.Kept[0].Model != "a/m" {
+		t.Errorf("the tenant pruned %+v", pruned)
+	}
 }
