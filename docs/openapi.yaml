@@ -324,7 +324,7 @@ paths:
   /v1/tasks:
     get:
       tags: [hints]
-      summary: How each live node has fared with a task.
+      summary: How each live node has fared with a task. For its first 2 s the service answers 503.
       parameters:
         - {name: id, in: query, schema: {type: string}}
       responses:

@@ -399,3 +399,14 @@ secret: {prefixes: secret}`, reads, operates)))
 		t.Errorf("the tenant pruned %+v", pruned)
 	}
 }
+
+func TestACommandWaitsForTheNodesOfAServiceThatHasJustRestarted(t *testing.T) {
+	t.Parallel()
+	origin, hints := newOrigin(t), startHints(t)
+	origin.PutModel("m", upload(1))
+	nodes := hints.join(origin, "a b c")
+	hints.process.Kill()
+	eventually(t, "the last node has noticed", func() bool { return !nodes[2].reporting() })
+	hints.start()
+	nodes[0].run("prewarm", "m", "--count", "3", "--wait")
+}

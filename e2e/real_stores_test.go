@@ -264,6 +264,14 @@ func checkOldRevisions(t *testing.T, keys storeKeys, store realStore) {
 			t.Errorf("the history has %+v for %s", m, revision)
 		}
 	}
+
+	for _, digits := range []string{first[:8], first} {
+		newcomer := newNode(t, "", "--source", store.url)
+		newcomer.env = append(newcomer.env, keys.env...)
+		newcomer.start().run("use", "rolled@"+digits)
+		newcomer.mustRead("rolled/w.bin", old)
+		newcomer.mustRead("rolled/sub/dropped", dropped)
+	}
 }
 
 func checkOneDaemon(t *testing.T, keys storeKeys, stores map[string]realStore) {

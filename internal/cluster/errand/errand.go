@@ -145,6 +145,17 @@ func listOf(nodes []string) string {
 	return strings.Join(nodes, ", ")
 }
 
+// awaitNodes waits for a service that has just started to hear from its nodes. The next call meets any other failure.
+func awaitNodes(ctx context.Context, service Service) {
+	began := time.Now()
+	for poll := 1; time.Since(began) < patience; poll++ {
+		_, err := Ask(service, func(h *client.Hints) ([]api.NodeTask, error) { return h.Tasks(ctx, "") })
+		if !hasStatus(err, http.StatusServiceUnavailable) || !backoff.Sleep(ctx, polls.Pause(poll)) {
+			return
+		}
+	}
+}
+
 // liveNodes gives at least one. A service that has just restarted knows none.
 func liveNodes(ctx context.Context, service Service) ([]api.NodeTask, error) {
 	began := time.Now()

@@ -20,6 +20,7 @@ func Prewarm(ctx context.Context, service Service, req api.PrewarmRequest, whole
 	order := func(req api.PrewarmRequest) (api.Locality, error) {
 		return Ask(service, func(h *client.Hints) (api.Locality, error) { return h.Prewarm(ctx, req) })
 	}
+	awaitNodes(ctx, service)
 	isPlain := !whole && req.PullOptions == api.PullOptions{}
 	req.Task = rand.Text()
 	chosen, err := order(req)
@@ -115,6 +116,7 @@ func Use(ctx context.Context, service Service, req api.UseRequest) (api.Chosen, 
 	choose := func() (api.Chosen, error) {
 		return Ask(service, func(h *client.Hints) (api.Chosen, error) { return h.Use(ctx, req) })
 	}
+	awaitNodes(ctx, service)
 	chosen, err := choose()
 	if hasStatus(err, http.StatusPreconditionFailed) { // No node has all of it, and its source may.
 		if _, err := Prewarm(ctx, service, api.PrewarmRequest{Model: req.Model}, true); err != nil {

@@ -91,7 +91,14 @@ func (s *Service) choices(*http.Request) (api.Choices, error) {
 	return api.Choices{Choices: append([]api.Choice{}, list...)}, nil
 }
 
+// gatherFor is how long the nodes take to find a service that has started.
+const gatherFor = 2 * time.Second
+
 func (s *Service) tasks(r *http.Request) (api.Tasks, error) {
+	if time.Since(s.began) < gatherFor {
+		const text = "the service has just started, and nodes are still reporting; ask again"
+		return api.Tasks{}, httpjson.Errorf(http.StatusServiceUnavailable, text)
+	}
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return api.Tasks{Nodes: s.fleet.Tasks(r.URL.Query().Get("id"), time.Now())}, nil

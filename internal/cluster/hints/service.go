@@ -14,6 +14,7 @@ import (
 // A Service is safe for concurrent use.
 type Service struct {
 	budgets budgets
+	began   time.Time
 
 	mu         sync.RWMutex // Guards the fields below, and every mailbox.
 	fleet      *placement.Fleet
@@ -25,7 +26,7 @@ type Service struct {
 
 // New returns a service that forgets silent nodes until ctx ends.
 func New(ctx context.Context) *Service {
-	s := &Service{budgets: newBudgets(), fleet: placement.NewFleet(), mailboxes: map[string]*mailbox{}}
+	s := &Service{budgets: newBudgets(), began: time.Now(), fleet: placement.NewFleet(), mailboxes: map[string]*mailbox{}}
 	_, s.announced = s.fleet.Choices()
 	go func() {
 		tick := time.Tick(placement.Heartbeat)

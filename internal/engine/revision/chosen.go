@@ -58,6 +58,12 @@ func (r *Revision) IsChosen() bool {
 	return name == r.Name && revision == r.Revision
 }
 
+// IsPassedOver reports whether `stoke use` has made its name mean another revision.
+func (r *Revision) IsPassedOver() bool {
+	name, revision := r.registry.choiceAround(r.Name)
+	return name == r.Name && revision != r.Revision
+}
+
 // ChosenInside gives the models inside a folder that have a chosen revision. The source may have lost them.
 func (g *Registry) ChosenInside(dir string) (names []string) {
 	g.mu.RLock()
@@ -131,6 +137,7 @@ func isManifestOf(m *catalog.Manifest, name, digits string) bool {
 func (v Resolver) Expand(ctx context.Context, given string) (string, error) {
 	name, digits, rest, isShort := model.CutShortRevision(given)
 	if !isShort {
+		v.recallUnknown(ctx, given)
 		return given, nil
 	}
 	matches := v.Registry.beginningWith(name, digits)
@@ -156,6 +163,15 @@ func (v Resolver) Expand(ctx context.Context, given string) (string, error) {
 		return name + "@" + matches[0] + rest, nil
 	}
 	return "", refusal.New(refusal.Ambiguous, "%s@%s could be %s; give more digits", name, digits, strings.Join(matches, " or "))
+}
+
+// recallUnknown looks in the source's history for a revision that is written in full. That is too costly for the mount's lookups.
+func (v Resolver) recallUnknown(ctx context.Context, given string) {
+	key, _, hasRevision := cutAtRevision(given)
+	if hasRevision && v.Registry.named(key) == nil && v.Registry.Current(key) == nil {
+		name, revision := model.CutRevision(key)
+		v.FindPast(ctx, name, revision)
+	}
 }
 
 // beginningWith gives those of a model's revisions whose digits, or whose commit's, begin so.

@@ -67,16 +67,32 @@ func (s *Store) OpenAs(ctx context.Context, p, version string, how Opening) (*Fi
 	if err != nil {
 		return nil, err
 	}
-	listing := time.Since(asked)
+	return s.openLocated(access, p, how, time.Since(asked))
+}
+
+func (s *Store) openLocated(access load.Access, p string, how Opening, listing time.Duration) (*File, error) {
 	f, err := s.open(access, p, how)
 	if err != nil {
 		return nil, err
 	}
-	f.start = s.starts.Opened(starts.Opening{File: f.access.File, By: how.By, Listing: listing})
 	s.loads.Opened(f.access, f.use.IsFirstOpen)
+	if s.isPassedOver(f.access, p) {
+		f.Close()
+		return nil, ErrStale
+	}
+	f.start = s.starts.Opened(starts.Opening{File: f.access.File, By: how.By, Listing: listing})
 	s.countOpen(f)
 	f.reader.Opened()
 	return f, nil
+}
+
+// isPassedOver reports whether a choice has come between a load's first look at a name, and its keeping that name.
+func (s *Store) isPassedOver(access load.Access, p string) bool {
+	if !access.ByPlainName || !access.Revision.IsPassedOver() {
+		return false
+	}
+	held, isHeld := s.loads.Held(p)
+	return !isHeld || held.Revision != access.Revision
 }
 
 func (s *Store) reopen(ctx context.Context, p, version string, how Opening) (*File, error) {

@@ -33,7 +33,9 @@ type startsView struct{ s *Store }
 
 func (v startsView) Cached(f revision.File) int64 { return v.s.cache.Info(f.ID).CachedBytes }
 
-func (v startsView) Residency(f revision.File) (int64, bool, error) { return v.s.cache.Residency(f.ID, f.Size) }
+func (v startsView) Residency(f revision.File) (int64, bool, error) {
+	return v.s.cache.Residency(f.ID, f.Size)
+}
 
 func (v startsView) Glimpse(r *revision.Revision) starts.Glimpse {
 	t := &r.Traffic

@@ -148,7 +148,8 @@ func (s *Store) openRecords() (err error) {
 // wire makes the other parts.
 func (s *Store) wire() {
 	s.resolver = revision.Resolver{
-		Catalog: s.catalog, Registry: s.revisions, FamilyChanged: s.familyChanged, FromPeers: s.opts.PeersManifest,
+		Catalog: s.catalog, Registry: s.revisions, FamilyChanged: s.familyChanged,
+		FromPeers: s.opts.PeersManifest, FromHistory: s.catalog.FindPast,
 	}
 	s.coldStarts = &load.ColdStarts{Progress: s.progress, Ended: s.opts.Observer.ColdStarted, Background: s.background, Log: s.log}
 	s.objects = object.NewTable(object.Options{
