@@ -447,8 +447,11 @@ func TestALoadWithNoFollowerWritesThroughThePageCacheWhenTheDiskIsBehind(t *test
 	c, b, want, resume := directRig(t, blocks)
 	other := must(c.Blob("other", want.Size))
 	defer other.Close()
+	mustStage(t, other, want, 0, 1)
+	other.mu.Lock()
 	other.staging.pace.paged = time.Hour // Or a flusher that starts late would hurry too, and shorten the backlog.
-	mustStage(t, other, want, 0, hurryBacklog)
+	other.mu.Unlock()
+	mustStage(t, other, want, 1, hurryBacklog)
 	mustStage(t, b, want, 0, 1)
 	if err := b.Flush(t.Context()); err != nil || !b.blocks.get(0).paged {
 		t.Errorf("%v; %+v", err, b.blocks.get(0))

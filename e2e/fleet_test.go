@@ -281,9 +281,16 @@ func TestAllOfTheDiskCanBeSeenAndPruned(t *testing.T) {
 		}
 		return bytes + all.OtherBytes
 	}
-	used := n.status().Cache.UsedBytes
-	if got := listed(); got != used || len(n.contents().Models) != 4 {
-		t.Errorf("%d bytes are listed of %d: %+v", got, used, n.contents())
+	eventually(t, "all that is used is listed", func() bool { return listed() == n.status().Cache.UsedBytes })
+	ofModels := func() (bytes int64) { // The records beside them grow by themselves.
+		for _, m := range n.contents().Models {
+			bytes += m.DiskBytes
+		}
+		return bytes
+	}
+	used := ofModels()
+	if len(n.contents().Models) != 4 || used < 24*MiB {
+		t.Errorf("the cache has %+v", n.contents())
 	}
 
 	if got := n.run("ls", "--all", "m@"+old["m"]); strings.Count(got, "\nm ") != 1 || !strings.Contains(got, "outdated") {
@@ -292,12 +299,12 @@ func TestAllOfTheDiskCanBeSeenAndPruned(t *testing.T) {
 
 	var planned, pruned api.Pruned
 	n.runJSON(&planned, "prune", "--dry-run")
-	if n.status().Cache.UsedBytes != used {
+	if ofModels() != used {
 		t.Error("a dry run freed something")
 	}
 	n.runJSON(&pruned, "prune")
 	isRight := len(pruned.Removed) == 1 && pruned.Removed[0].Model == "m" && len(pruned.Kept) == 1 && pruned.Kept[0].Reason == "pinned"
-	if !isRight || pruned.FreedBytes != planned.FreedBytes || used-pruned.FreedBytes != n.status().Cache.UsedBytes {
+	if !isRight || pruned.FreedBytes != planned.FreedBytes || used-pruned.FreedBytes != ofModels() {
 		t.Errorf("of %d bytes, the plan was %+v, and the result %+v", used, planned, pruned)
 	}
 
