@@ -62,11 +62,21 @@ func (s settings) isOn(key string, byDefault bool) bool {
 	return s.text(key, strconv.FormatBool(byDefault)) == "true"
 }
 
+// meansSettings reports whether what follows a ? has a value or a key, even a misspelt one.
+func meansSettings(query string) bool {
+	isKey := func(field string) bool { return config.Resembles(keyOf(field), settingsOf["s3"]) }
+	return strings.Contains(query, "=") || slices.ContainsFunc(strings.Split(query, "&"), isKey)
+}
+
+func keyOf(given string) string {
+	return strings.ToLower(strings.ReplaceAll(strings.TrimSpace(given), "_", "-"))
+}
+
 func parseSettings(scheme, query string) (settings, error) {
 	found := settings{}
 	for _, field := range strings.FieldsFunc(query, func(r rune) bool { return r == '&' }) {
 		given, escaped, _ := strings.Cut(field, "=")
-		key := strings.ToLower(strings.ReplaceAll(strings.TrimSpace(given), "_", "-"))
+		key := keyOf(given)
 		if err := checkKey(scheme, key); err != nil {
 			return nil, err
 		}

@@ -63,16 +63,16 @@ func quotable(text string) string {
 	return text
 }
 
-// cutQuery splits a URL at its first ?. A folder has no settings, and nor has a URL that ends in
-// a ?, so that the prefix before that may hold others.
+// cutQuery splits a URL at its first ?. A folder has no settings, and a bucket's prefix may hold a ? of its own.
 func cutQuery(scheme, rest string) (place, query string) {
 	if scheme == "file" {
 		return rest, ""
 	}
-	if place, ok := strings.CutSuffix(rest, "?"); ok && !strings.Contains(place, "=") {
-		return place, ""
-	}
 	place, query, _ = strings.Cut(rest, "?")
+	isInPrefix := scheme != "hf" && strings.Contains(place, "/")
+	if isInPrefix && !meansSettings(query) {
+		return rest, ""
+	}
 	return place, query
 }
 

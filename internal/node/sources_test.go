@@ -31,8 +31,7 @@ func FuzzParseSource(f *testing.F) {
 func TestASourcesOwnSettingsBeatTheFlags(t *testing.T) {
 	flags := s3.Options{Endpoint: "http://flag", Region: "flag", Anonymous: true, VirtualHost: true}
 	for text, want := range map[string]s3.Options{
-		"s3://b/p":    flags,
-		"s3://b/p?x?": flags,
+		"s3://b/p": flags,
 		"n=s3://b?endpoint=http://h:9/a%26b&Region=r&profile=me@corp&virtual_host=no&requester-pays&": {
 			Endpoint: "http://h:9/a&b", Region: "r", Profile: "me@corp", RequesterPays: true, OwnEndpoint: true,
 		},
@@ -48,6 +47,8 @@ func TestASourcesOwnSettingsBeatTheFlags(t *testing.T) {
 func TestAWrongSourceNamesTheFixAndNoSecret(t *testing.T) {
 	for text, want := range map[string]string{
 		"s3://b?regoin=hunter2":                      `did you mean "region"?`,
+		"s3://b/p?Anonymus":                          `did you mean "anonymous"?`,
+		"s3://b/p?colour=hunter2":                    "the keys are endpoint,",
 		"gs://b?region=hunter2":                      "the keys are endpoint,",
 		"s3://b?hunter2":                             "write KEY=VALUE",
 		"s3://b?aws_secret_access_key=hunter2":       "?profile=NAME",
@@ -82,7 +83,10 @@ func TestASourcesIDNamesOnlyItsPlace(t *testing.T) {
 	for text, want := range map[string]string{
 		"s3://b/p": "s3://b/p/ at http://flag",
 		"s3://b/p/?endpoint=http://flag/&region=r&requester-pays&virtual-host": "s3://b/p/ at http://flag",
-		"s3://b/why?/not?":                       "s3://b/why?/not/ at http://flag",
+		"s3://b/why?/not":                        "s3://b/why?/not/ at http://flag",
+		"s3://b/why?":                            "s3://b/why?/ at http://flag",
+		"s3://b/q?&a":                            "s3://b/q?&a/ at http://flag",
+		"s3://b/p?anonymous":                     "s3://b/p/ at http://flag",
 		"s3://b?endpoint=http://own":             "s3://b/ at http://own",
 		"gs://b/p?anonymous":                     "gs://b/p/",
 		"gs://b?endpoint=http://own/storage/v1/": "gs://b/ at http://own",

@@ -154,10 +154,17 @@ func (n Node) Each(known []string, f func(key string, value Node) error) error {
 	return nil
 }
 
+const maxSlips = 2
+
+// Resembles reports whether a key is a known one, or a few slips of the finger away.
+func Resembles(key string, known []string) bool {
+	return slices.ContainsFunc(known, func(other string) bool { return distance(key, other) <= maxSlips })
+}
+
 // Suggest names the known key that is a few slips of the finger away, or them all.
 func Suggest(key string, known []string) string {
 	best := slices.MinFunc(known, func(a, b string) int { return distance(key, a) - distance(key, b) })
-	if distance(key, best) <= 2 {
+	if distance(key, best) <= maxSlips {
 		return fmt.Sprintf("did you mean %q?", best)
 	}
 	return "the keys are " + strings.Join(known, ", ")
