@@ -58,6 +58,9 @@ func (set *sourceSet) unchanged(s Source, cfg SourceConfig) origin.Source {
 func (d *daemon) openSources(ctx context.Context, cfg SourceConfig) (*sourceSet, error) {
 	set := &sourceSet{SourceConfig: cfg}
 	for _, s := range cfg.Sources {
+		if s.Name == "url" {
+			d.Log.Warn("a source is named url, so its models are in that folder; to have them at the top, write `source: URL`")
+		}
 		var err error
 		opened := d.sources.Load().unchanged(s, cfg)
 		if opened == nil {

@@ -38,7 +38,7 @@ func urlsOf(n Node) (values []string, err error) {
 	return values, err
 }
 
-// isOneURL reports whether a map has a url, and no other key that is the name of one.
+// isOneURL reports whether a map has a url and its settings. Alone, or beside the names of other URLs, url is a name too.
 func isOneURL(n Node) bool {
 	hasURL := false
 	for i := 0; i < len(n.Content); i += 2 {
@@ -53,7 +53,8 @@ func isOneURL(n Node) bool {
 			return false
 		}
 	}
-	return hasURL
+	hasOtherKeys := len(n.Content) > 2
+	return hasURL && hasOtherKeys
 }
 
 var escapeSetting = strings.NewReplacer("%", "%25", "&", "%26", "?", "%3F")
