@@ -74,6 +74,7 @@ func New(ctx context.Context, bucket, prefix string, opts Options) (*Source, err
 		if opts.RequesterPays {
 			o.APIOptions = append(o.APIOptions, smithyhttp.SetHeaderValue("X-Amz-Request-Payer", "requester"))
 		}
+		o.HTTPSignerV4 = freshSigner{}
 		o.Credentials = aws.AnonymousCredentials{}
 		if !opts.Anonymous {
 			s.keys = &keyring{provider: cfg.Credentials, load: load}

@@ -2,12 +2,14 @@ package s3
 
 import (
 	"context"
+	"net/http"
 	"os"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
+	v4 "github.com/aws/aws-sdk-go-v2/aws/signer/v4"
 
 	"stoke.dev/stoke/internal/origin"
 )
@@ -96,6 +98,18 @@ func (k *keyring) reload(ctx context.Context) {
 	if !sameKeys(fresh, k.last) {
 		k.rotations++
 	}
+}
+
+// A freshSigner keeps nothing between requests. The SDK's own remembers what it derived from a secret
+// by the access key's ID, for the rest of the day, and so would never sign with a corrected one.
+type freshSigner struct{}
+
+// SignHTTP implements s3.HTTPSignerV4.
+func (freshSigner) SignHTTP(ctx context.Context, keys aws.Credentials, r *http.Request,
+	payloadHash, service, region string, at time.Time, options ...func(*v4.SignerOptions),
+) error {
+	signer := v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = true }) // As for all of S3.
+	return signer.SignHTTP(ctx, keys, r, payloadHash, service, region, at, options...)
 }
 
 // quote is origin.Quote with every secret that a server may have been sent.
