@@ -169,6 +169,18 @@ func TestUseHoldsOneNodeAcrossRestarts(t *testing.T) {
 	}
 }
 
+func TestUseLatestOfAModelThatTheSourceHasLostSaysThatItIsReleased(t *testing.T) {
+	t.Parallel()
+	origin := newOrigin(t)
+	origin.PutModel("m", upload(1))
+	n := serve(t, origin)
+	n.run("use", "m@"+n.pull("m").Revision)
+	for name := range upload(1) {
+		origin.Delete("m/" + name)
+	}
+	n.fails(1, []string{"use", "m", "--latest"}, "follows its source", "has no model")
+}
+
 func TestUseOfARevisionThatIsGoneChangesNothing(t *testing.T) {
 	origin := newOrigin(t)
 	origin.PutModel("m", upload(1))

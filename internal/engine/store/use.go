@@ -188,6 +188,9 @@ func (s *Store) UseLatest(ctx context.Context, name string) (Model, error) {
 		}
 	}
 	place, err := s.find(ctx, name, forced)
+	if refused, ok := errors.AsType[*refusal.Error](err); ok { // A caller is told only a refusal's own text.
+		return Model{}, refusal.New(refused.Kind, "%s follows its source, which does not give it: %v", name, err)
+	}
 	if err != nil {
 		return Model{}, fmt.Errorf("%s follows its source, which does not give it: %w", name, err)
 	}
