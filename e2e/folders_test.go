@@ -398,7 +398,7 @@ func TestWhereAndPrewarmHonourANamedCheckpoint(t *testing.T) {
 	}
 	var chosen api.Locality
 	a.runJSON(&chosen, "prewarm", "m/q8.gguf", "--count", "2")
-	if chosen.Nodes[0].Node != "b" || chosen.Nodes[1].Tier != api.TierNone {
+	if chosen.Nodes[0].Node != "b" || chosen.Nodes[1].Node != "a" {
 		t.Errorf("prewarm chose %+v", chosen)
 	}
 	hints.await("m/q8.gguf", "a=disk b=disk")

@@ -62,10 +62,11 @@ func Prewarm(ctx context.Context, service Service, req api.PrewarmRequest, whole
 	return state, cmp.Or(failures(words, isPlain), err, checkRevisions(words, current), checkCount(req, chosen))
 }
 
-// stateOf gives what some nodes have of a model now. One that is draining is left out.
+// stateOf gives what some nodes have of a model now, in their order. One that is draining is left out.
 func stateOf(ctx context.Context, service Service, model string, nodes []string) (api.Locality, error) {
 	state, err := Ask(service, func(h *client.Hints) (api.Locality, error) { return h.Locality(ctx, model, 0) })
 	state.Nodes = slices.DeleteFunc(state.Nodes, func(n api.NodeScore) bool { return !slices.Contains(nodes, n.Node) })
+	slices.SortFunc(state.Nodes, func(a, b api.NodeScore) int { return slices.Index(nodes, a.Node) - slices.Index(nodes, b.Node) })
 	return state, err
 }
 
