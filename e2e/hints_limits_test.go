@@ -310,12 +310,13 @@ func TestHintLimitsOfOneRequest(t *testing.T) {
 		{"/v1/place", `{"model":"m","replicas":1000}`, `{"model":"m","replicas":1001}`, 400, "1000"},
 		{"/v1/prewarm", prewarm("m", 16_000), prewarm("m", 20_000), 413, "limit"},
 		{"/v1/prewarm", prewarm(long(1024), 1), prewarm(long(1025), 1), 400, "1024 bytes"},
-		{"/v1/use", `{"latest":true,"model":"` + long(1024) + `"}`, `{"latest":true,"model":"` + long(1025) + `"}`, 400, "1024 bytes"},
 		{"/v1/peers", peers(long(1024)), peers(long(1025)), 400, "1024 bytes"},
 	} {
 		s.expect(c.route, c.within, 200)
 		s.expect(c.route, c.past, c.status, c.limit)
 	}
+	s.expect("/v1/use", `{"latest":true,"model":"`+long(1024)+`"}`, 400, "no node knows")
+	s.expect("/v1/use", `{"latest":true,"model":"`+long(1025)+`"}`, 400, "1024 bytes")
 	for _, route := range []string{"/v1/locality?model=", "/v1/fleet?model=", "/v1/fleet?node="} {
 		s.expect(route+long(1024), "", 200)
 		s.expect(route+long(1025), "", 400, "1024 bytes")
