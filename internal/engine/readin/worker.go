@@ -120,7 +120,7 @@ func (w *worker) turn() bool {
 	// With no file open, only a fetch that is still under way is worth following.
 	isWanted := !isOver && !w.revision.History().Windowed && (hasReaders || m.Space.Activity(w.revision).Fetching)
 	for _, req := range requests {
-		if isWanted {
+		if isWanted && w.isAlive() {
 			w.open(req)
 		} else {
 			w.unfollow(req.file.ID)
@@ -133,6 +133,14 @@ func (w *worker) turn() bool {
 		w.wait(!hasReaders)
 	}
 	return true
+}
+
+// isAlive is asked before each open, which would make an evicted file again. A load may end and be evicted within one turn.
+func (w *worker) isAlive() bool {
+	w.m.mu.Lock()
+	hasReaders := w.readers > 0
+	w.m.mu.Unlock()
+	return hasReaders || w.m.Space.Activity(w.revision).Fetching
 }
 
 // open acts on a request. A file that gets no view is read when its reader asks.
