@@ -9,7 +9,7 @@ export GOFLAGS += -trimpath
 # $(call with,GROUPS) puts those tools on PATH for one command, installing them first.
 with = tools=$$(scripts/tools $(1)) && PATH="$$tools:$$PATH"
 
-.PHONY: build install dist demo test test-real test-engine soak lint apidiff surface bench bench-cluster bench-disks bench-scale bench-start bench-stores gpu-check clean
+.PHONY: build install dist demo test test-race test-real test-deploy test-engine soak lint apidiff surface bench bench-cluster bench-disks bench-scale bench-start bench-stores gpu-check clean
 
 build: ## Build bin/stoke, and the launcher that it gives to pods
 	go build -ldflags "-X main.release=$(VERSION)" -o bin/stoke ./cmd/stoke
@@ -30,15 +30,29 @@ demo: build ## A cold and a warm start from an embedded S3 store
 # These move gigabytes, which takes minutes under the race detector. `make soak` runs them under it.
 BULK = SeesASecondCopy|HintLimits|ManyOpenFiles|UnderACap|BenchMeasuresARunningMount|ShardsThatFit|NeverDeliveredWhole|LargerThanTheCacheIsDelivered|StartTogetherShare|ItsDisk|ThatTheDiskLacks|NeverReachedTheDisk|WritesTrail|KilledInMidLoad|FollowsTheCgroup
 
+# These packages have most of the locks. The race detector would double the time to compile and test the rest.
+CORE = cache|prefetch|fusefs|internal/engine/.*|internal/server/.*
+
 # The mount tests run apart from the rest, since a starved daemon looks like a failed one to its peers.
-test: ## Unit and mount tests, nearly all under the race detector
+test: ## Unit and mount tests, the core's under the race detector
+	go test -race -timeout 10m -parallel 4 $$(go list ./... | grep -E '/stoke/($(CORE))$$')
+	go test -timeout 10m -parallel 4 $$(go list ./... | grep -vE '/stoke/($(CORE)|e2e)$$')
+	go test -timeout 10m -parallel 4 -skip '$(BULK)' ./e2e
+	go test -timeout 10m -parallel 4 -run '$(BULK)' ./e2e
+
+test-race: ## The same tests, nearly all under the race detector, and the daemon too
 	go test -race -timeout 15m -parallel 4 $$(go list ./... | grep -v '/e2e$$')
 	go test -race -timeout 15m -parallel 4 -skip '$(BULK)' ./e2e
-	go test -timeout 15m -parallel 4 -run '$(BULK)' ./e2e
 
-test-real: dist ## The same product against real servers, loaders, a browser, a kubelet and systemd, and its packages
+# Each of these builds Stoke again, or boots a machine.
+DEPLOY = RealInstalls|RealSystemd|RealNode|RealQuickStartWorks
+
+test-real: ## The same product against real servers, loaders, a scheduler and a browser
+	$(call with,s3 stores loaders libraries kube cuda vllm) go test -count 1 -timeout 25m -tags real -run Real -skip '$(DEPLOY)' ./e2e ./gpuload
+
+test-deploy: dist ## The quick start and the packages, the chart on a real kubelet, and the units under systemd
 	go mod download # The image is built with no network.
-	$(call with,s3 stores loaders libraries kube node cuda vllm) go test -count 1 -timeout 25m -tags real -run Real ./e2e ./gpuload
+	$(call with,s3 loaders kube node) go test -count 1 -timeout 25m -tags real -run '$(DEPLOY)' ./e2e
 
 test-engine: ## Real vLLM on a CPU: from the mount, from a peer's start cache, and attached
 	$(call with,vllm) go test -count 1 -timeout 1h -tags real -run '^TestEngine' ./e2e

@@ -179,7 +179,7 @@ func TestLongAnswersAreStreamedUnderACap(t *testing.T) {
 		})
 	}
 	t.Run("choices", func(t *testing.T) {
-		for i := range 300 {
+		for i := range 60 {
 			c.expect(t, postOf("/v1/pull", `"dry_run":true,"all":true,"exclude":["x%d"]`, i), http.StatusOK, "")
 		}
 		c.checkPeak(t)

@@ -77,7 +77,7 @@ func (c *cappedNode) checkPeak(t *testing.T) {
 		t.Fatal("the daemon was killed")
 	default:
 	}
-	peak := procField(t, c.process.PID(), "VmHWM") << 10
+	peak := peakMemory(t, c.process.PID())
 	t.Logf("the daemon's peak so far is %d MiB", peak/MiB)
 	if peak > daemonMemory && !raceBuild {
 		t.Fail()

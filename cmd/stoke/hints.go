@@ -61,7 +61,7 @@ func hintsCommand() *cobra.Command {
 // 512 MiB for the program's own pages. The watches of a cluster come on top, since their
 // size is the cluster's.
 func hintsHeapLimit(cfg node.HintsConfig) int64 {
-	const own, watches = 448 << 20, 256 << 20
+	const own, watches = 436 << 20, 256 << 20
 	if cfg.Kubernetes || cfg.Kubeconfig != "" {
 		return own + watches
 	}
