@@ -45,9 +45,9 @@ const systemPath = "/usr/sbin:/usr/bin:/sbin:/bin"
 // nodeTools gives the folder of the kubelet's group of tools, which also has the Debian.
 func nodeTools(t *testing.T) string {
 	needRoot(t)
-	dir := filepath.Dir(filepath.Dir(needProgram(t, "buildah", fromTools)))
+	dir := filepath.Dir(filepath.Dir(needProgram(t, "buildah", "`make test-deploy`")))
 	if _, err := os.Stat(dir + "/.debian"); err != nil {
-		lacks(t, "this test needs a Debian, which `make test-real` installs as root with the mmdebstrap package")
+		lacks(t, "this test needs a Debian, which `make test-deploy` installs as root with the mmdebstrap package")
 	}
 	return dir
 }
