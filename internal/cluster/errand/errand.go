@@ -39,6 +39,11 @@ func Ask[T any](service Service, call func(*client.Hints) (T, error)) (answer T,
 	return answer, err
 }
 
+// tasks gives every live node, and how it has fared with the task, if one is named.
+func (s Service) tasks(ctx context.Context, id string) ([]api.NodeTask, error) {
+	return Ask(s, func(h *client.Hints) ([]api.NodeTask, error) { return h.Tasks(ctx, id) })
+}
+
 func hasStatus(err error, status int) bool {
 	refusal, ok := errors.AsType[*api.Error](err)
 	return ok && refusal.Status == status
@@ -65,7 +70,7 @@ func (e errand) await(ctx context.Context) ([]api.NodeTask, error) {
 		if !backoff.Sleep(ctx, polls.Pause(poll)) {
 			return nil, context.Cause(ctx)
 		}
-		live, err := Ask(e.service, func(h *client.Hints) ([]api.NodeTask, error) { return h.Tasks(ctx, e.task) })
+		live, err := e.service.tasks(ctx, e.task)
 		if err != nil && time.Since(answered) > patience {
 			return nil, err
 		}
@@ -149,7 +154,7 @@ func listOf(nodes []string) string {
 func awaitNodes(ctx context.Context, service Service) {
 	began := time.Now()
 	for poll := 1; time.Since(began) < patience; poll++ {
-		_, err := Ask(service, func(h *client.Hints) ([]api.NodeTask, error) { return h.Tasks(ctx, "") })
+		_, err := service.tasks(ctx, "")
 		if !hasStatus(err, http.StatusServiceUnavailable) || !backoff.Sleep(ctx, polls.Pause(poll)) {
 			return
 		}
@@ -160,7 +165,7 @@ func awaitNodes(ctx context.Context, service Service) {
 func liveNodes(ctx context.Context, service Service) ([]api.NodeTask, error) {
 	began := time.Now()
 	for poll := 1; ; poll++ {
-		live, err := Ask(service, func(h *client.Hints) ([]api.NodeTask, error) { return h.Tasks(ctx, "") })
+		live, err := service.tasks(ctx, "")
 		if len(live) > 0 {
 			return live, nil
 		}
@@ -175,7 +180,7 @@ func AwaitDraining(ctx context.Context, service Service, node string, is bool) e
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	for poll := 1; ; poll++ {
-		live, err := Ask(service, func(h *client.Hints) ([]api.NodeTask, error) { return h.Tasks(ctx, "") })
+		live, err := service.tasks(ctx, "")
 		if hasStatus(err, http.StatusNotFound) {
 			return errors.New("it is too old for this; upgrade it")
 		}
